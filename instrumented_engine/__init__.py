@@ -1,0 +1,42 @@
+"""A small LLM serving engine that explains every step it takes in OpenTelemetry spans."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.errors import EngineError, RequestRefused
+from instrumented_engine.stream import Completion, Stream, Token
+
+if TYPE_CHECKING:
+    from instrumented_engine.engine import Engine
+    from instrumented_engine.model.loading import load_model
+
+__all__ = [
+    "Completion",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "RequestRefused",
+    "SamplingParams",
+    "Stream",
+    "Token",
+    "TraceConfig",
+    "load_model",
+]
+
+# These need torch. The scheduler, the loop and the telemetry must import without it.
+_LAZY_MODULES = {"Engine": "engine", "load_model": "model.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers", "tokenizers", "psutil"):
+            raise
+        raise EngineError(
+            "running a model needs torch and transformers, which the base install leaves out: "
+            'run pip install ".[engine]" in a clone of tracekit'
+        ) from error

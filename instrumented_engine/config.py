@@ -1,0 +1,79 @@
+"""What a caller chooses: how to schedule, how to sample and what to trace."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from instrumented_engine.errors import EngineError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_MODEL = "tiny-random"
+
+Policy = Literal["decode_first", "prefill_first", "static"]
+Detail = Literal["full", "steps"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """The scheduler's settings. Each is recorded on the trace as `tracekit.engine.<name>`."""
+
+    policy: Policy = "decode_first"
+    token_budget: int | None = None
+    """Tokens per step. None means 512, or with chunking off, enough for the longest prompt."""
+    max_seqs: int = 64
+    block_size: int = 16
+    num_blocks: int | None = None
+    """None sizes the pool from the device's memory."""
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        _require_choice("policy", self.policy, get_args(Policy))
+        for name in ("token_budget", "max_seqs", "block_size", "num_blocks"):
+            if getattr(self, name) is not None:
+                _require_count(name, getattr(self, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How one request picks its tokens and when it stops. Temperature 0 is greedy."""
+
+    max_tokens: int = 64
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        _require_count("max_tokens", self.max_tokens)
+        if not 0 <= self.temperature < math.inf:
+            raise EngineError(f"temperature must be 0 or more, not {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise EngineError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+
+
+@dataclass(frozen=True)
+class TraceConfig:
+    """Where the spans go: OTLP JSON lines, gzipped if `path` ends in `.gz`."""
+
+    path: str | os.PathLike[str]
+    run_name: str | None = None
+    """None names the run after the file."""
+    detail: Detail = "full"
+
+    def __post_init__(self) -> None:
+        _require_choice("detail", self.detail, get_args(Detail))
+        if not os.fspath(self.path).endswith((".jsonl", ".jsonl.gz")):
+            raise EngineError(f"cannot write spans to {self.path}: the name must end in .jsonl or .jsonl.gz")
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise EngineError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise EngineError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -1,0 +1,144 @@
+"""The Python API: submit prompts from any thread, read tokens back, and get a trace."""
+
+import itertools
+import os
+import threading
+import uuid
+from collections.abc import Iterable
+from typing import Self
+
+from instrumented_engine.clock import now_ns
+from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.errors import EngineError, RequestRefused
+from instrumented_engine.loop import EngineLoop
+from instrumented_engine.model.device import measure_peaks, spare_kv_bytes
+from instrumented_engine.model.executor import ModelExecutor
+from instrumented_engine.model.loading import Model, load_model
+from instrumented_engine.model.text import Prompt
+from instrumented_engine.records import Arrival, Departure, Record
+from instrumented_engine.scheduling.limits import Limits
+from instrumented_engine.scheduling.scheduler import Scheduler
+from instrumented_engine.scheduling.sequence import Sequence
+from instrumented_engine.stream import Channel, Completion, Stream
+from instrumented_engine.telemetry.resource import describe_run
+from instrumented_engine.telemetry.tracer import Tracer
+from instrumented_engine.worker import Worker
+
+
+class Engine:
+    """Serves one model on a thread of its own. Use it in a `with` block, or call `close`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Model = DEFAULT_MODEL,
+        config: EngineConfig | None = None,
+        *,
+        trace: TraceConfig | None = None,
+    ) -> None:
+        self._model = model if isinstance(model, Model) else load_model(model)
+        self._limits = limits_for(self._model, config or EngineConfig())
+        executor = ModelExecutor(self._model, self._limits)
+        self._tracer = self._start_tracer(trace) if trace else None
+        self._worker = Worker(EngineLoop(Scheduler(self._limits), executor, now_ns, self._record))
+        self._keys = itertools.count()
+        self._closed = False
+        self._closing = threading.Lock()
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        cache_salt: str | None = None,
+        keep_last_tokens: int | None = None,
+        traceparent: str | None = None,
+        arrival_ns: int | None = None,
+    ) -> Stream:
+        """Queue text, chat messages or token ids. Raises `RequestRefused` if it could never finish.
+
+        Only requests with equal `cache_salt` share cached prefixes. `keep_last_tokens` cuts a longer
+        prompt from the front. `arrival_ns`, on the clock of `now_ns`, is when the request was due,
+        for a caller that is running late.
+        """
+        start_ns = now_ns()
+        params = params or SamplingParams()
+        request_id = request_id or f"cmpl-{uuid.uuid4().hex[:12]}"
+        refusal: str | None
+        try:
+            token_ids = self._model.text.encode(prompt, keep_last_tokens)
+            refusal = self._limits.why_never_fits(len(token_ids), params.max_tokens)
+        except RequestRefused as error:
+            token_ids, refusal = [], str(error)
+
+        seq = Sequence(
+            next(self._keys), token_ids, params, eos_token_ids=self._model.eos_token_ids, cache_salt=cache_salt
+        )
+        channel = Channel()
+        arrival_ns = min(arrival_ns or start_ns, start_ns)
+        with self._closing:
+            if self._closed:
+                raise EngineError("the engine is closed")
+            self._worker.raise_if_failed()
+            end_ns = now_ns()
+            self._record(
+                Arrival(seq.key, request_id, arrival_ns, start_ns, end_ns, token_ids, cache_salt, traceparent)
+            )
+            if refusal:
+                self._record(Departure(seq.key, end_ns, "refused", None, []))
+                raise RequestRefused(refusal)
+            self._worker.submit(seq, channel)
+        to_text = self._model.text.stream_decoder(token_ids)
+        return Stream(request_id, channel, to_text, lambda: self._worker.abort(seq))
+
+    def generate(self, prompts: Iterable[Prompt], params: SamplingParams | None = None) -> list[Completion]:
+        """Run several prompts together and wait for all of them."""
+        if isinstance(prompts, str):
+            raise EngineError("generate takes a list of prompts; for one, use submit(prompt).result()")
+        streams: list[Stream] = []
+        try:
+            streams.extend(self.submit(prompt, params) for prompt in prompts)
+            return [stream.result() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.abort()
+
+    @staticmethod
+    def now_ns() -> int:
+        """The clock that spans are read from: monotonic nanoseconds since the Unix epoch."""
+        return now_ns()
+
+    def close(self) -> None:
+        """Abort open requests and write out every span. Raises if any span could not be written."""
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            self._worker.stop()
+        finally:
+            if self._tracer:
+                self._tracer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _record(self, record: Record) -> None:
+        if self._tracer:
+            self._tracer.record(record)
+
+    def _start_tracer(self, trace: TraceConfig) -> Tracer:
+        model = self._model
+        facts = {**model.describe(), **measure_peaks(model.device, model.dtype).describe()}
+        return Tracer(trace, describe_run(trace, self._limits, facts))
+
+
+def limits_for(model: Model, config: EngineConfig) -> Limits:
+    return Limits.resolve(
+        config,
+        max_context_tokens=model.max_context_tokens,
+        spare_kv_tokens=spare_kv_bytes(model.device) // model.kv_bytes_per_token,
+    )

@@ -1,0 +1,1 @@
+"""Hugging Face models, run over packed batches through transformers' attention interface."""

@@ -1,0 +1,144 @@
+"""Loads a model by hub name or folder, and says in one line why when it cannot."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from instrumented_engine.attention.kv_cache import LayerShape
+from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
+from instrumented_engine.errors import EngineError, ModelUnavailable, first_line
+from instrumented_engine.model.device import off_thread, pick_device, pick_dtype
+from instrumented_engine.model.forward import ATTENTION_NAME
+from instrumented_engine.model.packed_linear import pack_linear_layers
+from instrumented_engine.model.support import check_config, examine
+from instrumented_engine.model.text import TextCodec
+from instrumented_engine.model.tiny import byte_tokenizer, tiny_network
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Model:
+    """Loaded weights, which any number of engines can share. Callers treat it as opaque."""
+
+    name: str
+    network: torch.nn.Module
+    text: TextCodec
+    device: torch.device
+    dtype: torch.dtype
+    layers: list[LayerShape]
+    max_context_tokens: int
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    num_parameters: int
+    num_layer_parameters: int
+    num_head_parameters: int
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(2 * layer.num_kv_heads * layer.head_dim for layer in self.layers) * self.dtype.itemsize
+
+    def describe(self) -> dict[str, str | int]:
+        return {
+            "gen_ai.request.model": self.name,
+            "tracekit.model.dtype": str(self.dtype).removeprefix("torch."),
+            "tracekit.model.parameters": self.num_parameters,
+            "tracekit.model.layer_parameters": self.num_layer_parameters,
+            "tracekit.model.head_parameters": self.num_head_parameters,
+            "tracekit.model.weight_bytes": self.num_parameters * self.dtype.itemsize,
+            "tracekit.model.kv_bytes_per_token": self.kv_bytes_per_token,
+            "tracekit.model.attention_width": sum(layer.num_heads * layer.head_dim for layer in self.layers),
+        }
+
+
+def load_model(
+    name: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a Hugging Face decoder, or `tiny-random`. `auto` is 16-bit on CUDA if present, else fp32 on CPU."""
+    name = os.fspath(name)
+    target = pick_device(device)
+    precision = pick_dtype(dtype, target)
+    if name == TINY_MODEL:
+        return _prepare(name, off_thread(tiny_network)(precision), byte_tokenizer(), target)
+    with _explaining_failures(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        check_config(config)
+        network, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=precision,
+            attn_implementation=ATTENTION_NAME,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+        model = _prepare(name, network, _load_tokenizer(name, trust_remote_code), target)
+    if report["missing_keys"]:
+        raise EngineError(f"the checkpoint {name} has no weights for {min(report['missing_keys'])}")
+    return model
+
+
+@off_thread
+def _prepare(name: str, network: Any, tokenizer: Any, device: torch.device) -> Model:
+    network.to(device).eval().requires_grad_(False)
+    vocab_size = network.get_input_embeddings().num_embeddings
+    head = network.get_output_embeddings().weight
+    tables = [module.weight for module in network.modules() if isinstance(module, torch.nn.Embedding)]
+    num_parameters = network.num_parameters()
+    num_table_parameters = sum(table.numel() for table in {head, *tables})
+    pack_linear_layers(network)
+    anatomy = examine(network)
+    eos = network.generation_config.eos_token_id
+    return Model(
+        name=name,
+        network=network,
+        text=TextCodec(tokenizer, vocab_size),
+        device=device,
+        dtype=network.dtype,
+        layers=anatomy.layers,
+        max_context_tokens=anatomy.max_context_tokens,
+        vocab_size=vocab_size,
+        eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        num_parameters=num_parameters,
+        num_layer_parameters=num_parameters - num_table_parameters,
+        num_head_parameters=head.numel(),
+    )
+
+
+def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    # Given a folder with no vocabulary, transformers would build an empty tokenizer without a word.
+    folder = Path(name)
+    if folder.is_dir() and not any([*folder.glob("tokenizer*"), *folder.glob("vocab*")]):
+        return None
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+@contextmanager
+def _explaining_failures(name: str) -> Iterator[None]:
+    is_folder = Path(name).is_dir()
+    if is_folder and not (Path(name) / "config.json").is_file():
+        raise EngineError(f"the folder {name} is not a model: it has no config.json")
+    if not is_folder and (Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise EngineError(f"the model {name} is neither a folder nor a Hugging Face name")
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:  # The hub, safetensors and transformers each raise their own kinds.
+        if "trust_remote_code" in str(error):
+            raise EngineError(
+                f"the model {name} needs its own code to run; if you trust it, pass --trust-remote-code"
+            ) from error
+        if isinstance(error, OSError) and not is_folder:
+            raise ModelUnavailable(
+                f"the model {name} is not a folder, is not cached, and could not be fetched from "
+                f"Hugging Face: {first_line(error)}"
+            ) from error
+        raise EngineError(f"the model {name} could not be loaded: {first_line(error)}") from error

@@ -1,0 +1,80 @@
+"""A request's output as its caller sees it. Text is decoded on the caller's thread, not the engine's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from instrumented_engine.errors import EngineError
+from instrumented_engine.records import Status
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    """Empty while a character is incomplete, for special tokens, and when the model has no tokenizer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    request_id: str
+    token_ids: list[int]
+    text: str
+    finish_reason: str
+    """`length`, `stop` or `aborted`. A stop token is the last of `token_ids`."""
+    input_tokens: int
+    cached_tokens: int
+
+
+class Ending(NamedTuple):
+    status: Status
+    finish_reason: str
+    input_tokens: int
+    cached_tokens: int
+    error: str | None
+
+
+Channel = SimpleQueue[int | Ending]
+
+
+class Stream:
+    """Iterate to get tokens as they are made, or call `result` to wait for all of them."""
+
+    def __init__(
+        self, request_id: str, channel: Channel, to_text: Callable[[int], str], abort: Callable[[], None]
+    ) -> None:
+        self.request_id = request_id
+        self._channel = channel
+        self._to_text = to_text
+        self._abort = abort
+        self._tokens: list[Token] = []
+        self._ending: Ending | None = None
+
+    def __iter__(self) -> Iterator[Token]:
+        while self._ending is None:
+            item = self._channel.get()
+            if isinstance(item, Ending):
+                self._ending = item
+            else:
+                self._tokens.append(Token(item, self._to_text(item)))
+                yield self._tokens[-1]
+        if self._ending.status == "failed":
+            raise EngineError(self._ending.error)
+
+    def abort(self) -> None:
+        """Stop after the current step and free the blocks. Does nothing once the request has ended."""
+        self._abort()
+
+    def result(self) -> Completion:
+        for _ in self:
+            pass
+        assert self._ending is not None
+        return Completion(
+            request_id=self.request_id,
+            token_ids=[token.id for token in self._tokens],
+            text="".join(token.text for token in self._tokens),
+            finish_reason=self._ending.finish_reason,
+            input_tokens=self._ending.input_tokens,
+            cached_tokens=self._ending.cached_tokens,
+        )

@@ -1,0 +1,181 @@
+"""Derives the spans of schema version 1 from the engine's records. See docs/spans.md."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace import get_current_span
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from instrumented_engine.config import Detail
+from instrumented_engine.records import Arrival, Departure, Pause, Preemption, Record, Step
+from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
+
+_STEPS_PER_TRACE = 100
+
+
+class SpanId(NamedTuple):
+    trace_id: int
+    span_id: int
+
+
+class Span(NamedTuple):
+    name: str
+    id: SpanId
+    parent_span_id: int | None
+    start_ns: int
+    end_ns: int
+    attributes: Mapping[str, Any]
+    link: SpanId | None = None
+    error: str | None = None
+
+
+@dataclass
+class _OpenRequest:
+    arrival: Arrival
+    id: SpanId
+    caller_span_id: int | None
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    cache: CacheVerdict | None = None
+    """None until it is first admitted."""
+    eviction: tuple[Step, Preemption] | None = None
+
+
+class SpanBuilder:
+    """Feed it one engine's records in order. Each span comes out as soon as its end is known."""
+
+    def __init__(self, resource: Mapping[str, Any], detail: Detail) -> None:
+        self._detail = detail
+        self._ids = RandomIdGenerator()
+        self._history = PrefixHistory(
+            resource["tracekit.engine.block_size"], resource["tracekit.engine.prefix_caching"]
+        )
+        self._open: dict[int, _OpenRequest] = {}
+        self._timeline_trace_id = self._ids.generate_trace_id()
+
+    def build(self, record: Record) -> Iterator[Span]:
+        match record:
+            case Arrival():
+                yield from self._arrive(record)
+            case Step():
+                yield from self._step(record)
+            case Departure():
+                yield from self._depart(record)
+            case Pause(start_ns, end_ns, reason):
+                attributes = {"tracekit.pause.reason": reason}
+                yield Span("host_pause", self._new_id(self._timeline_trace_id), None, start_ns, end_ns, attributes)
+
+    def _arrive(self, arrival: Arrival) -> Iterator[Span]:
+        carrier = {"traceparent": arrival.traceparent} if arrival.traceparent else {}
+        caller = get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
+        trace_id = caller.trace_id or self._ids.generate_trace_id()
+        request = self._open[arrival.key] = _OpenRequest(arrival, self._new_id(trace_id), caller.span_id or None)
+        yield self._child(request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, _identity(arrival))
+        yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
+
+    def _step(self, step: Step) -> Iterator[Span]:
+        if step.step_id % _STEPS_PER_TRACE == 0:
+            self._timeline_trace_id = self._ids.generate_trace_id()
+        step_id = self._new_id(self._timeline_trace_id)
+        yield Span("engine_step", step_id, None, step.start_ns, step.end_ns, _step_attributes(step))
+        for preemption in step.preemptions:
+            self._open[preemption.key].eviction = step, preemption
+        members = zip(step.keys, step.kinds, step.new_tokens, step.context_tokens, strict=True)
+        for key, kind, new_tokens, context_tokens in members:
+            request = self._open[key]
+            if request.cache is None or request.eviction:
+                yield self._end_wait(request, step.start_ns)
+            if request.cache is None:
+                self._admit(request, cached_tokens=context_tokens)
+            request.computed_tokens = max(request.computed_tokens, context_tokens + new_tokens)
+            if self._detail == "full":
+                attributes = {
+                    "tracekit.step.id": step.step_id,
+                    "tracekit.new_tokens": new_tokens,
+                    "tracekit.context_tokens": context_tokens,
+                }
+                if kind == "recompute":
+                    attributes["tracekit.recompute"] = True
+                name = "decode_step" if kind == "decode" else "prefill_chunk"
+                yield self._child(request, name, step.start_ns, step.end_ns, attributes, link=step_id)
+
+    def _admit(self, request: _OpenRequest, cached_tokens: int) -> None:
+        arrival = request.arrival
+        request.cached_tokens = cached_tokens
+        request.cache = self._history.explain(arrival.prompt, arrival.cache_salt, cached_tokens)
+        self._history.remember(arrival.key, arrival.prompt, arrival.cache_salt)
+
+    def _end_wait(self, request: _OpenRequest, end_ns: int) -> Span:
+        if request.eviction is None:
+            return self._child(request, "queue", request.arrival.queued_ns, end_ns, {})
+        (step, preemption), request.eviction = request.eviction, None
+        attributes = {
+            "tracekit.step.id": step.step_id,
+            "tracekit.preemption.by": preemption.by_key,
+            "tracekit.preemption.discarded_tokens": preemption.discarded_tokens,
+        }
+        return self._child(request, "preempted", step.start_ns, end_ns, attributes)
+
+    def _depart(self, departure: Departure) -> Iterator[Span]:
+        request = self._open.pop(departure.key)
+        arrival = request.arrival
+        if departure.status != "refused" and (request.cache is None or request.eviction):
+            yield self._end_wait(request, departure.end_ns)
+        attributes = {
+            **_identity(arrival),
+            "tracekit.request.status": departure.status,
+            "gen_ai.usage.output_tokens": len(departure.output),
+            "gen_ai.usage.cache_read.input_tokens": request.cached_tokens,
+            "gen_ai.response.finish_reasons": [departure.finish_reason or departure.status],
+        }
+        if request.cache:
+            verdict = request.cache._asdict().items()
+            attributes.update({f"tracekit.cache.{name}": value for name, value in verdict if value is not None})
+            # A later turn of the conversation can reuse the answer as well as the prompt.
+            computed = (arrival.prompt + departure.output)[: request.computed_tokens]
+            self._history.remember(arrival.key, computed, arrival.cache_salt)
+        start_ns, end_ns = arrival.arrival_ns, departure.end_ns
+        yield Span("request", request.id, request.caller_span_id, start_ns, end_ns, attributes, None, departure.error)
+
+    def _new_id(self, trace_id: int) -> SpanId:
+        return SpanId(trace_id, self._ids.generate_span_id())
+
+    def _child(
+        self,
+        request: _OpenRequest,
+        name: str,
+        start_ns: int,
+        end_ns: int,
+        attributes: Mapping[str, Any],
+        link: SpanId | None = None,
+    ) -> Span:
+        return Span(name, self._new_id(request.id.trace_id), request.id.span_id, start_ns, end_ns, attributes, link)
+
+
+def _identity(arrival: Arrival) -> dict[str, Any]:
+    return {
+        "gen_ai.response.id": arrival.request_id,
+        "tracekit.request.key": arrival.key,
+        "gen_ai.usage.input_tokens": len(arrival.prompt),
+    }
+
+
+def _step_attributes(step: Step) -> dict[str, Any]:
+    attributes = {
+        "tracekit.step.id": step.step_id,
+        "tracekit.step.requests": step.keys,
+        "tracekit.step.kinds": step.kinds,
+        "tracekit.step.new_tokens": step.new_tokens,
+        "tracekit.step.context_tokens": step.context_tokens,
+        "tracekit.step.output_tokens": step.output_tokens,
+        "tracekit.step.num_waiting": step.num_waiting,
+        "tracekit.step.wait_reason": step.wait_reason,
+        "tracekit.step.kv_blocks_used": step.kv_blocks_used,
+        "tracekit.step.schedule_ns": step.schedule_ns,
+    }
+    if step.preemptions:
+        # A `preempted` span is written when the wait ends; this shows the waits that never did.
+        attributes["tracekit.step.preempted"] = [preemption.key for preemption in step.preemptions]
+    return attributes

@@ -1,0 +1,93 @@
+"""Carries records from the engine to the process that writes spans.
+
+Encoding in this process would hold the GIL, and so cause the very stalls that it reports.
+"""
+
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from instrumented_engine.config import TraceConfig
+from instrumented_engine.errors import EngineError
+from instrumented_engine.records import Record
+from instrumented_engine.telemetry.gc_watch import GcWatch
+
+_FLUSH_INTERVAL_S = 0.25
+
+_logger = logging.getLogger(__name__)
+
+
+class Tracer:
+    def __init__(self, trace: TraceConfig, resource: Mapping[str, Any]) -> None:
+        self._path = _create_empty(Path(trace.path))
+        self._pending: deque[Record] = deque()
+        self._broken = False
+        self._stopping = threading.Event()
+        self._writer = subprocess.Popen(
+            [sys.executable, "-P", "-m", "instrumented_engine.telemetry.writer"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
+        self._send((TraceConfig(self._path, trace.run_name, trace.detail), resource))
+        assert self._writer.stdout is not None
+        self._writer.stdout.readline()  # Its start-up would otherwise compete with the first steps.
+        self._pump = threading.Thread(target=self._pump_until_stopped, name="tracer", daemon=True)
+        self._pump.start()
+        self._gc_watch = GcWatch(self.record)
+
+    def record(self, record: Record) -> None:
+        """All that the engine thread ever does for tracing."""
+        self._pending.append(record)
+
+    def close(self) -> None:
+        self._gc_watch.close()
+        self._stopping.set()
+        self._pump.join()
+        output, _ = self._writer.communicate()
+        if self._writer.returncode != 0 or self._broken:
+            lines = output.decode(errors="replace").strip().splitlines()
+            cause = lines[-1] if lines else f"the writer ended with status {self._writer.returncode}"
+            raise EngineError(f"spans are missing from {self._path}: {cause}")
+
+    def _pump_until_stopped(self) -> None:
+        while not self._stopping.wait(_FLUSH_INTERVAL_S):
+            self._flush()
+        self._flush()
+
+    def _flush(self) -> None:
+        records = [self._pending.popleft() for _ in range(len(self._pending))]
+        if records and not self._broken:
+            self._send(records)
+
+    def _send(self, message: object) -> None:
+        pipe = self._writer.stdin
+        assert pipe is not None
+        try:
+            pipe.write(pickle.dumps(message))
+            pipe.flush()
+        except OSError:
+            self._broken = True
+            _logger.warning("tracing to %s has failed; later spans are lost", self._path)
+            with suppress(OSError):
+                pipe.close()
+            self._writer.stdin = None
+
+
+def _create_empty(path: Path) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    except OSError as error:
+        raise EngineError(f"cannot write spans to {path}: {error.strerror}") from error
+    return path.absolute()
