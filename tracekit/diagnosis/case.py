@@ -1,0 +1,95 @@
+"""What a cause's module is handed, and the questions that several of them ask."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tracekit import database
+from tracekit.database import Connection
+from tracekit.diagnosis.results import Evidence, Finding
+from tracekit.diagnosis.targets import Targets
+from tracekit.wording import duration
+
+MAX_CULPRITS = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    """One cause in one run. `db` holds the tables of sql/charges.sql."""
+
+    db: Connection
+    targets: Targets
+    cause: str
+    cost_ns: int
+
+    def row(self, query: str, *parameters: object) -> dict[str, Any]:
+        return database.row(self.db, query, *parameters)
+
+    def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
+        return database.rows(self.db, query, *parameters)
+
+    @cached_property
+    def details(self) -> dict[str, int]:
+        """The cost by the way it arose, largest first."""
+        query = "SELECT detail, sum(ns)::BIGINT AS ns FROM _charges WHERE cause = ? GROUP BY ALL ORDER BY 2 DESC"
+        return {found["detail"]: found["ns"] for found in self.rows(query, self.cause)}
+
+    @property
+    def main_detail(self) -> str:
+        return next(iter(self.details))
+
+    @cached_property
+    def engine(self) -> dict[str, Any]:
+        """The settings and cost model of the instance that lost most time to this cause."""
+        return self.row(
+            """
+            FROM _instances LEFT JOIN _yardsticks USING (instance) LEFT JOIN cost_models USING (instance)
+            WHERE instance = (
+                SELECT instance FROM _charges JOIN _requests USING (request_no)
+                WHERE cause = ? GROUP BY instance ORDER BY sum(ns) DESC, instance LIMIT 1
+            )
+            """,
+            self.cause,
+        )
+
+    @cached_property
+    def victims(self) -> list[dict[str, Any]]:
+        """The requests that lost most to this cause, each with `lost_ns` and `num_victims`."""
+        return self.rows(
+            """
+            SELECT request.*, lost_ns, count(*) OVER () AS num_victims
+            FROM _requests AS request
+            JOIN (SELECT request_no, sum(ns) AS lost_ns FROM _charges WHERE cause = ? GROUP BY ALL) USING (request_no)
+            ORDER BY lost_ns DESC, request_no LIMIT ?
+            """,
+            self.cause,
+            MAX_CULPRITS,
+        )
+
+    def setting(self, name: str) -> str:
+        """A flag, with its present value if the trace records it."""
+        flag = f"--{name.replace('_', '-')}"
+        return flag if self.engine[name] is None else f"{flag} (now {self.engine[name]})"
+
+    def finding(
+        self, summary: str, evidence: list[Evidence], culprits: list[dict[str, Any]], advice: str, trade_off: str
+    ) -> Finding:
+        worst = self.victims[0]
+        worst_hit = Evidence(
+            f"Worst hit: {worst['request_id']} lost {duration(worst['lost_ns'])} to this.",
+            [worst["span_id"]],
+            "estimated",
+        )
+        return Finding(
+            cause=self.cause,
+            summary=summary,
+            cost_ns=self.cost_ns,
+            evidence=[*evidence, worst_hit],
+            culprits=[culprit["request_id"] for culprit in culprits],
+            advice=advice,
+            trade_off=trade_off,
+        )
+
+
+def span_ids(found: list[dict[str, Any]]) -> list[str]:
+    return [item["span_id"] for item in found if item["span_id"]]

@@ -1,0 +1,79 @@
+"""The diagnosis order: is the trace whole, is it the engine, and then six steps."""
+
+from dataclasses import replace
+from typing import Any
+
+from tracekit.database import Connection, row, rows, run_script
+from tracekit.diagnosis import checks, integrity, load_contrast, pools
+from tracekit.diagnosis.case import Case
+from tracekit.diagnosis.causes import EXPLAINERS
+from tracekit.diagnosis.results import Check, Diagnosis, Finding
+from tracekit.diagnosis.significance import significant_costs
+from tracekit.diagnosis.targets import Targets, attainment
+from tracekit.wording import count, percent
+
+# With more than this unexplained, finding nothing rules nothing out.
+_BLIND_SHARE = 0.05
+
+
+def diagnose(db: Connection, targets: Targets, baseline: Connection | None = None) -> Diagnosis:
+    """`db` must be a connection of its own: this leaves temporary tables in it."""
+    for name, target_ms in targets.given.items():
+        db.execute(f"SET VARIABLE slo_{name}_ns = ?", [target_ms * 1e6])
+    run_script(db, "tracekit.sql", "charges")
+
+    costs = significant_costs(db)
+    findings = [EXPLAINERS[cause](Case(db, targets, cause, cost_ns)) for cause, cost_ns in costs.items()]
+    contrast = load_contrast.against_baseline(db, baseline) if baseline else load_contrast.within_run(db)
+    if baseline and (slowdown := load_contrast.slowdown_finding(db, contrast)):
+        findings = sorted([*findings, slowdown], key=lambda finding: -finding.cost_ns)
+
+    causes = {finding.cause for finding in findings}
+    problems = integrity.problems(db)
+    unexplained_share = integrity.unexplained_share(db)
+    steps = [
+        checks.one_request(db, causes),
+        checks.cohorts(db),
+        load_contrast.check(contrast),
+        checks.uneven_streams(db, causes),
+        checks.kv_pressure(db, causes),
+        pools.check(db, targets, causes),
+    ]
+    if unexplained_share > _BLIND_SHARE:
+        steps = [_in_doubt(step) for step in steps]
+    report = attainment(db, targets)
+    return Diagnosis(
+        verdict=_verdict(findings, unexplained_share, report),
+        findings=findings,
+        checks=[checks.whole_trace(problems), checks.inside_engine(db, causes), *steps],
+        metrics=metrics(db),
+        targets=report,
+        problems=problems,
+        cannot_tell=integrity.cannot_tell(db, targets),
+    )
+
+
+def metrics(db: Connection) -> dict[str, Any]:
+    statuses = rows(db, "SELECT status, count(*) AS number FROM requests GROUP BY status ORDER BY 2 DESC, 1")
+    return {
+        "source": "engine",
+        "statuses": {found["status"]: found["number"] for found in statuses},
+        **row(db, "FROM metrics"),
+    }
+
+
+def _in_doubt(check: Check) -> Check:
+    if check.outcome != "clear":
+        return check
+    return replace(check, outcome="cannot_tell", summary=f"In the part that is recorded: {check.summary}")
+
+
+def _verdict(findings: list[Finding], unexplained_share: float, report: dict[str, Any] | None) -> str:
+    blind = f"{percent(unexplained_share)} of request time is unexplained" if unexplained_share > _BLIND_SHARE else ""
+    if findings:
+        return findings[0].summary + (f" But {blind}, and may hide a larger cause." if blind else "")
+    if blind:
+        return f"No cause found, but {blind}, so none is ruled out."
+    if report and report["violated"]:
+        return f"No one cause stands out, though {count(report['violated'], 'request')} missed a target."
+    return "No findings: no cause that this trace can show cost requests much time."

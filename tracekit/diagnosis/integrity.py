@@ -1,0 +1,111 @@
+"""Whether the trace is whole, and what it cannot show even so."""
+
+from tracekit.database import Connection, row, rows, value
+from tracekit.diagnosis.targets import Targets
+from tracekit.wording import count, duration, percent
+
+# Fewer decode-only steps than this pin the cost model down too loosely to trust.
+_MIN_DECODE_STEPS = 10
+
+_DAMAGE = {
+    "step": (
+        """
+        SELECT coalesce(sum(n), 0) FROM (
+            SELECT max(steps_missing_before) AS n FROM _steps SEMI JOIN instances USING (instance) GROUP BY instance
+        )
+        """,
+        "missing: step ids skip them",
+    ),
+    "step span": (
+        "SELECT (SELECT count(*) FROM spans WHERE name = 'engine_step') - (SELECT count(*) FROM _steps)",
+        "left out for being malformed or repeating a step id",
+    ),
+    "request span": (
+        "SELECT (SELECT count(*) FROM spans WHERE name = 'request') - count(*) FROM _requests WHERE status != 'unfinished'",
+        "left out for lacking or repeating a request key",
+    ),
+    "orphaned span": (
+        """
+        SELECT count(*) FROM spans AS child
+        ANTI JOIN _requests AS parent ON child.trace_id = parent.trace_id AND child.parent_span_id = parent.span_id
+        WHERE name IN ('tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'kv_transfer')
+        """,
+        "with no request to belong to",
+    ),
+    "backward span": ("SELECT count(*) FROM spans WHERE end_ns < start_ns", "with an end before the start"),
+    "unfinished request": (
+        "SELECT count(*) FROM requests WHERE status = 'unfinished'",
+        "with no request span, counted up to the instance's last record",
+    ),
+    "incomplete request": (
+        "SELECT count(*) FROM _selected WHERE lacks_tokens",
+        "with more output tokens than the steps in the trace produced",
+    ),
+    "unqueued request": (
+        "SELECT count(*) FROM _selected WHERE queued_ns IS NULL AND (status = 'ok' OR first_step_ns IS NOT NULL)",
+        "with no queue span",
+    ),
+    "unannounced recomputation": ("SELECT count(*) FROM _unannounced_evictions", "with no preempted span"),
+}
+
+
+def problems(db: Connection) -> list[str]:
+    found: list[str] = [
+        file["problem"]
+        for file in rows(
+            db,
+            "FROM store.file_problems WHERE list_has_any(resource_ids, (SELECT list(resource_id) FROM _run_resources))",
+        )
+    ]
+    for noun, (query, description) in _DAMAGE.items():
+        if number := value(db, query):
+            found.append(f"{count(number, noun)} {description}.")
+    return found
+
+
+def unexplained_share(db: Connection) -> float:
+    return value(db, "SELECT sum(ns) FILTER (phase = 'unexplained') / sum(ns) FROM ledger") or 0.0
+
+
+def cannot_tell(db: Connection, targets: Targets) -> list[str]:
+    limits = []
+    seen = row(
+        db,
+        """
+        SELECT
+            (SELECT sum(ns) FROM ledger WHERE phase = 'unexplained') AS unexplained_ns,
+            (SELECT count(DISTINCT (instance, key)) FROM _members JOIN _steps USING (step_no) WHERE request_no IS NULL)
+                AS strangers,
+            (SELECT count(*) FROM _requests) AS requests,
+            (SELECT count(*) FROM steps) AS steps,
+            (SELECT count(*) FROM _clients) AS clients,
+            (SELECT count(miss_reason) FROM requests) AS miss_reasons,
+            (SELECT min(decode_only_steps) FROM cost_models WHERE instance IN (
+                SELECT instance FROM steps WHERE is_estimate AND decode_seqs > 0
+            )) AS decode_only_steps
+        """,
+    )
+    if (share := unexplained_share(db)) >= 0.005:
+        limits.append(f"Where {duration(seen['unexplained_ns'])} of request time ({percent(share)}) went: spans are missing.")
+    if not seen["steps"]:
+        limits.append("What the engine was doing: there are no engine_step spans, so no token times or blame either.")
+    if seen["strangers"]:
+        coverage = seen["requests"] / (seen["requests"] + seen["strangers"])
+        limits.append(
+            f"Throughput, percentiles and culprits for the whole load: the trace covers {percent(coverage)} of the "
+            f"requests that ran, and {seen['strangers']:,} appear only as members of steps."
+        )
+    if seen["decode_only_steps"] is not None and seen["decode_only_steps"] < _MIN_DECODE_STEPS:
+        limits.append(
+            "How mixed steps divide between decode and prompt, except roughly: the cost model rests on only "
+            f"{count(seen['decode_only_steps'], 'decode-only step')}."
+        )
+    if not seen["miss_reasons"]:
+        limits.append("Whether prefix reuse was missed: no request records a miss reason.")
+    if not seen["clients"]:
+        limits.append("Whether clients saw worse than the engine did: there are no client_request spans.")
+    if not targets.ttft_ms:
+        limits.append("Whether prompts are simply too long: that needs a target (--slo-ttft-ms).")
+    if not targets.stream_ns:
+        limits.append("Whether decoding is simply too slow: that needs a target (--slo-tpot-ms or --slo-itl-ms).")
+    return limits

@@ -1,0 +1,64 @@
+"""Latency targets, and how well a run met them."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tracekit.database import Connection, row, rows
+from tracekit.errors import TracekitError
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Each applies to every request: its TTFT, its mean gap, and every one of its gaps."""
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    itl_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, target_ms in self.given.items():
+            if not 0 < target_ms < math.inf:
+                raise TracekitError(f"the {name.upper()} target must be above 0 ms, not {target_ms}")
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {name.removesuffix("_ms"): ms for name, ms in asdict(self).items() if ms is not None}
+
+    @property
+    def stream_ns(self) -> float | None:
+        """The tighter of the two targets on a stream."""
+        return min((ms * 1e6 for ms in (self.tpot_ms, self.itl_ms) if ms), default=None)
+
+
+def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
+    if not targets.given:
+        return None
+    report = row(
+        db,
+        """
+        SELECT
+            count(*) FILTER (is_good) AS met,
+            count(*) FILTER (violates) AS violated,
+            count(*) - met - violated AS undecided,
+            met / count(*) AS attainment,
+            met * 1e9 / nullif(max(end_ns) - min(start_ns), 0) AS requests_per_s_within_target
+        FROM _overshoots JOIN requests USING (request_no)
+        """,
+    )
+    for name, target_ms in targets.given.items():
+        violators = f"SELECT request_no FROM _overshoots WHERE {name}_over_ns > 0"
+        phases = rows(
+            db,
+            f"""
+            SELECT phase, sum(ns)::BIGINT AS ns FROM ledger
+            WHERE stage = ? AND request_no IN ({violators}) GROUP BY phase ORDER BY 2 DESC
+            """,
+            "ttft" if name == "ttft" else "stream",
+        )
+        report[name] = {
+            "target_ms": target_ms,
+            **row(db, f"SELECT count(*) AS violated FROM ({violators})"),
+            "violators_phases_ns": {found["phase"]: found["ns"] for found in phases},
+        }
+    return report

@@ -1,0 +1,123 @@
+-- One diagnosis's working tables, for the targets in the variables slo_ttft_ns, slo_tpot_ns and slo_itl_ns.
+
+CREATE TEMP MACRO _target(name) AS getvariable('slo_' || name || '_ns')::DOUBLE;
+
+-- How far each request is past each target. One that gave up counts for the wait it had by then.
+CREATE TEMP TABLE _overshoots AS
+WITH long_gaps AS (
+    SELECT
+        request_no,
+        sum(gap_ns - _target('itl')) AS over_ns,
+        sum(greatest(if(decode_seqs > 0, overhead_ns, 0) - _target('itl'), 0)) AS decode_over_ns
+    FROM _tokens JOIN _step_costs USING (step_no)
+    WHERE gap_ns > _target('itl')
+    GROUP BY request_no
+)
+SELECT
+    request_no,
+    greatest(coalesce(ttft_ns, if(output_tokens = 0, e2e_ns, NULL)) - _target('ttft'), 0) AS ttft_over_ns,
+    greatest((tpot_ns - _target('tpot')) * (seen_tokens - 1), 0) AS tpot_over_ns,
+    greatest(
+        long_gaps.over_ns, if(status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'), 0
+    ) AS itl_over_ns,
+    coalesce(decode_over_ns, 0) AS itl_decode_over_ns,
+    ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
+    -- Missing steps can hide a violation, and a request that gave up early proves nothing.
+    status = 'ok' AND NOT violates AND NOT lacks_tokens AS is_good
+FROM _selected LEFT JOIN long_gaps USING (request_no);
+
+CREATE TEMP TABLE _stages AS
+WITH
+    lengths AS (
+        SELECT request_no, stage, sum(ns) AS length_ns, coalesce(sum(ns) FILTER (phase = 'decode'), 0) AS decode_ns
+        FROM ledger
+        GROUP BY ALL
+    ),
+    delays AS (
+        SELECT
+            request_no,
+            stage,
+            sum(excess_ns) AS excess_ns,
+            sum(ordinary_ns) AS ordinary_ns,
+            sum(excess_ns) FILTER (detail = 'slow_step') AS surprise_ns
+        FROM _engine_delays
+        GROUP BY ALL
+    )
+SELECT
+    request_no,
+    stage,
+    length_ns,
+    coalesce(excess_ns, 0) AS stage_excess_ns,
+    coalesce(ordinary_ns, 0) AS stage_ordinary_ns,
+    if(stage = 'ttft', ttft_over_ns, greatest(tpot_over_ns, itl_over_ns)) AS over_ns,
+    greatest(length_ns - stage_excess_ns - stage_ordinary_ns, 0) AS own_ns,
+    -- How far its own work alone would have put it past the target.
+    least(over_ns, own_ns, greatest(if(
+        stage = 'ttft',
+        own_ns - _target('ttft'),
+        greatest(
+            decode_ns - coalesce(surprise_ns, 0) - _target('tpot') * (seen_tokens - 1), itl_decode_over_ns
+        )
+    ), 0)) AS own_over_ns,
+    -- Past a target, even ordinary delays count, as far as they are needed to explain the miss.
+    least(greatest(over_ns - stage_excess_ns - own_over_ns, 0), stage_ordinary_ns) AS uncovered_ns
+FROM lengths
+LEFT JOIN delays USING (request_no, stage)
+JOIN _overshoots USING (request_no)
+JOIN _requests USING (request_no);
+
+CREATE TEMP TABLE _charges AS
+WITH charges AS (
+    SELECT request_no, stage, cause, detail, excess_ns + ordinary_ns * uncovered_ns / greatest(stage_ordinary_ns, 1) AS ns
+    FROM _engine_delays JOIN _stages USING (request_no, stage)
+    UNION ALL
+    SELECT request_no, stage, if(stage = 'ttft', 'long_prompts', 'slow_decode'), 'own', own_over_ns FROM _stages
+    UNION ALL
+    FROM _outside_delays SEMI JOIN _selected USING (request_no)
+)
+SELECT * REPLACE (floor(ns)::BIGINT AS ns) FROM charges WHERE ns >= 1;
+
+-- What the bars in diagnosis/significance.py are applied to.
+CREATE TEMP MACRO _cause_totals(hurt_steps) AS TABLE
+WITH
+    stages AS (
+        SELECT
+            request_no,
+            stage,
+            length_ns + coalesce(outside.excess_ns, 0) AS length_ns,
+            over_ns,
+            hurt_steps * typical_step_ns AS long_ns,
+            worst_gap_ns
+        FROM _stages
+        LEFT JOIN _outside_delays AS outside USING (request_no, stage)
+        JOIN _requests USING (request_no)
+        LEFT JOIN _yardsticks USING (instance)
+    ),
+    per_stage AS (
+        SELECT
+            request_no,
+            stage,
+            cause,
+            sum(ns) AS cost_ns,
+            -- Its part of the overshoot, in proportion to its part of the charges.
+            if(cause = 'outside_engine', 0, any_value(over_ns) * sum(ns) / sum(sum(ns)) OVER (PARTITION BY request_no, stage))
+                AS over_ns,
+            sum(ns) >= any_value(long_ns) AND if(
+                stage = 'ttft',
+                2 * sum(ns) >= any_value(length_ns),
+                4 * sum(ns) >= any_value(length_ns) OR any_value(worst_gap_ns >= long_ns)
+            ) AS is_hurt
+        FROM _charges JOIN stages USING (request_no, stage)
+        GROUP BY request_no, stage, cause
+    )
+SELECT
+    cause,
+    sum(cost_ns)::BIGINT AS cost_ns,
+    sum(cost_ns) / (SELECT sum(length_ns) FROM stages) AS time_share,
+    coalesce(sum(cost_ns) FILTER (stage = 'ttft') / (SELECT sum(length_ns) FROM stages WHERE stage = 'ttft'), 0)
+        AS ttft_share,
+    count(DISTINCT request_no) FILTER (is_hurt) / (SELECT count(*) FROM _selected) AS hurt_share,
+    coalesce(sum(over_ns) / (SELECT nullif(sum(over_ns), 0) FROM stages), 0) AS overshoot_share
+FROM (FROM per_stage) AS totals
+GROUP BY cause
+ORDER BY 2 DESC, cause;

@@ -1,0 +1,169 @@
+-- Gives each nanosecond of a request to the root cause that it would count toward, and says whether
+-- it is in excess of the baseline. A request's own work is what remains. See docs/diagnosis.md.
+
+-- What a step means to a request, by how the request met it.
+CREATE VIEW _step_effects AS
+WITH step AS (
+    SELECT
+        *,
+        -- Waiting for a slot or the budget, it matters only that some prompt was unusually long.
+        if(has_outsized_prompt, stall_ns, 0) AS blocking_ns,
+        wait_reason IS DISTINCT FROM 'kv_blocks' AS has_blocks,
+        wait_reason = 'token_budget' AND (is_starved OR has_outsized_prompt AND cuts_prompt) AS is_behind_chunks
+    FROM _step_costs
+)
+SELECT audience, {'cause': cause, 'detail': detail, 'is_excess': is_excess} AS label, busy_start_ns, busy_end_ns, ns
+FROM step, (VALUES
+    ('sharing', 'kv_pressure', 'others_recompute', true, recompute_ns),
+    ('sharing', 'prefix_cache_miss', 'prefill', true, avoidable_ns),
+    ('sharing', 'unknown', 'slow_step', true, surprise_ns),
+    ('sharing', 'prefill_interference', 'prompt', true, stall_ns),
+    ('sharing', 'prefill_interference', 'prompt', false, fresh_ns - stall_ns + if(skips_streams, overhead_ns, 0)),
+    ('passed_over', 'kv_pressure', 'admission', true, if(has_blocks, 0, busy_ns)),
+    ('passed_over', 'kv_pressure', 'others_recompute', true, if(has_blocks, recompute_ns, 0)),
+    ('passed_over', 'prefix_cache_miss', 'prefill', true, if(has_blocks, avoidable_ns, 0)),
+    ('passed_over', 'unknown', 'slow_step', true, if(has_blocks, surprise_ns, 0)),
+    ('passed_over', 'prefill_interference', 'prompt', true, if(has_blocks, blocking_ns, 0)),
+    (
+        'passed_over',
+        CASE WHEN wait_reason IS NULL THEN 'unknown' WHEN is_behind_chunks THEN 'small_token_budget' ELSE 'queueing' END,
+        CASE
+            WHEN is_behind_chunks THEN if(is_starved, 'behind_rounds', 'behind_long_prompt')
+            ELSE coalesce(wait_reason, 'queue')
+        END,
+        true,
+        if(has_blocks AND wait_reason IS DISTINCT FROM 'none', overhead_ns + fresh_ns - blocking_ns, 0)
+    )
+) AS effect(audience, cause, detail, is_excess, ns)
+WHERE ns > 0;
+
+CREATE TABLE _step_delays AS
+WITH
+    sharing_effects AS (FROM _step_effects WHERE audience = 'sharing'),
+    passing_effects AS (FROM _step_effects WHERE audience = 'passed_over'),
+    sharing AS (
+        SELECT state_no AS window_no, busy_start_ns, busy_end_ns FROM _states WHERE state IN ('prefilling', 'streaming')
+        UNION ALL SELECT state_no, busy_start_ns, passed_over_from_ns FROM _queue_waits
+    ),
+    passed_over AS (
+        SELECT state_no AS window_no, passed_over_from_ns AS busy_start_ns, busy_end_ns FROM _queue_waits
+    ),
+    accrued AS (FROM _accrued(sharing, sharing_effects) UNION ALL FROM _accrued(passed_over, passing_effects)),
+    own_chunks AS (
+        SELECT
+            own.request_no,
+            own.is_cut_short,
+            own.fresh_ns,
+            _prorate(stall_ns, own.fresh_ns, greatest(step.fresh_ns, 1)) AS own_stall_ns,
+            overhead_ns,
+            skips_streams,
+            is_starved
+        FROM _prompt_costs AS own JOIN _step_costs AS step USING (step_no)
+        WHERE kind = 'prefill' AND request_no IS NOT NULL
+    )
+SELECT request_no, stage, label.cause, label.detail, label.is_excess, ns
+FROM accrued JOIN _states ON state_no = window_no
+UNION ALL
+SELECT request_no, 'ttft', effect.*
+FROM own_chunks, (VALUES
+    -- A prompt does not interfere with itself.
+    ('prefill_interference', 'prompt', true, -own_stall_ns),
+    ('prefill_interference', 'prompt', false, own_stall_ns - fresh_ns - if(skips_streams, overhead_ns, 0)),
+    ('small_token_budget', 'rounds', is_starved, if(is_cut_short, overhead_ns, 0))
+) AS effect(cause, detail, is_excess, ns);
+
+-- Time that is a delay by its very state. `allowed_ns` of it is ordinary.
+CREATE TABLE _state_delays AS
+WITH
+    totals AS (
+        SELECT
+            request_no,
+            stage,
+            state,
+            sum(end_ns - start_ns) AS length_ns,
+            sum(busy_end_ns - busy_start_ns) AS busy_ns,
+            sum(host_ns) AS host_ns,
+            sum(pause_ns) AS pause_ns,
+            sum(unknown_ns) AS unknown_ns,
+            max(typical_step_ns) AS step_ns
+        FROM _states LEFT JOIN _yardsticks USING (instance)
+        GROUP BY request_no, stage, state
+    ),
+    room_waits AS (
+        SELECT request_no, sum(transfer_wait_ns) AS room_ns FROM _child_spans WHERE name = 'kv_transfer' GROUP BY ALL
+    ),
+    facts AS (
+        SELECT
+            totals.*,
+            state IN ('queue', 'prefilling', 'streaming', 'recomputing') AS is_in_engine,
+            least(greatest(coalesce(room_ns, 0), 0), length_ns) AS room_ns,
+            -- The steps that are missing were due anyway, for the tokens that are missing.
+            if(status = 'unfinished' OR stage = 'ttft' AND NOT coalesce(saw_first_token, false), NULL,
+                2 * step_ns * (1 + greatest(output_tokens - coalesce(seen_tokens, 0), 0))) AS missing_steps_ns
+        FROM totals JOIN _requests USING (request_no) LEFT JOIN room_waits USING (request_no)
+    ),
+    effects AS (
+        SELECT request_no, stage, effect.*
+        FROM facts, (VALUES
+            ('kv_pressure', 'preempted', state = 'preempted', length_ns, 0),
+            ('kv_pressure', 'recompute', state = 'recomputing', busy_ns, 0),
+            ('kv_pressure', 'transfer_room', state = 'kv_transfer', room_ns, 0),
+            ('kv_transfer', 'copy', state = 'kv_transfer', length_ns - room_ns, step_ns),
+            ('host_stall', 'host', is_in_engine, host_ns, busy_ns // 10 + coalesce(step_ns // 10, 0)),
+            -- A collection stops the frontend's thread along with the engine's.
+            ('host_stall', 'host', state IN ('frontend', 'delivery'), pause_ns, 0),
+            ('frontend', state, state IN ('frontend', 'delivery'), length_ns - pause_ns, step_ns),
+            ('unknown', 'queue', state = 'queue', unknown_ns, 2 * step_ns),
+            ('unknown', 'missing', is_in_engine AND state != 'queue', unknown_ns, missing_steps_ns),
+            ('unknown', 'missing', state = 'unexplained', length_ns, missing_steps_ns)
+        ) AS effect(cause, detail, applies, ns, allowed_ns)
+        WHERE applies AND ns > 0
+    )
+SELECT request_no, stage, cause, detail, part.*
+FROM effects, (VALUES
+    (true, greatest(ns - coalesce(allowed_ns, ns), 0)),
+    (false, least(ns, coalesce(allowed_ns, ns)))
+) AS part(is_excess, ns);
+
+CREATE TABLE _engine_delays AS
+WITH summed AS (
+    SELECT request_no, stage, cause, detail, is_excess, greatest(sum(ns), 0) AS ns
+    FROM (FROM _step_delays UNION ALL FROM _state_delays)
+    GROUP BY ALL
+)
+SELECT
+    request_no,
+    stage,
+    cause,
+    detail,
+    coalesce(sum(ns) FILTER (is_excess), 0)::BIGINT AS excess_ns,
+    coalesce(sum(ns) FILTER (NOT is_excess), 0)::BIGINT AS ordinary_ns
+FROM summed
+WHERE ns > 0
+GROUP BY ALL;
+
+-- A buffered stream is late to start and ends on time; the engine's delays in it are already counted.
+CREATE TABLE _outside_delays AS
+WITH
+    in_stream AS (SELECT request_no, sum(excess_ns) AS ns FROM _engine_delays WHERE stage = 'stream' GROUP BY ALL),
+    lags AS (
+        SELECT
+            request_no,
+            greatest(client.e2e_ns - request.e2e_ns, 0) AS end_lag_ns,
+            greatest(client.ttft_ns - request.ttft_ns - coalesce(in_stream.ns, 0), 0) AS first_lag_ns,
+            greatest(end_lag_ns, first_lag_ns) AS lag_ns,
+            CASE
+                WHEN 2 * send_delay_ns >= lag_ns THEN 'late_send'
+                WHEN first_lag_ns > 2 * end_lag_ns THEN 'buffering'
+                ELSE 'network'
+            END AS detail,
+            greatest(typical_step_ns, 0) AS allowed_ns
+        FROM _clients AS client
+        JOIN _requests AS request USING (request_no)
+        LEFT JOIN _yardsticks USING (instance)
+        LEFT JOIN in_stream USING (request_no)
+        WHERE status = 'ok'
+    )
+SELECT request_no, 'ttft' AS stage, 'outside_engine' AS cause, detail, (lag_ns - allowed_ns)::BIGINT AS excess_ns
+FROM lags
+WHERE lag_ns > allowed_ns;

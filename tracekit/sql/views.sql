@@ -1,0 +1,74 @@
+-- The public tables. Each is narrowed to the selection, which lives in a connection's variables.
+
+CREATE TABLE _origin AS SELECT min(start_ns) AS origin_ns FROM _requests;
+
+CREATE MACRO _is_selected(instance, at_ns) AS
+    coalesce(instance = getvariable('instance')::VARCHAR, true)
+    AND coalesce(at_ns >= getvariable('since_ns')::BIGINT, true)
+    AND coalesce(at_ns < getvariable('until_ns')::BIGINT, true);
+
+CREATE VIEW _selected AS FROM _requests WHERE _is_selected(instance, start_ns);
+
+CREATE TABLE _phases AS
+SELECT unnest(names) AS phase, generate_subscripts(names, 1) AS position
+FROM (SELECT [
+    'frontend', 'queue', 'prefill', 'prefill_wait', 'decode', 'interference',
+    'preempted', 'recompute', 'kv_transfer', 'host', 'delivery', 'unexplained'
+] AS names);
+
+CREATE VIEW spans AS FROM _spans;
+
+CREATE VIEW instances AS
+SELECT * EXCLUDE (last_record_ns, layer_parameters, head_parameters, attention_width, typical_prompt_pairs)
+FROM _instances LEFT JOIN _yardsticks USING (instance)
+WHERE _is_selected(instance, NULL);
+
+CREATE VIEW requests AS
+SELECT
+    request_no, request_id, instance, trace_id, span_id, status, finish_reason, start_ns, end_ns,
+    input_tokens, output_tokens, cached_tokens, miss_reason, lost_tokens,
+    ttft_ns, tpot_ns, worst_gap_ns, e2e_ns
+FROM _selected;
+
+CREATE VIEW ledger AS
+SELECT request_no, request_id, stage, phase, ns, is_estimate FROM _ledger JOIN _selected USING (request_no);
+
+CREATE VIEW queue_reasons AS
+SELECT request_no, request_id, reason, ns FROM _queue_reasons JOIN _selected USING (request_no);
+
+CREATE VIEW tokens AS
+SELECT request_no, token_no, step_no, time_ns, gap_ns FROM _tokens SEMI JOIN _selected USING (request_no);
+
+CREATE VIEW steps AS
+SELECT
+    step_no, instance, step_id, span_id, start_ns, end_ns, busy_ns, decode_ns, prompt_ns, is_estimate,
+    decode_seqs, decode_tokens, prompt_seqs, prompt_tokens, num_waiting, wait_reason, kv_blocks_used
+FROM _steps
+WHERE _is_selected(instance, start_ns);
+
+CREATE VIEW members AS
+SELECT step_no, request_no, member.kind, member.new_tokens, member.context_tokens, member.output_tokens, share_ns
+FROM _members AS member
+LEFT JOIN (SELECT step_no, key, share_ns FROM _prompt_shares) USING (step_no, key)
+SEMI JOIN steps USING (step_no);
+
+CREATE VIEW pauses AS FROM _pauses WHERE _is_selected(instance, start_ns);
+
+CREATE VIEW preemptions AS
+SELECT
+    p.request_no, victim.request_id, displacer.request_id AS by_request_id, p.span_id, p.step_id,
+    p.start_ns, p.end_ns, discarded_tokens
+FROM _preemptions AS p
+JOIN _selected AS victim USING (request_no)
+LEFT JOIN _keys AS keys ON keys.instance = p.instance AND keys.key = p.by_key
+LEFT JOIN _requests AS displacer ON displacer.request_no = keys.request_no;
+
+CREATE VIEW stalls AS FROM _stalls WHERE victim_no IN (SELECT request_no FROM _selected);
+
+CREATE VIEW blame AS
+WITH victims AS (SELECT culprit_no AS request_no, count(DISTINCT victim_no) AS victims FROM _stalls GROUP BY ALL)
+SELECT
+    request_no, request_id, instance, span_id, input_tokens, interference_ns, queue_delay_ns,
+    coalesce(victims, 0) AS victims, worst_stall_ns, is_estimate
+FROM _blame JOIN _selected USING (request_no) LEFT JOIN victims USING (request_no)
+ORDER BY interference_ns DESC, queue_delay_ns DESC, request_no;

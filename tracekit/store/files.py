@@ -1,0 +1,126 @@
+"""The DuckDB store: creating it, adding to it all or nothing, and attaching it as `store`."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+
+from tracekit.database import Connection, connect, quote, run_script, value
+from tracekit.errors import TracekitError
+from tracekit.store.lines import span_files
+from tracekit.store.otlp_json import load_file
+
+STORE_FORMAT = 1
+SPAN_SCHEMA = 1
+
+PathLike = str | os.PathLike[str]
+
+
+def ingest(*traces: PathLike, db: PathLike) -> int:
+    """Add span files, folders or other stores to the store `db`, creating it if need be.
+
+    Spans already there are skipped. On any error the store is left as it was.
+    Returns the number of distinct spans now in it.
+    """
+    if not traces:
+        raise TracekitError("nothing to ingest: name at least one trace")
+    target = Path(db)
+    files = [file for trace in traces for file in span_files(Path(trace))]
+    if target.exists():
+        if not _is_duckdb(target):
+            raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
+        return _add_to_file(target, [file for file in files if not file.samefile(target)], is_new=False)
+    # A new store gets its name only once it is whole.
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        num_spans = _add_to_file(draft, files, is_new=True)
+        draft.rename(target)
+    except OSError as error:
+        raise TracekitError(f"cannot write the store {target}: {error.strerror}") from error
+    finally:
+        for leftover in (draft, draft.with_name(f"{draft.name}.wal")):
+            if leftover.exists():
+                leftover.unlink()
+    return num_spans
+
+
+def attach_trace(db: Connection, trace: Path) -> None:
+    """Make `store` hold the trace's spans. A store on disk is only read; files are loaded into memory."""
+    if _is_duckdb(trace):
+        _attach_existing(db, trace, "store", read_only=True)
+        return
+    files = span_files(trace)
+    db.execute("ATTACH ':memory:' AS store")
+    run_script(db, "tracekit.store", "format")
+    _add(db, files)
+
+
+def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
+    with closing(connect()) as db:
+        try:
+            if is_new:
+                db.execute(f"ATTACH {quote(str(path.absolute()))} AS store (TYPE duckdb)")
+                run_script(db, "tracekit.store", "format")
+            else:
+                _attach_existing(db, path, "store", read_only=False)
+            _add(db, files)
+            return int(value(db, "SELECT count(*) FROM store.spans"))
+        except (duckdb.IOException, duckdb.TransactionException) as error:
+            raise TracekitError(f"cannot write the store: {str(error).splitlines()[0]}") from error
+
+
+def _add(db: Connection, files: list[Path]) -> None:
+    """One transaction: a caller that meets an error closes the connection, which rolls it back."""
+    sources = {file.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file)}
+    for path, alias in sources.items():
+        _attach_existing(db, path, alias, read_only=True)
+    db.begin()
+    for file in files:
+        if file.resolve() in sources:
+            for table in ("resources", "spans", "file_problems"):
+                db.execute(f"INSERT INTO store.{table} FROM {sources[file.resolve()]}.{table}")
+        else:
+            load_file(db, file)
+        _refuse_newer_schema(db, file)
+    for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
+        db.execute(f"""
+            DELETE FROM store.{table} WHERE rowid IN (
+                SELECT rowid FROM store.{table} QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
+            )
+        """)
+    db.commit()
+    db.execute("DROP TABLE IF EXISTS parsed_lines")
+
+
+def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool) -> None:
+    options = "TYPE duckdb, READ_ONLY" if read_only else "TYPE duckdb"
+    try:
+        db.execute(f"ATTACH {quote(str(path.absolute()))} AS {alias} ({options})")
+        version = value(db, f"SELECT version FROM {alias}.store_format")
+    except duckdb.CatalogException:
+        raise TracekitError(f"{path} is a DuckDB file, but not a tracekit store") from None
+    except duckdb.Error as error:
+        reason = str(error).splitlines()[0]
+        if "lock" in reason.lower().split() or "already attached" in reason:
+            reason = "it is open elsewhere, and a store has either one writer or only readers"
+        raise TracekitError(f"cannot open the store {path}: {reason}") from error
+    if version != STORE_FORMAT:
+        raise TracekitError(f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it")
+
+
+def _refuse_newer_schema(db: Connection, file: Path) -> None:
+    newest = value(db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources")
+    if newest is not None and newest > SPAN_SCHEMA:
+        raise TracekitError(f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
+
+
+def _is_duckdb(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(12)[8:] == b"DUCK"
+    except OSError:
+        return False

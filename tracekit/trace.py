@@ -1,0 +1,146 @@
+"""`tracekit.open`, and the one object that it returns."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import duckdb
+
+from tracekit.capacity import trace_capacity
+from tracekit.comparison import Comparison, compare
+from tracekit.database import Connection, connect, rows, value
+from tracekit.diagnosis import story
+from tracekit.diagnosis.diagnose import diagnose
+from tracekit.diagnosis.results import Diagnosis
+from tracekit.diagnosis.targets import Targets
+from tracekit.errors import TracekitError
+from tracekit.store.files import PathLike, attach_trace
+from tracekit.sql.build import build_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MAX_OFFSET_S = 1e9
+
+
+def open(trace: PathLike, *, run: str | None = None) -> "Trace":
+    """Open a span file, a folder of them, or a store. `run` is needed only if it holds several."""
+    db = connect()
+    try:
+        attach_trace(db, Path(trace))
+        return Trace(db, build_run(db, str(trace), run), {})
+    except BaseException:
+        db.close()
+        raise
+
+
+class Trace:
+    """One run. Get one from `tracekit.open`. Times are integer nanoseconds unless a name says otherwise."""
+
+    def __init__(self, db: Connection, run: str, selection: dict[str, object]) -> None:
+        self.run = run
+        self._db = db
+        self._selection = selection
+        _apply(db, selection)
+
+    def select(
+        self, *, instance: str | None = None, since_s: float | None = None, until_s: float | None = None
+    ) -> "Trace":
+        """The requests on one instance, or that arrived in a window, in seconds from the run's first arrival.
+
+        Each keeps its whole ledger, and blame still counts what it did to requests outside the selection.
+        """
+        selection = dict(self._selection)
+        if instance is not None:
+            known = [found["instance"] for found in rows(self._db, "SELECT instance FROM _instances ORDER BY 1")]
+            if instance not in known:
+                raise TracekitError(f"run {self.run!r} has no instance {instance!r}; it has {', '.join(known)}")
+            selection["instance"] = instance
+        origin_ns = value(self._db, "FROM _origin")
+        for name, offset_s in (("since_ns", since_s), ("until_ns", until_s)):
+            if offset_s is not None:
+                if not abs(offset_s) < _MAX_OFFSET_S:
+                    raise TracekitError(f"a window is in seconds from the run's first arrival, not {offset_s}")
+                selection[name] = origin_ns + round(offset_s * 1e9)
+        selected = Trace(self._db.cursor(), self.run, selection)
+        if not value(selected._db, "SELECT count(*) FROM requests"):
+            last_s = value(self._db, "SELECT (max(start_ns) - min(start_ns)) / 1e9 FROM _requests")
+            raise TracekitError(f"the selection holds no request; arrivals run from 0 to {last_s:.2f} s")
+        return selected
+
+    def requests(self) -> "pd.DataFrame":
+        """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""
+        phases = [found["phase"] for found in rows(self._db, "FROM _phases ORDER BY position")]
+        sums = ", ".join(f"sum(ns) FILTER (phase = '{phase}') AS {phase}_ns" for phase in phases)
+        columns = ", ".join(f"coalesce({phase}_ns, 0)::BIGINT AS {phase}_ns" for phase in phases)
+        return self.sql(f"""
+            SELECT requests.*, {columns}
+            FROM requests LEFT JOIN (SELECT request_no, {sums} FROM ledger GROUP BY request_no) USING (request_no)
+            ORDER BY request_no
+        """)
+
+    def story(self, request_id: str) -> str:
+        """What happened to a request, in words. If several have this id, a paragraph for each."""
+        request_nos = story.find_requests(self._db, request_id)
+        return "\n\n".join("\n".join(story.tell(self._db, request_no)) for request_no in request_nos)
+
+    def blame(self) -> "pd.DataFrame":
+        """The time that each request's prompt cost the others, worst first."""
+        return self.sql("FROM blame")
+
+    def cohorts(self) -> "pd.DataFrame":
+        """Latency by prompt length and output length."""
+        return self.sql("FROM cohorts")
+
+    def diagnose(
+        self,
+        *,
+        slo_ttft_ms: float | None = None,
+        slo_tpot_ms: float | None = None,
+        slo_itl_ms: float | None = None,
+        baseline: "Trace | None" = None,
+    ) -> Diagnosis:
+        """The causes of slowness, costliest first, with evidence, culprits and what to change."""
+        targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
+        with closing(self._db.cursor()) as db:
+            _apply(db, self._selection)
+            return diagnose(db, targets, baseline._db if baseline else None)
+
+    def compare(self, after: "Trace") -> Comparison:
+        """How `after` differs from this run."""
+        return compare(self._db, after._db)
+
+    def capacity(self) -> dict[str, Any]:
+        """The load that was offered, how full the engine was, and the headroom of prefill and of decode."""
+        return trace_capacity(self._db)
+
+    def sql(self, query: str, parameters: Sequence[object] = ()) -> "pd.DataFrame":
+        """Query the views of docs/sql.md. Pass values as `?` parameters."""
+        try:
+            return self._db.execute(query, parameters).df()
+        except duckdb.Error as error:
+            raise TracekitError(str(error)) from None
+
+    def close(self) -> None:
+        """Release the trace and the selections made from it. An open store cannot be ingested into."""
+        self._db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM requests')} requests>"
+
+
+def connection(trace: Trace) -> Connection:
+    """For the package's own front ends, which need rows as Python values."""
+    return trace._db
+
+
+def _apply(db: Connection, selection: dict[str, object]) -> None:
+    for name, setting in selection.items():
+        db.execute(f"SET VARIABLE {name} = ?", [setting])

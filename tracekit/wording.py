@@ -1,0 +1,40 @@
+"""Numbers as people read them."""
+
+from collections.abc import Iterable
+
+
+def duration(ns: float | None) -> str:
+    """About three significant figures, in the unit that suits."""
+    if ns is None:
+        return "unknown"
+    if ns == 0:
+        return "0 ms"
+    value, unit = (ns / 1e9, "s") if abs(ns) >= 999.5e6 else (ns / 1e6, "ms")
+    if abs(value) < 0.01:
+        return f"{ns / 1e3:.2g} µs"
+    return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f} {unit}"
+
+
+def percent(share: float) -> str:
+    """Never rounds to all or nothing."""
+    if 0 < share < 0.005:
+        return "under 1%"
+    return "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(num_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if num_bytes < 1024:
+            return f"{num_bytes:,.4g} {unit}"
+        num_bytes /= 1024
+    return f"{num_bytes:,.4g} TiB"
+
+
+def series(items: Iterable[str]) -> str:
+    """a, b and c."""
+    *others, last = list(items) or ["none"]
+    return f"{', '.join(others)} and {last}" if others else last
