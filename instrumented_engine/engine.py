@@ -11,12 +11,11 @@ from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams, TraceConfig
 from instrumented_engine.errors import EngineError, RequestRefused
 from instrumented_engine.loop import EngineLoop
-from instrumented_engine.model.device import measure_peaks, spare_kv_bytes
+from instrumented_engine.model.device import measure_peaks
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model, load_model
 from instrumented_engine.model.text import Prompt
 from instrumented_engine.records import Arrival, Departure, Record
-from instrumented_engine.scheduling.limits import Limits
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.stream import Channel, Completion, Stream
@@ -36,7 +35,7 @@ class Engine:
         trace: TraceConfig | None = None,
     ) -> None:
         self._model = model if isinstance(model, Model) else load_model(model)
-        self._limits = limits_for(self._model, config or EngineConfig())
+        self._limits = self._model.limits(config or EngineConfig())
         executor = ModelExecutor(self._model, self._limits)
         self._tracer = self._start_tracer(trace) if trace else None
         self._worker = Worker(EngineLoop(Scheduler(self._limits), executor, now_ns, self._record))
@@ -72,7 +71,11 @@ class Engine:
             token_ids, refusal = [], str(error)
 
         seq = Sequence(
-            next(self._keys), token_ids, params, eos_token_ids=self._model.eos_token_ids, cache_salt=cache_salt
+            next(self._keys),
+            token_ids,
+            params,
+            eos_token_ids=self._model.eos_token_ids,
+            cache_salt=cache_salt,
         )
         channel = Channel()
         arrival_ns = min(arrival_ns or start_ns, start_ns)
@@ -134,11 +137,3 @@ class Engine:
         model = self._model
         facts = {**model.describe(), **measure_peaks(model.device, model.dtype).describe()}
         return Tracer(trace, describe_run(trace, self._limits, facts))
-
-
-def limits_for(model: Model, config: EngineConfig) -> Limits:
-    return Limits.resolve(
-        config,
-        max_context_tokens=model.max_context_tokens,
-        spare_kv_tokens=spare_kv_bytes(model.device) // model.kv_bytes_per_token,
-    )

@@ -35,7 +35,19 @@ class Ending(NamedTuple):
     error: str | None
 
 
-Channel = SimpleQueue[int | Ending]
+class Channel:
+    """Carries token ids, and then one ending, from the engine thread to the caller."""
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._items: SimpleQueue[int | Ending] = SimpleQueue()
+
+    def put(self, item: int | Ending) -> None:
+        self._items.put(item)
+        self.has_ended = isinstance(item, Ending)
+
+    def get(self) -> int | Ending:
+        return self._items.get()
 
 
 class Stream:
@@ -61,6 +73,11 @@ class Stream:
                 yield self._tokens[-1]
         if self._ending.status == "failed":
             raise EngineError(self._ending.error)
+
+    @property
+    def done(self) -> bool:
+        """Whether the request has ended, so that `result` will not wait."""
+        return self._channel.has_ended
 
     def abort(self) -> None:
         """Stop after the current step and free the blocks. Does nothing once the request has ended."""

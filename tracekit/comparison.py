@@ -34,7 +34,9 @@ _WORKLOAD = """
         avg(output_tokens) FILTER (status = 'ok') AS "mean output length"
     FROM requests
 """
-_SETTINGS = "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
+_SETTINGS = (
+    "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +74,13 @@ def compare(before: Connection, after: Connection) -> Comparison:
     rng = np.random.default_rng(0)
     changes = []
     for name, (label, query) in _LATENCIES.items():
-        sides = zip(_PERCENTILES, _percentiles(before, query, rng), _percentiles(after, query, rng), strict=True)
+        sides = zip(
+            _PERCENTILES, _percentiles(before, query, rng), _percentiles(after, query, rng), strict=True
+        )
         changes += [_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, -1) for p, old, new in sides]
-    changes.append(_change("output_tokens_per_s", "throughput", _throughput(before, rng), _throughput(after, rng), 1))
+    changes.append(
+        _change("output_tokens_per_s", "throughput", _throughput(before, rng), _throughput(after, rng), 1)
+    )
     workload_changes = _workload_changes(before, after)
     return Comparison(
         verdict=_verdict(changes, workload_changes),
@@ -108,7 +114,9 @@ def _percentiles(db: Connection, query: str, rng: np.random.Generator) -> list[_
 
 def _throughput(db: Connection, rng: np.random.Generator) -> _Estimate:
     rate = row(db, "SELECT output_tokens_per_s FROM metrics")["output_tokens_per_s"]
-    tokens = np.asarray(db.execute("SELECT output_tokens FROM requests ORDER BY request_no").fetchnumpy()["output_tokens"])
+    tokens = np.asarray(
+        db.execute("SELECT output_tokens FROM requests ORDER BY request_no").fetchnumpy()["output_tokens"]
+    )
     if not rate or len(tokens) < _MIN_REQUESTS:
         return _Estimate(rate, None)
     totals = np.array([rng.choice(tokens, len(tokens)).sum() for _ in range(_RESAMPLES)])
@@ -125,7 +133,9 @@ def _change(metric: str, label: str, before: _Estimate, after: _Estimate, good_s
         difference = after.value - before.value
         if (low > 0 or high < 0) and abs(difference) >= _MIN_CHANGE * before.value:
             outcome = "better" if difference * good_sign > 0 else "worse"
-    return Change(metric=metric, label=label, before=before.value, after=after.value, interval=interval, outcome=outcome)
+    return Change(
+        metric=metric, label=label, before=before.value, after=after.value, interval=interval, outcome=outcome
+    )
 
 
 def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str, dict[str, int]]:
@@ -138,7 +148,11 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
         GROUP BY phase, position ORDER BY position
     """
     sides = zip(rows(before, query, metric == "e2e"), rows(after, query, metric == "e2e"), strict=True)
-    return {old["phase"]: {"before": old["ns"], "after": new["ns"]} for old, new in sides if old["ns"] or new["ns"]}
+    return {
+        old["phase"]: {"before": old["ns"], "after": new["ns"]}
+        for old, new in sides
+        if old["ns"] or new["ns"]
+    }
 
 
 def _workload_changes(before: Connection, after: Connection) -> list[str]:
@@ -146,12 +160,17 @@ def _workload_changes(before: Connection, after: Connection) -> list[str]:
     return [
         f"{name}: {old[name]:,.4g} to {new[name]:,.4g}"
         for name in old
-        if old[name] is not None and new[name] is not None and abs(new[name] - old[name]) > _MIN_CHANGE * old[name]
+        if old[name] is not None
+        and new[name] is not None
+        and abs(new[name] - old[name]) > _MIN_CHANGE * old[name]
     ]
 
 
 def _engine_changes(before: Connection, after: Connection) -> list[str]:
-    columns = ", ".join(f"coalesce(string_agg(DISTINCT {name}::VARCHAR ORDER BY {name}::VARCHAR), 'unknown') AS {name}" for name in _SETTINGS.split())
+    columns = ", ".join(
+        f"coalesce(string_agg(DISTINCT {name}::VARCHAR ORDER BY {name}::VARCHAR), 'unknown') AS {name}"
+        for name in _SETTINGS.split()
+    )
     old, new = (row(db, f"SELECT count(*) AS instances, {columns} FROM instances") for db in (before, after))
     return [f"{name}: {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
 
@@ -165,7 +184,10 @@ def _caveats(before: Connection, after: Connection) -> list[str]:
             "the machine or the model changed too."
         )
     for name, db in (("before", before), ("after", after)):
-        seen = row(db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS partial FROM _selected")
+        seen = row(
+            db,
+            "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS partial FROM _selected",
+        )
         if seen["partial"]:
             caveats.append(
                 f"In the run {name}, {seen['partial']:,} of {seen['total']:,} requests did not complete or lack steps, "

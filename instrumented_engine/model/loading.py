@@ -11,14 +11,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from instrumented_engine.attention.kv_cache import LayerShape
-from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
+from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL, EngineConfig
 from instrumented_engine.errors import EngineError, ModelUnavailable, first_line
-from instrumented_engine.model.device import off_thread, pick_device, pick_dtype
+from instrumented_engine.model.allocator import keep_freed_memory
+from instrumented_engine.model.device import off_thread, pick_device, pick_dtype, spare_kv_bytes
 from instrumented_engine.model.forward import ATTENTION_NAME
 from instrumented_engine.model.packed_linear import pack_linear_layers
 from instrumented_engine.model.support import check_config, examine
 from instrumented_engine.model.text import TextCodec
 from instrumented_engine.model.tiny import byte_tokenizer, tiny_network
+from instrumented_engine.scheduling.limits import Limits
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -41,6 +43,12 @@ class Model:
     @property
     def kv_bytes_per_token(self) -> int:
         return sum(2 * layer.num_kv_heads * layer.head_dim for layer in self.layers) * self.dtype.itemsize
+
+    def limits(self, config: EngineConfig) -> Limits:
+        spare_kv_tokens = spare_kv_bytes(self.device) // self.kv_bytes_per_token
+        return Limits.resolve(
+            config, max_context_tokens=self.max_context_tokens, spare_kv_tokens=spare_kv_tokens
+        )
 
     def describe(self) -> dict[str, str | int]:
         return {
@@ -66,6 +74,8 @@ def load_model(
     name = os.fspath(name)
     target = pick_device(device)
     precision = pick_dtype(dtype, target)
+    if target.type == "cpu":
+        keep_freed_memory()
     if name == TINY_MODEL:
         return _prepare(name, off_thread(tiny_network)(precision), byte_tokenizer(), target)
     with _explaining_failures(name):

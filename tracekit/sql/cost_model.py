@@ -29,7 +29,9 @@ def fit_cost_models(db: Connection) -> None:
         )
     """)
     for found in rows(db, "SELECT DISTINCT instance FROM _step_work WHERE busy_ns > 0"):
-        query = f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE busy_ns > 0 AND instance = ? ORDER BY step_no"
+        query = (
+            f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE busy_ns > 0 AND instance = ? ORDER BY step_no"
+        )
         columns = db.execute(query, [found["instance"]]).fetchnumpy().values()
         table = np.column_stack([np.asarray(column, dtype=np.float64) for column in columns])
         busy_ns, features = table[:, 0], table[:, 1:]

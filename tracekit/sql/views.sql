@@ -72,3 +72,34 @@ SELECT
     coalesce(victims, 0) AS victims, worst_stall_ns, is_estimate
 FROM _blame JOIN _selected USING (request_no) LEFT JOIN victims USING (request_no)
 ORDER BY interference_ns DESC, queue_delay_ns DESC, request_no;
+
+-- What `tracekit requests --json` prints.
+CREATE VIEW _request_reports AS
+WITH
+    booked AS (
+        SELECT
+            request_no,
+            phase,
+            sum(ns) AS ns,
+            sum(ns) FILTER (stage = 'ttft') AS ttft_ns,
+            bool_or(is_estimate) AS is_estimate
+        FROM _ledger
+        GROUP BY ALL
+    ),
+    phases AS (
+        SELECT
+            request_no,
+            map_from_entries(list((phase, coalesce(ns, 0)::BIGINT) ORDER BY position)) AS phases_ns,
+            map_from_entries(list((phase, coalesce(booked.ttft_ns, 0)::BIGINT) ORDER BY position))
+                AS before_first_token_ns,
+            coalesce(list(phase ORDER BY position) FILTER (is_estimate), []) AS estimated_phases
+        FROM requests CROSS JOIN _phases LEFT JOIN booked USING (request_no, phase)
+        GROUP BY request_no
+    ),
+    reasons AS (
+        SELECT request_no, map_from_entries(list((reason, ns) ORDER BY ns DESC)) AS queue_reasons_ns
+        FROM _queue_reasons
+        GROUP BY request_no
+    )
+SELECT * REPLACE (coalesce(queue_reasons_ns, MAP {}) AS queue_reasons_ns)
+FROM requests JOIN phases USING (request_no) LEFT JOIN reasons USING (request_no);

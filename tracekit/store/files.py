@@ -10,7 +10,7 @@ import duckdb
 
 from tracekit.database import Connection, connect, quote, run_script, value
 from tracekit.errors import TracekitError
-from tracekit.store.lines import span_files
+from tracekit.store.lines import holds_spans, span_files
 from tracekit.store.otlp_json import load_file
 
 STORE_FORMAT = 1
@@ -46,6 +46,10 @@ def ingest(*traces: PathLike, db: PathLike) -> int:
             if leftover.exists():
                 leftover.unlink()
     return num_spans
+
+
+def is_trace(path: Path) -> bool:
+    return path.is_dir() or _is_duckdb(path) or holds_spans(path)
 
 
 def attach_trace(db: Connection, trace: Path) -> None:
@@ -86,7 +90,11 @@ def _add(db: Connection, files: list[Path]) -> None:
         else:
             load_file(db, file)
         _refuse_newer_schema(db, file)
-    for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
+    for table, identity in (
+        ("spans", "trace_id, span_id"),
+        ("resources", "resource_id"),
+        ("file_problems", "path"),
+    ):
         db.execute(f"""
             DELETE FROM store.{table} WHERE rowid IN (
                 SELECT rowid FROM store.{table} QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
@@ -109,13 +117,19 @@ def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool)
             reason = "it is open elsewhere, and a store has either one writer or only readers"
         raise TracekitError(f"cannot open the store {path}: {reason}") from error
     if version != STORE_FORMAT:
-        raise TracekitError(f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it")
+        raise TracekitError(
+            f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it"
+        )
 
 
 def _refuse_newer_schema(db: Connection, file: Path) -> None:
-    newest = value(db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources")
+    newest = value(
+        db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources"
+    )
     if newest is not None and newest > SPAN_SCHEMA:
-        raise TracekitError(f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
+        raise TracekitError(
+            f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it"
+        )
 
 
 def _is_duckdb(path: Path) -> bool:

@@ -30,7 +30,7 @@ def span_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = sorted(child for child in path.iterdir() if child.is_file() and not child.name.startswith("."))
-    found = [file for file in files if _holds_spans(file)]
+    found = [file for file in files if holds_spans(file)]
     if not found:
         raise TracekitError(f"the folder {path} holds no span files")
     if others := [file.name for file in files if file not in found]:
@@ -72,7 +72,7 @@ def _open(path: Path) -> io.BufferedIOBase:
     return gzip.open(path) if is_gzip else path.open("rb")
 
 
-def _holds_spans(path: Path) -> bool:
+def holds_spans(path: Path) -> bool:
     try:
         with _open(path) as file:
             return b'"resourceSpans"' in file.read1(4096)

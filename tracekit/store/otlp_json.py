@@ -53,12 +53,18 @@ def load_file(db: Connection, path: Path) -> None:
             _parse(db, path, batch)
             resources = rows(db, "SELECT DISTINCT resource_id FROM parsed_resources")
             resource_ids.update(resource["resource_id"] for resource in resources)
-            db.execute("INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM parsed_resources")
-            num_spans += db.execute("INSERT INTO store.spans SELECT * EXCLUDE line FROM parsed_spans").fetchall()[0][0]
+            db.execute(
+                "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM parsed_resources"
+            )
+            num_spans += db.execute(
+                "INSERT INTO store.spans SELECT * EXCLUDE line FROM parsed_spans"
+            ).fetchall()[0][0]
         except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowInvalid) as error:
             for line in batch:
                 _check_line(path, line)
-            raise TracekitError(f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}") from error
+            raise TracekitError(
+                f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}"
+            ) from error
     if num_spans == 0:
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
     # A file that was still being written last time may be whole now.
@@ -66,7 +72,8 @@ def load_file(db: Connection, path: Path) -> None:
     if reader.problem:
         problem = f"{reader.problem}; the spans before that were read, and any after it are lost."
         db.execute(
-            "INSERT INTO store.file_problems VALUES (?, ?, ?)", [str(path.resolve()), list(resource_ids), problem]
+            "INSERT INTO store.file_problems VALUES (?, ?, ?)",
+            [str(path.resolve()), list(resource_ids), problem],
         )
 
 

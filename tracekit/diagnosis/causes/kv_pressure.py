@@ -16,7 +16,9 @@ _LOSSES = {
 
 
 def explain(case: Case) -> Finding:
-    preemptions = case.rows("SELECT *, count(*) OVER () AS total FROM preemptions ORDER BY end_ns - start_ns DESC LIMIT 3")
+    preemptions = case.rows(
+        "SELECT *, count(*) OVER () AS total FROM preemptions ORDER BY end_ns - start_ns DESC LIMIT 3"
+    )
     pool = case.row(
         """
         SELECT

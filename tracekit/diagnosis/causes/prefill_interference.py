@@ -32,14 +32,20 @@ def explain(case: Case) -> Finding:
         evidence.append(Evidence(text, span_ids(steps)))
     if streams["lost_ns"]:
         evidence += [
-            Evidence(f"The worst gap between tokens was {duration(streams['worst_gap_ns'])}; p99 was {duration(streams['p99_ns'])}."),
+            Evidence(
+                f"The worst gap between tokens was {duration(streams['worst_gap_ns'])}; p99 was {duration(streams['p99_ns'])}."
+            ),
             Evidence(
                 f"Streams lost {duration(streams['lost_ns'])} to prompts, {percent(streams['share'])} of their time.",
                 span_ids(culprits),
                 "estimated",
             ),
         ]
-    summary = _accuse(case, culprits[0]) if culprits else "Prompts whose requests are not in the trace held others up."
+    summary = (
+        _accuse(case, culprits[0])
+        if culprits
+        else "Prompts whose requests are not in the trace held others up."
+    )
     return case.finding(summary, evidence, culprits, *_advise(case, culprits))
 
 
@@ -104,8 +110,12 @@ def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
             "this engine: add a replica, or reuse prefixes.",
             "Another replica costs a device.",
         )
-    trade_off = "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
+    trade_off = (
+        "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
+    )
     if culprits and culprits[0]["input_tokens"]:
         tokens = culprits[0]["input_tokens"] - (culprits[0]["cached_tokens"] or 0)
-        trade_off += f" A prompt of {tokens:,} tokens would need an estimated {duration(plan.prefill_ns(tokens))}."
+        trade_off += (
+            f" A prompt of {tokens:,} tokens would need an estimated {duration(plan.prefill_ns(tokens))}."
+        )
     return f"Use {' '.join(moves)}: by estimate, that caps a step near {duration(plan.step_ns)}.", trade_off

@@ -13,8 +13,12 @@ _WAITED_FOR = {
 
 def explain(case: Case) -> Finding:
     reason = case.main_detail
-    queue = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'")
-    fullest = case.rows("FROM _steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1", reason)
+    queue = case.row(
+        "SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'"
+    )
+    fullest = case.rows(
+        "FROM _steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1", reason
+    )
     summary = (
         f"{count(case.victims[0]['num_victims'], 'request')} waited {duration(case.cost_ns)} in all for "
         f"{_WAITED_FOR.get(reason, 'admission')}."

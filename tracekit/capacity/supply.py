@@ -1,0 +1,114 @@
+"""From a trace: how full the engine was, overall and over time, and how much more it could take."""
+
+from typing import Any
+
+from tracekit.capacity.demand import describe_demand
+from tracekit.database import Connection, row, rows
+
+_OCCUPANCY = """
+    sum(decode_seqs * busy_ns) / sum(busy_ns) AS mean_decodes,
+    max(decode_seqs) AS peak_decodes,
+    sum(kv_blocks_used / nullif(num_blocks, 0) * busy_ns) / sum(busy_ns) AS mean_kv_share,
+    max(kv_blocks_used / nullif(num_blocks, 0)) AS peak_kv_share
+"""
+
+
+def trace_capacity(db: Connection) -> dict[str, Any]:
+    requests = rows(db, "SELECT start_ns, input_tokens, output_tokens FROM requests ORDER BY start_ns")
+    report = describe_demand(*([request[name] for request in requests] for name in requests[0]))
+    _add_engine_windows(db, report["windows"], requests[0]["start_ns"], round(report["window_s"] * 1e9))
+    served = row(db, "FROM metrics")
+    roofline = rows(
+        db,
+        """
+        SELECT
+            kind, count(*) AS steps, median(flops) AS flops, median(bytes_per_s) AS bytes_per_s,
+            median(compute_share) AS compute_share, median(bandwidth_share) AS bandwidth_share,
+            mode(nearer_roof) AS nearer_roof
+        FROM roofline GROUP BY kind ORDER BY kind
+        """,
+    )
+    cannot_tell = (
+        []
+        if roofline
+        else ["Compute-bound or bandwidth-bound: the trace records no device peaks or model size."]
+    )
+    if row(db, "SELECT count(*) AS n FROM requests WHERE status != 'ok'")["n"]:
+        cannot_tell.append(
+            "The output that was asked for: requests that did not finish count only the tokens they got."
+        )
+    return {
+        "source": "trace",
+        **report,
+        "served_output_tokens_per_s": served["output_tokens_per_s"],
+        **{name: served[name] for name in ("ttft_ms", "itl_ms", "tpot_ms", "e2e_ms")},
+        **row(db, f"SELECT {_OCCUPANCY} FROM steps JOIN instances USING (instance)"),
+        "headroom": _headroom(db, report),
+        "roofline": roofline,
+        "cannot_tell": cannot_tell,
+    }
+
+
+def _add_engine_windows(db: Connection, windows: list[dict[str, Any]], origin_ns: int, width_ns: int) -> None:
+    found = rows(
+        db,
+        f"""
+        WITH
+            occupancy AS (
+                SELECT (start_ns - $1) // $2 AS window_no, {_OCCUPANCY}
+                FROM steps JOIN instances USING (instance) WHERE start_ns >= $1 GROUP BY 1
+            ),
+            first_tokens AS (
+                SELECT (start_ns - $1) // $2 AS window_no, _percentiles(ttft_ns / 1e6) AS ttft_ms FROM requests GROUP BY 1
+            ),
+            gaps AS (
+                SELECT (time_ns - $1) // $2 AS window_no, _percentiles(gap_ns / 1e6) AS itl_ms FROM tokens GROUP BY 1
+            )
+        SELECT * EXCLUDE window_no FROM range($3) AS windows(window_no)
+        LEFT JOIN occupancy USING (window_no) LEFT JOIN first_tokens USING (window_no) LEFT JOIN gaps USING (window_no)
+        ORDER BY window_no
+        """,
+        origin_ns,
+        width_ns,
+        len(windows),
+    )
+    for window, engine in zip(windows, found, strict=True):
+        window.update(engine)
+
+
+def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
+    """Estimates of each phase's top rate with the engines to itself, summed over instances.
+
+    Decode is priced at the largest batch that the run held, since a larger one would be a guess.
+    """
+    top = row(
+        db,
+        """
+        WITH per_instance AS (
+            SELECT
+                sum(prompt_tokens) * 1e9 / nullif(sum(work_ns), 0) AS prefill_rate,
+                max(decode_seqs) AS batch,
+                batch * 1e9 / nullif(any_value(step_ns) + batch * (
+                    any_value(decode_seq_ns)
+                    + any_value(decode_context_ns) * sum(decode_context_tokens) / nullif(sum(decode_seqs), 0)
+                ), 0) AS decode_rate
+            FROM _step_costs JOIN cost_models USING (instance) SEMI JOIN steps USING (step_no)
+            GROUP BY instance
+        )
+        SELECT
+            sum(prefill_rate) AS prefill, sum(decode_rate) AS decode, max(batch) AS batch,
+            (SELECT sum(input_tokens - coalesce(cached_tokens, 0)) FROM requests) AS prefill_tokens,
+            (SELECT sum(greatest(output_tokens - 1, 0)) FROM requests) AS decode_tokens
+        FROM per_instance
+        """,
+    )
+    headroom: dict[str, Any] = {"basis": "estimated", "decode_batch": top["batch"]}
+    for phase in ("prefill", "decode"):
+        tokens = top[f"{phase}_tokens"]
+        needed = tokens / demand["duration_s"] if demand["duration_s"] and tokens is not None else None
+        headroom[phase] = {
+            "needed_tokens_per_s": needed,
+            "top_tokens_per_s": top[phase],
+            "engine_share": needed / top[phase] if needed is not None and top[phase] else None,
+        }
+    return headroom

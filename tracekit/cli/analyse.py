@@ -1,0 +1,169 @@
+"""The commands that read traces."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tracekit
+from tracekit.cli import reports
+from tracekit.cli.options import AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
+from tracekit.cli.terminal import say, show_json, warn
+from tracekit.database import rows
+from tracekit.diagnosis import story
+from tracekit.diagnosis.integrity import problems
+from tracekit.errors import TracekitError
+from tracekit.trace import connection
+from tracekit.wording import count
+
+_TARGETS = "Targets"
+
+
+def diagnose(
+    trace: TracePath,
+    slo_ttft_ms: Annotated[
+        float | None, typer.Option(help="For each request's first token.", rich_help_panel=_TARGETS)
+    ] = None,
+    slo_tpot_ms: Annotated[
+        float | None, typer.Option(help="For each request's mean gap.", rich_help_panel=_TARGETS)
+    ] = None,
+    slo_itl_ms: Annotated[
+        float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=_TARGETS)
+    ] = None,
+    fail_on_violation: Annotated[
+        bool,
+        typer.Option(
+            "--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=_TARGETS
+        ),
+    ] = False,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")
+    ] = None,
+    baseline_run: Annotated[
+        str | None, typer.Option(help="The baseline's run; by default, in the same trace.")
+    ] = None,
+    run: Run = None,
+    instance: Instance = None,
+    since_s: Since = None,
+    until_s: Until = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name the cause of a slow run, the requests behind it, and what to change."""
+    if fail_on_violation and slo_ttft_ms is None and slo_tpot_ms is None and slo_itl_ms is None:
+        raise TracekitError(
+            "--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms"
+        )
+    diagnosis = open_selection(trace, run, instance, since_s, until_s).diagnose(
+        slo_ttft_ms=slo_ttft_ms,
+        slo_tpot_ms=slo_tpot_ms,
+        slo_itl_ms=slo_itl_ms,
+        baseline=_open_side(baseline or trace, baseline_run, "--baseline-run")
+        if baseline or baseline_run
+        else None,
+    )
+    if as_json:
+        show_json(diagnosis.to_dict())
+    else:
+        reports.show_diagnosis(diagnosis)
+    # A gate must not pass on a trace that cannot show a single request within target.
+    if (
+        fail_on_violation
+        and diagnosis.targets
+        and (diagnosis.targets["violated"] or not diagnosis.targets["met"])
+    ):
+        raise typer.Exit(1)
+
+
+def requests(
+    trace: TracePath,
+    request_id: Annotated[str | None, typer.Option("--id", help="Tell this request's story.")] = None,
+    top: Top = 20,
+    run: Run = None,
+    instance: Instance = None,
+    since_s: Since = None,
+    until_s: Until = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where each request's time went."""
+    db = connection(_open_and_warn(trace, run, instance, since_s, until_s))
+    chosen = None if request_id is None else story.find_requests(db, request_id)
+    found: list[dict[str, Any]] = rows(
+        db,
+        "FROM _request_reports WHERE coalesce(list_contains(?::BIGINT[], request_no), true) ORDER BY request_no",
+        chosen,
+    )
+    for request in found if chosen else ():
+        request["story"] = story.tell(db, request["request_no"])
+    if as_json:
+        show_json(found)
+    elif chosen:
+        reports.show_stories(found)
+    else:
+        reports.show_requests(found, top)
+
+
+def blame(
+    trace: TracePath,
+    top: Top = 10,
+    run: Run = None,
+    instance: Instance = None,
+    since_s: Since = None,
+    until_s: Until = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank requests by the time that their prompts cost the others."""
+    found = rows(connection(_open_and_warn(trace, run, instance, since_s, until_s)), "FROM blame")
+    if as_json:
+        show_json(found)
+    else:
+        reports.show_blame(found, top)
+
+
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A trace.")],
+    after: Annotated[
+        Path, typer.Argument(metavar="AFTER", help="Another, or the same one with --after-run.")
+    ],
+    before_run: Annotated[str | None, typer.Option(help="The run in BEFORE, if it holds several.")] = None,
+    after_run: Annotated[str | None, typer.Option(help="The run in AFTER, if it holds several.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set two runs side by side: what got better, what got worse, and how sure that is."""
+    comparison = _open_side(before, before_run, "--before-run").compare(
+        _open_side(after, after_run, "--after-run")
+    )
+    if as_json:
+        show_json(comparison.to_dict())
+    else:
+        reports.show_comparison(comparison)
+
+
+def ingest(
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE...", help="Span files, folders of them, or stores.")
+    ],
+    db: Annotated[Path, typer.Option(metavar="FILE", help="The store to create or add to.")],
+    as_json: AsJson = False,
+) -> None:
+    """Load spans into a DuckDB store, all or nothing. Spans already there count once."""
+    num_spans = tracekit.ingest(*traces, db=db)
+    if as_json:
+        show_json({"spans": num_spans})
+    else:
+        say(f"{db} holds {count(num_spans, 'span')}.")
+
+
+def _open_and_warn(
+    path: Path, run: str | None, instance: str | None, since_s: float | None, until_s: float | None
+) -> tracekit.Trace:
+    trace = open_selection(path, run, instance, since_s, until_s)
+    for problem in problems(connection(trace)):
+        warn(f"warning: {problem}")
+    return trace
+
+
+def _open_side(path: Path, run: str | None, flag: str) -> tracekit.Trace:
+    try:
+        return tracekit.open(path, run=run)
+    except TracekitError as error:
+        raise TracekitError(str(error).replace("with --run:", f"with {flag}:")) from None

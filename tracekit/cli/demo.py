@@ -1,0 +1,159 @@
+"""`tracekit demo`: a stall, its culprit, the fix, and the price of the fix."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import instrumented_engine as ie
+import tracekit
+from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
+from instrumented_engine.errors import ModelUnavailable
+from tracekit.cli import reports
+from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
+from tracekit.cli.run import as_flags
+from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, warn
+from tracekit.database import row, value
+from tracekit.diagnosis.chunk_size import plan_chunks
+from tracekit.experiments.replay import replay
+from tracekit.experiments.scenarios import balanced, prefill_interference
+from tracekit.experiments.traffic import Traffic
+from tracekit.trace import connection
+from tracekit.wording import count, duration
+from tracekit.workloads.jsonl_layout import write_workload
+from tracekit.workloads.request import Workload
+
+if TYPE_CHECKING:
+    from instrumented_engine.model.loading import Model
+
+_HEADLINE_METRICS = (
+    "worst_gap_p99_ms",
+    "itl_p50_ms",
+    "itl_p90_ms",
+    "ttft_p50_ms",
+    "ttft_p99_ms",
+    "e2e_p50_ms",
+    "output_tokens_per_s",
+)
+
+
+def demo(
+    model: Annotated[str | None, typer.Option(help=f"Default: {DEFAULT_MODEL}.")] = None,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the traces go.")] = Path("tracekit-demo"),
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON document instead of the story.")
+    ] = False,
+) -> None:
+    """Watch a long prompt stall a real model's streams, find the culprit, and fix it."""
+    loaded = load_quietly(model) if model else _default_or_tiny()
+    traffic = Traffic(calibrate_aloud(loaded), seed=0)
+    scenario = prefill_interference(traffic)
+    before_path, after_path = out / "unchunked.jsonl", out / "chunked.jsonl"
+    write_workload(scenario.workload, out / "workload.jsonl")
+    narrate = warn if as_json else heading
+
+    narrate(f"1. Long prompts arrive among streaming chats on {loaded.name}, with chunked prefill off")
+    before = _record(loaded, scenario.settings, scenario.workload, before_path)
+    diagnosis = before.diagnose()
+    if not as_json:
+        _show_verdict(diagnosis)
+
+    db = connection(before)
+    plan = plan_chunks(db, value(db, "SELECT instance FROM instances"), None)
+    fix = {
+        "chunked_prefill": True,
+        "token_budget": plan.token_budget if plan else balanced(traffic)["token_budget"],
+    }
+    narrate(f"2. The same load again, with {as_flags(fix)}")
+    after = _record(loaded, fix, scenario.workload, after_path)
+    comparison = before.compare(after)
+    if as_json:
+        traces = {"before": str(before_path), "after": str(after_path)}
+        show_json(
+            {
+                "model": loaded.name,
+                **traces,
+                "diagnosis": diagnosis.to_dict(),
+                "comparison": comparison.to_dict(),
+            }
+        )
+        return
+    reports.show_changes(
+        [c for metric in _HEADLINE_METRICS for c in comparison.metrics if c.metric == metric]
+    )
+    _show_trade(before, after)
+    show_list("Read with care", comparison.caveats)
+    _show_next(before, before_path, after_path)
+
+
+def _default_or_tiny() -> "Model":
+    try:
+        return load_quietly(DEFAULT_MODEL)
+    except ModelUnavailable:
+        warn(
+            f"{DEFAULT_MODEL} is not cached and could not be downloaded. Falling back to a tiny model with "
+            "random weights: its text is noise, but its timings are real."
+        )
+        return load_quietly(TINY_MODEL)
+
+
+def _record(model: "Model", settings: dict[str, Any], workload: Workload, path: Path) -> tracekit.Trace:
+    with showing_progress(len(workload)) as progress:
+        outcome = replay(
+            model, ie.EngineConfig(**settings), workload, ie.TraceConfig(path), progress=progress
+        )
+    if outcome.interrupted:
+        warn(f"Interrupted. The spans so far are in {path}.")
+        raise typer.Exit(130)
+    return tracekit.open(path)
+
+
+def _show_verdict(diagnosis: tracekit.Diagnosis) -> None:
+    if not diagnosis.findings:
+        say(diagnosis.verdict)
+        return
+    first, *others = diagnosis.findings
+    say(f"Verdict: {first.cause}. {first.summary}", "yellow")
+    reports.show_finding(first, with_summary=False)
+    for finding in others:
+        say(f"Also {finding.cause}: {finding.summary}")
+
+
+def _show_trade(before: tracekit.Trace, after: tracekit.Trace) -> None:
+    query = """
+        SELECT
+            max(worst_gap_ns) AS worst_gap_ns,
+            max(input_tokens) AS tokens,
+            arg_max(ttft_ns, input_tokens) AS ttft_ns,
+            (SELECT count(*) FROM tokens JOIN steps USING (step_no) WHERE prompt_tokens > 0 AND gap_ns > 0) AS mixed_gaps
+        FROM requests
+    """
+    old, new = row(connection(before), query), row(connection(after), query)
+    heading("3. The trade")
+    for what, name in (
+        ("the worst freeze of a stream", "worst_gap_ns"),
+        (f"the TTFT of the {old['tokens']:,}-token prompt", "ttft_ns"),
+    ):
+        verdict, style = ("Better", "green") if new[name] < old[name] else ("Worse", "red")
+        say(f"{verdict}: {what} went from {duration(old[name])} to {duration(new[name])}.", style)
+    say(
+        f"The prompts' work is spread out, not removed: {count(new['mixed_gaps'], 'token')} shared a step with a "
+        f"prompt, against {old['mixed_gaps']:,} before."
+    )
+
+
+def _show_next(before: tracekit.Trace, before_path: Path, after_path: Path) -> None:
+    victim = value(
+        connection(before), "SELECT request_id FROM requests ORDER BY worst_gap_ns DESC NULLS LAST LIMIT 1"
+    )
+    old, new = shlex.quote(str(before_path)), shlex.quote(str(after_path))
+    heading("What to open next")
+    for command in (
+        f"diagnose {old}",
+        f"requests {old} --id {victim}",
+        f"blame {old}",
+        f"compare {old} {new}",
+        "scenarios",
+    ):
+        show_command(f"tracekit {command}")

@@ -1,0 +1,1 @@
+"""Runs workloads on the engine. With the command line, the only part of tracekit that imports it."""
