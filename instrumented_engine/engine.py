@@ -71,11 +71,7 @@ class Engine:
             token_ids, refusal = [], str(error)
 
         seq = Sequence(
-            next(self._keys),
-            token_ids,
-            params,
-            eos_token_ids=self._model.eos_token_ids,
-            cache_salt=cache_salt,
+            next(self._keys), token_ids, params, eos_token_ids=self._model.eos_token_ids, cache_salt=cache_salt
         )
         channel = Channel()
         arrival_ns = min(arrival_ns or start_ns, start_ns)
@@ -84,9 +80,7 @@ class Engine:
                 raise EngineError("the engine is closed")
             self._worker.raise_if_failed()
             end_ns = now_ns()
-            self._record(
-                Arrival(seq.key, request_id, arrival_ns, start_ns, end_ns, token_ids, cache_salt, traceparent)
-            )
+            self._record(Arrival(seq.key, request_id, arrival_ns, start_ns, end_ns, token_ids, cache_salt, traceparent))
             if refusal:
                 self._record(Departure(seq.key, end_ns, "refused", None, []))
                 raise RequestRefused(refusal)

@@ -1,21 +1,15 @@
 """Two runs side by side: every metric, how sure each change is, and where the tail's time moved."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tracekit.database import Connection, row, rows
+from tracekit.bootstrap import PERCENTILES, Estimate, latency_percentiles_ms, throughput
+from tracekit.database import Connection, row, rows, value
 from tracekit.diagnosis.load_contrast import same_work_ratio
 from tracekit.wording import series
 
-Floats = NDArray[np.float64]
-
-_RESAMPLES = 400
-_PERCENTILES = (50, 90, 99)
-_MIN_REQUESTS = 5
-_MAX_SAMPLES = 50_000
 # An interval covers the luck of which requests came, not a machine's drift from run to run.
 _MIN_CHANGE = 0.10
 _LATENCIES = {
@@ -34,9 +28,7 @@ _WORKLOAD = """
         avg(output_tokens) FILTER (status = 'ok') AS "mean output length"
     FROM requests
 """
-_SETTINGS = (
-    "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
-)
+_SETTINGS = "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,22 +57,16 @@ class Comparison:
         return asdict(self)
 
 
-class _Estimate(NamedTuple):
-    value: float | None
-    resampled: Floats | None
-
-
 def compare(before: Connection, after: Connection) -> Comparison:
-    rng = np.random.default_rng(0)
+    prompts = "SELECT list(input_tokens ORDER BY request_no) FROM requests"
+    after_seed = 0 if value(before, prompts) == value(after, prompts) else 1
     changes = []
     for name, (label, query) in _LATENCIES.items():
-        sides = zip(
-            _PERCENTILES, _percentiles(before, query, rng), _percentiles(after, query, rng), strict=True
-        )
-        changes += [_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, -1) for p, old, new in sides]
-    changes.append(
-        _change("output_tokens_per_s", "throughput", _throughput(before, rng), _throughput(after, rng), 1)
-    )
+        olds, news = (latency_percentiles_ms(before, query, 0), latency_percentiles_ms(after, query, after_seed))
+        for p, old, new in zip(PERCENTILES, olds, news, strict=True):
+            changes.append(_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, good_sign=-1))
+    rates = throughput(before, 0), throughput(after, after_seed)
+    changes.append(_change("output_tokens_per_s", "throughput", *rates, good_sign=1))
     workload_changes = _workload_changes(before, after)
     return Comparison(
         verdict=_verdict(changes, workload_changes),
@@ -92,38 +78,7 @@ def compare(before: Connection, after: Connection) -> Comparison:
     )
 
 
-def _percentiles(db: Connection, query: str, rng: np.random.Generator) -> list[_Estimate]:
-    """Whole requests are resampled, since one request's gaps are not independent of each other."""
-    columns = db.execute(f"FROM ({query}) WHERE ns IS NOT NULL ORDER BY ns, request_no").fetchnumpy()
-    values_ms = np.asarray(columns["ns"], dtype=np.float64) / 1e6
-    if len(values_ms) == 0:
-        return [_Estimate(None, None)] * len(_PERCENTILES)
-    points = np.percentile(values_ms, _PERCENTILES)
-    requests, owners = np.unique(columns["request_no"], return_inverse=True)
-    if len(requests) < _MIN_REQUESTS:
-        return [_Estimate(float(point), None) for point in points]
-    # Every n-th of the sorted values has the same percentiles, and bounds the work.
-    stride = len(values_ms) // _MAX_SAMPLES + 1
-    values_ms, owners = values_ms[::stride], owners[::stride]
-    resampled = np.empty((len(_PERCENTILES), _RESAMPLES))
-    for draw in range(_RESAMPLES):
-        copies = np.bincount(rng.integers(len(requests), size=len(requests)), minlength=len(requests))
-        resampled[:, draw] = np.percentile(np.repeat(values_ms, copies[owners]), _PERCENTILES)
-    return [_Estimate(float(point), draws) for point, draws in zip(points, resampled, strict=True)]
-
-
-def _throughput(db: Connection, rng: np.random.Generator) -> _Estimate:
-    rate = row(db, "SELECT output_tokens_per_s FROM metrics")["output_tokens_per_s"]
-    tokens = np.asarray(
-        db.execute("SELECT output_tokens FROM requests ORDER BY request_no").fetchnumpy()["output_tokens"]
-    )
-    if not rate or len(tokens) < _MIN_REQUESTS:
-        return _Estimate(rate, None)
-    totals = np.array([rng.choice(tokens, len(tokens)).sum() for _ in range(_RESAMPLES)])
-    return _Estimate(rate, totals / tokens.sum() * rate)
-
-
-def _change(metric: str, label: str, before: _Estimate, after: _Estimate, good_sign: int) -> Change:
+def _change(metric: str, label: str, before: Estimate, after: Estimate, good_sign: int) -> Change:
     interval = None
     outcome: Literal["better", "worse", "unclear"] = "unclear"
     if before.resampled is not None and after.resampled is not None:
@@ -148,11 +103,7 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
         GROUP BY phase, position ORDER BY position
     """
     sides = zip(rows(before, query, metric == "e2e"), rows(after, query, metric == "e2e"), strict=True)
-    return {
-        old["phase"]: {"before": old["ns"], "after": new["ns"]}
-        for old, new in sides
-        if old["ns"] or new["ns"]
-    }
+    return {old["phase"]: {"before": old["ns"], "after": new["ns"]} for old, new in sides if old["ns"] or new["ns"]}
 
 
 def _workload_changes(before: Connection, after: Connection) -> list[str]:
@@ -160,9 +111,7 @@ def _workload_changes(before: Connection, after: Connection) -> list[str]:
     return [
         f"{name}: {old[name]:,.4g} to {new[name]:,.4g}"
         for name in old
-        if old[name] is not None
-        and new[name] is not None
-        and abs(new[name] - old[name]) > _MIN_CHANGE * old[name]
+        if old[name] is not None and new[name] is not None and abs(new[name] - old[name]) > _MIN_CHANGE * old[name]
     ]
 
 
@@ -185,8 +134,7 @@ def _caveats(before: Connection, after: Connection) -> list[str]:
         )
     for name, db in (("before", before), ("after", after)):
         seen = row(
-            db,
-            "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS partial FROM _selected",
+            db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS partial FROM _selected"
         )
         if seen["partial"]:
             caveats.append(

@@ -42,5 +42,5 @@ def row(db: Connection, query: str, *parameters: object) -> dict[str, Any]:
 
 def value(db: Connection, query: str, *parameters: object) -> Any:
     """The first column of the first row, or None if there is no row."""
-    first = db.execute(query, parameters).fetchone()
-    return first[0] if first else None
+    found = db.execute(query, parameters).fetchall()
+    return found[0][0] if found else None

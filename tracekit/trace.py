@@ -15,8 +15,8 @@ from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.results import Diagnosis
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.store.files import PathLike, attach_trace
 from tracekit.sql.build import build_run
+from tracekit.store.files import PathLike, attach_trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,21 +53,15 @@ class Trace:
         """
         selection = dict(self._selection)
         if instance is not None:
-            known = [
-                found["instance"] for found in rows(self._db, "SELECT instance FROM _instances ORDER BY 1")
-            ]
+            known = [found["instance"] for found in rows(self._db, "SELECT instance FROM _instances ORDER BY 1")]
             if instance not in known:
-                raise TracekitError(
-                    f"run {self.run!r} has no instance {instance!r}; it has {', '.join(known)}"
-                )
+                raise TracekitError(f"run {self.run!r} has no instance {instance!r}; it has {', '.join(known)}")
             selection["instance"] = instance
         origin_ns = value(self._db, "FROM _origin")
         for name, offset_s in (("since_ns", since_s), ("until_ns", until_s)):
             if offset_s is not None:
                 if not abs(offset_s) < _MAX_OFFSET_S:
-                    raise TracekitError(
-                        f"a window is in seconds from the run's first arrival, not {offset_s}"
-                    )
+                    raise TracekitError(f"a window is in seconds from the run's first arrival, not {offset_s}")
                 selection[name] = origin_ns + round(offset_s * 1e9)
         selected = Trace(self._db.cursor(), self.run, selection)
         if not value(selected._db, "SELECT count(*) FROM requests"):

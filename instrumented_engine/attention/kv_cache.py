@@ -18,12 +18,7 @@ class KVCache:
     """Per layer, keys and values as (blocks, block size, KV heads, head dim)."""
 
     def __init__(
-        self,
-        layers: list[LayerShape],
-        num_blocks: int,
-        block_size: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, layers: list[LayerShape], num_blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.block_size = block_size
         self.device = device
@@ -47,9 +42,7 @@ class PagedStep:
         self._slots = torch.tensor(slots, device=cache.device)
         self._backend = backend(segments, size, cache.device)
 
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions
-    ) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         """`query`, `key` and `value` are (tokens, heads, dim)."""
         keys, values = self._cache.keys[layer], self._cache.values[layer]
         keys.flatten(0, 1).index_copy_(0, self._slots, key)

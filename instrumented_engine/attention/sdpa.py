@@ -67,15 +67,11 @@ class _Batch:
         own = cache.index_select(0, self._blocks).view(self._size, -1, *cache.shape[2:])
         return own[:, : self._kv_tokens].transpose(1, 2)
 
-    def _softmax_attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions
-    ) -> Tensor:
+    def _softmax_attention(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
         if options.softcap:
             group_size = query.shape[1] // keys.shape[1]
             scores = query @ keys.repeat_interleave(group_size, dim=1).transpose(2, 3) * options.scale
-            scores = torch.tanh(scores / options.softcap) * options.softcap + self._mask(
-                options.window, query
-            )
+            scores = torch.tanh(scores / options.softcap) * options.softcap + self._mask(options.window, query)
             weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
             return weights @ values.repeat_interleave(group_size, dim=1)
         # `is_causal` aligns top-left, which is only right for a chunk with no context.

@@ -46,9 +46,7 @@ class Model:
 
     def limits(self, config: EngineConfig) -> Limits:
         spare_kv_tokens = spare_kv_bytes(self.device) // self.kv_bytes_per_token
-        return Limits.resolve(
-            config, max_context_tokens=self.max_context_tokens, spare_kv_tokens=spare_kv_tokens
-        )
+        return Limits.resolve(config, max_context_tokens=self.max_context_tokens, spare_kv_tokens=spare_kv_tokens)
 
     def describe(self) -> dict[str, str | int]:
         return {
@@ -81,7 +79,7 @@ def load_model(
     with _explaining_failures(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         check_config(config)
-        network, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=precision,
@@ -89,6 +87,7 @@ def load_model(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+        network, report = loaded
         model = _prepare(name, network, _load_tokenizer(name, trust_remote_code), target)
     if report["missing_keys"]:
         raise EngineError(f"the checkpoint {name} has no weights for {min(report['missing_keys'])}")

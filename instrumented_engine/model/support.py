@@ -25,7 +25,8 @@ def check_config(config: Any) -> None:
     if config.is_encoder_decoder:
         raise _unsupported(config, "it is an encoder-decoder model")
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-        if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].is_backend_compatible():
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if not model_class.is_backend_compatible():
             raise _unsupported(config, "it does not use transformers' attention interface")
     elif "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
         raise _unsupported(config, "it is not a causal language model")

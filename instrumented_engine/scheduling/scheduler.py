@@ -80,9 +80,7 @@ class Scheduler:
         victim = self.running.pop()
         plan.preemptions.append(Preemption(victim.key, by.key, victim.num_computed_tokens))
         self.kv.release(victim)
-        victim.num_tokens_before_preemption = max(
-            victim.num_tokens_before_preemption, victim.num_computed_tokens
-        )
+        victim.num_tokens_before_preemption = max(victim.num_tokens_before_preemption, victim.num_computed_tokens)
         victim.num_computed_tokens = 0
         self.waiting.appendleft(victim)
         return victim

@@ -12,9 +12,7 @@ from instrumented_engine.telemetry.spans import Span
 def encode_line(resource: Mapping[str, Any], spans: Iterable[Span]) -> bytes:
     """One export request, ending in a newline."""
     scope_spans = {"scope": {"name": "instrumented_engine"}, "spans": [_span(span) for span in spans]}
-    request = {
-        "resourceSpans": [{"resource": {"attributes": _attributes(resource)}, "scopeSpans": [scope_spans]}]
-    }
+    request = {"resourceSpans": [{"resource": {"attributes": _attributes(resource)}, "scopeSpans": [scope_spans]}]}
     # A lone surrogate in a caller's id would otherwise make the whole line unreadable.
     return json.dumps(request, separators=(",", ":"), ensure_ascii=False).encode(errors="replace") + b"\n"
 
@@ -24,9 +22,7 @@ def _span(span: Span) -> dict[str, Any]:
         "traceId": f"{span.id.trace_id:032x}",
         "spanId": f"{span.id.span_id:016x}",
         "name": span.name,
-        "kind": trace_pb2.Span.SPAN_KIND_SERVER
-        if span.name == "request"
-        else trace_pb2.Span.SPAN_KIND_INTERNAL,
+        "kind": trace_pb2.Span.SPAN_KIND_SERVER if span.name == "request" else trace_pb2.Span.SPAN_KIND_INTERNAL,
         "startTimeUnixNano": str(span.start_ns),
         "endTimeUnixNano": str(span.end_ns),
         "attributes": _attributes(span.attributes),

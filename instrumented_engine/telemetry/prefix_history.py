@@ -122,6 +122,4 @@ def _longest_prefix(sequences: list[_Seen], tokens: bytes) -> tuple[int, int | N
 
 def _common_tokens(first: bytes, second: bytes) -> int:
     lengths = range(1, min(len(first), len(second)) // _WIDTH + 1)
-    return bisect_left(
-        lengths, True, key=lambda length: first[: length * _WIDTH] != second[: length * _WIDTH]
-    )
+    return bisect_left(lengths, True, key=lambda length: first[: length * _WIDTH] != second[: length * _WIDTH])

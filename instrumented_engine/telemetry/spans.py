@@ -65,20 +65,14 @@ class SpanBuilder:
                 yield from self._depart(record)
             case Pause(start_ns, end_ns, reason):
                 attributes = {"tracekit.pause.reason": reason}
-                yield Span(
-                    "host_pause", self._new_id(self._timeline_trace_id), None, start_ns, end_ns, attributes
-                )
+                yield Span("host_pause", self._new_id(self._timeline_trace_id), None, start_ns, end_ns, attributes)
 
     def _arrive(self, arrival: Arrival) -> Iterator[Span]:
         carrier = {"traceparent": arrival.traceparent} if arrival.traceparent else {}
         caller = get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
         trace_id = caller.trace_id or self._ids.generate_trace_id()
-        request = self._open[arrival.key] = _OpenRequest(
-            arrival, self._new_id(trace_id), caller.span_id or None
-        )
-        yield self._child(
-            request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, _identity(arrival)
-        )
+        request = self._open[arrival.key] = _OpenRequest(arrival, self._new_id(trace_id), caller.span_id or None)
+        yield self._child(request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, _identity(arrival))
         yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
 
     def _step(self, step: Step) -> Iterator[Span]:
@@ -138,16 +132,12 @@ class SpanBuilder:
         }
         if request.cache:
             verdict = request.cache._asdict().items()
-            attributes.update(
-                {f"tracekit.cache.{name}": value for name, value in verdict if value is not None}
-            )
+            attributes.update({f"tracekit.cache.{name}": value for name, value in verdict if value is not None})
             # A later turn of the conversation can reuse the answer as well as the prompt.
             computed = (arrival.prompt + departure.output)[: request.computed_tokens]
             self._history.remember(arrival.key, computed, arrival.cache_salt)
         start_ns, end_ns = arrival.arrival_ns, departure.end_ns
-        yield Span(
-            "request", request.id, request.caller_span_id, start_ns, end_ns, attributes, None, departure.error
-        )
+        yield Span("request", request.id, request.caller_span_id, start_ns, end_ns, attributes, None, departure.error)
 
     def _new_id(self, trace_id: int) -> SpanId:
         return SpanId(trace_id, self._ids.generate_span_id())
@@ -161,9 +151,7 @@ class SpanBuilder:
         attributes: Mapping[str, Any],
         link: SpanId | None = None,
     ) -> Span:
-        return Span(
-            name, self._new_id(request.id.trace_id), request.id.span_id, start_ns, end_ns, attributes, link
-        )
+        return Span(name, self._new_id(request.id.trace_id), request.id.span_id, start_ns, end_ns, attributes, link)
 
 
 def _identity(arrival: Arrival) -> dict[str, Any]:

@@ -27,10 +27,7 @@ def describe_demand(
             "input_tokens_per_s": None if inputs is None else inputs[chosen].sum(),
             "output_tokens_per_s": outputs[chosen].sum(),
         }
-        return {
-            name: float(n * 1e9 / over_ns) if over_ns and n is not None else None
-            for name, n in totals.items()
-        }
+        return {name: float(n * 1e9 / over_ns) if over_ns and n is not None else None for name, n in totals.items()}
 
     return {
         "requests": len(outputs),
@@ -60,21 +57,12 @@ def workload_capacity(workload: Workload) -> dict[str, Any]:
         [request.input_tokens for request in workload],
         [request.output_tokens for request in workload],
     )
-    cannot_tell = [
-        "Concurrency, KV use, latency and headroom: run the workload, and give capacity its trace."
-    ]
+    cannot_tell = ["Concurrency, KV use, latency and headroom: run the workload, and give capacity its trace."]
     if report["input_tokens"] is None:
-        cannot_tell.append(
-            "Prompt lengths: text has no length in tokens until a model's tokenizer has seen it."
-        )
+        cannot_tell.append("Prompt lengths: text has no length in tokens until a model's tokenizer has seen it.")
     if not all(request.ignore_eos for request in workload):
         cannot_tell.append("True output lengths: those shown are limits, and a model may stop sooner.")
-    return {
-        "source": "workload",
-        **report,
-        "prefix_reuse": _prefix_reuse(workload),
-        "cannot_tell": cannot_tell,
-    }
+    return {"source": "workload", **report, "prefix_reuse": _prefix_reuse(workload), "cannot_tell": cannot_tell}
 
 
 def _distribution(lengths: Any) -> dict[str, float]:

@@ -20,33 +20,18 @@ _CACHELESS_LAYERS = {"linear_attention", "mamba", "conv"}
 
 
 def kv_size(
-    config: dict[str, Any],
-    *,
-    dtype: str | None,
-    context_tokens: int | None,
-    memory_gib: float | None,
-    block_size: int,
+    config: dict[str, Any], *, dtype: str | None, context_tokens: int | None, memory_gib: float | None, block_size: int
 ) -> dict[str, Any]:
     """`memory_gib` is what is left for KV once the weights are loaded."""
     text = config.get("text_config") or config
-    dtype = (
-        dtype
-        or text.get("dtype")
-        or text.get("torch_dtype")
-        or config.get("dtype")
-        or config.get("torch_dtype")
-    )
+    dtype = dtype or text.get("dtype") or text.get("torch_dtype") or config.get("dtype") or config.get("torch_dtype")
     dtype = _DTYPE_ALIASES.get(str(dtype), str(dtype or "float32"))
     if dtype not in _ELEMENT_BYTES:
         raise TracekitError(f"--dtype must be one of {', '.join(_ELEMENT_BYTES)}, not {dtype!r}")
     if config.get("is_encoder_decoder") or text.get("num_kv_shared_layers"):
         raise TracekitError("models with an encoder, or with layers that share KV, are not supported")
     context_tokens = _required(text, "context") if context_tokens is None else context_tokens
-    for flag, number in (
-        ("--context", context_tokens),
-        ("--block-size", block_size),
-        ("--memory-gib", memory_gib),
-    ):
+    for flag, number in (("--context", context_tokens), ("--block-size", block_size), ("--memory-gib", memory_gib)):
         if number is not None and not 0 < number < math.inf:
             raise TracekitError(f"{flag} must be above 0, not {number}")
 
@@ -95,15 +80,11 @@ def _windows(config: dict[str, Any]) -> list[int | None]:
             raise TracekitError(f"layers of type {min(unknown)} are not supported")
         if set(kinds) <= _CACHELESS_LAYERS:
             raise TracekitError("no layer of this model keeps a KV cache")
-        return [
-            window if kind == "sliding_attention" else None for kind in kinds if kind not in _CACHELESS_LAYERS
-        ]
+        return [window if kind == "sliding_attention" else None for kind in kinds if kind not in _CACHELESS_LAYERS]
     if any("mamba" in name or "ssm" in name for name in config):
         raise TracekitError("this model has recurrent layers, and its config does not list which")
     layers = range(_required(config, "layers"))
-    period = config.get("sliding_window_pattern") or {"gemma2": 2, "gemma3_text": 6}.get(
-        config.get("model_type", "")
-    )
+    period = config.get("sliding_window_pattern") or {"gemma2": 2, "gemma3_text": 6}.get(config.get("model_type", ""))
     if period:
         return [window if (layer + 1) % period else None for layer in layers]
     return [window if layer >= config.get("max_window_layers", 0) else None for layer in layers]
@@ -113,9 +94,7 @@ def _optional(config: dict[str, Any], what: str) -> int | None:
     for name in _NAMES[what]:
         if config.get(name):
             if type(config[name]) is not int or config[name] < 1:
-                raise TracekitError(
-                    f"the config's {name} must be a whole number above 0, not {config[name]!r}"
-                )
+                raise TracekitError(f"the config's {name} must be a whole number above 0, not {config[name]!r}")
             return int(config[name])
     return None
 

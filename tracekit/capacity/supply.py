@@ -29,9 +29,7 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
         """,
     )
     cannot_tell = (
-        []
-        if roofline
-        else ["Compute-bound or bandwidth-bound: the trace records no device peaks or model size."]
+        [] if roofline else ["Compute-bound or bandwidth-bound: the trace records no device peaks or model size."]
     )
     if row(db, "SELECT count(*) AS n FROM requests WHERE status != 'ok'")["n"]:
         cannot_tell.append(

@@ -12,7 +12,6 @@ from tracekit.errors import TracekitError
 
 app = typer.Typer(
     help="Find out why an LLM request was slow, and which request made it so. Start with: tracekit demo",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
@@ -34,7 +33,8 @@ for command in (
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
     try:
-        app(prog_name="tracekit")
-    except (TracekitError, EngineError) as error:
-        warn(f"error: {' '.join(str(error).splitlines())}")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tracekit", standalone_mode=False) or 0)
+    except (TracekitError, EngineError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        warn(f"error: {' '.join(message.splitlines())}")
         sys.exit(2)

@@ -31,17 +31,10 @@ def diagnose(
         float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=_TARGETS)
     ] = None,
     fail_on_violation: Annotated[
-        bool,
-        typer.Option(
-            "--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=_TARGETS
-        ),
+        bool, typer.Option("--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=_TARGETS)
     ] = False,
-    baseline: Annotated[
-        Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")
-    ] = None,
-    baseline_run: Annotated[
-        str | None, typer.Option(help="The baseline's run; by default, in the same trace.")
-    ] = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")] = None,
+    baseline_run: Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")] = None,
     run: Run = None,
     instance: Instance = None,
     since_s: Since = None,
@@ -50,27 +43,19 @@ def diagnose(
 ) -> None:
     """Name the cause of a slow run, the requests behind it, and what to change."""
     if fail_on_violation and slo_ttft_ms is None and slo_tpot_ms is None and slo_itl_ms is None:
-        raise TracekitError(
-            "--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms"
-        )
+        raise TracekitError("--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
     diagnosis = open_selection(trace, run, instance, since_s, until_s).diagnose(
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
-        baseline=_open_side(baseline or trace, baseline_run, "--baseline-run")
-        if baseline or baseline_run
-        else None,
+        baseline=_open_side(baseline or trace, baseline_run, "--baseline-run") if baseline or baseline_run else None,
     )
     if as_json:
         show_json(diagnosis.to_dict())
     else:
         reports.show_diagnosis(diagnosis)
     # A gate must not pass on a trace that cannot show a single request within target.
-    if (
-        fail_on_violation
-        and diagnosis.targets
-        and (diagnosis.targets["violated"] or not diagnosis.targets["met"])
-    ):
+    if fail_on_violation and diagnosis.targets and (diagnosis.targets["violated"] or not diagnosis.targets["met"]):
         raise typer.Exit(1)
 
 
@@ -121,17 +106,13 @@ def blame(
 
 def compare(
     before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A trace.")],
-    after: Annotated[
-        Path, typer.Argument(metavar="AFTER", help="Another, or the same one with --after-run.")
-    ],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="Another, or the same one with --after-run.")],
     before_run: Annotated[str | None, typer.Option(help="The run in BEFORE, if it holds several.")] = None,
     after_run: Annotated[str | None, typer.Option(help="The run in AFTER, if it holds several.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Set two runs side by side: what got better, what got worse, and how sure that is."""
-    comparison = _open_side(before, before_run, "--before-run").compare(
-        _open_side(after, after_run, "--after-run")
-    )
+    comparison = _open_side(before, before_run, "--before-run").compare(_open_side(after, after_run, "--after-run"))
     if as_json:
         show_json(comparison.to_dict())
     else:
@@ -139,9 +120,7 @@ def compare(
 
 
 def ingest(
-    traces: Annotated[
-        list[Path], typer.Argument(metavar="TRACE...", help="Span files, folders of them, or stores.")
-    ],
+    traces: Annotated[list[Path], typer.Argument(metavar="TRACE...", help="Span files, folders of them, or stores.")],
     db: Annotated[Path, typer.Option(metavar="FILE", help="The store to create or add to.")],
     as_json: AsJson = False,
 ) -> None:

@@ -41,9 +41,7 @@ _HEADLINE_METRICS = (
 def demo(
     model: Annotated[str | None, typer.Option(help=f"Default: {DEFAULT_MODEL}.")] = None,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the traces go.")] = Path("tracekit-demo"),
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON document instead of the story.")
-    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document instead of the story.")] = False,
 ) -> None:
     """Watch a long prompt stall a real model's streams, find the culprit, and fix it."""
     loaded = load_quietly(model) if model else _default_or_tiny()
@@ -61,27 +59,17 @@ def demo(
 
     db = connection(before)
     plan = plan_chunks(db, value(db, "SELECT instance FROM instances"), None)
-    fix = {
-        "chunked_prefill": True,
-        "token_budget": plan.token_budget if plan else balanced(traffic)["token_budget"],
-    }
+    fix = {"chunked_prefill": True, "token_budget": plan.token_budget if plan else balanced(traffic)["token_budget"]}
     narrate(f"2. The same load again, with {as_flags(fix)}")
     after = _record(loaded, fix, scenario.workload, after_path)
     comparison = before.compare(after)
     if as_json:
         traces = {"before": str(before_path), "after": str(after_path)}
         show_json(
-            {
-                "model": loaded.name,
-                **traces,
-                "diagnosis": diagnosis.to_dict(),
-                "comparison": comparison.to_dict(),
-            }
+            {"model": loaded.name, **traces, "diagnosis": diagnosis.to_dict(), "comparison": comparison.to_dict()}
         )
         return
-    reports.show_changes(
-        [c for metric in _HEADLINE_METRICS for c in comparison.metrics if c.metric == metric]
-    )
+    reports.show_changes([c for metric in _HEADLINE_METRICS for c in comparison.metrics if c.metric == metric])
     _show_trade(before, after)
     show_list("Read with care", comparison.caveats)
     _show_next(before, before_path, after_path)
@@ -100,9 +88,7 @@ def _default_or_tiny() -> "Model":
 
 def _record(model: "Model", settings: dict[str, Any], workload: Workload, path: Path) -> tracekit.Trace:
     with showing_progress(len(workload)) as progress:
-        outcome = replay(
-            model, ie.EngineConfig(**settings), workload, ie.TraceConfig(path), progress=progress
-        )
+        outcome = replay(model, ie.EngineConfig(**settings), workload, ie.TraceConfig(path), progress=progress)
     if outcome.interrupted:
         warn(f"Interrupted. The spans so far are in {path}.")
         raise typer.Exit(130)
@@ -144,9 +130,7 @@ def _show_trade(before: tracekit.Trace, after: tracekit.Trace) -> None:
 
 
 def _show_next(before: tracekit.Trace, before_path: Path, after_path: Path) -> None:
-    victim = value(
-        connection(before), "SELECT request_id FROM requests ORDER BY worst_gap_ns DESC NULLS LAST LIMIT 1"
-    )
+    victim = value(connection(before), "SELECT request_id FROM requests ORDER BY worst_gap_ns DESC NULLS LAST LIMIT 1")
     old, new = shlex.quote(str(before_path)), shlex.quote(str(after_path))
     heading("What to open next")
     for command in (

@@ -24,9 +24,7 @@ if TYPE_CHECKING:
 _LOG_INTERVAL_S = 10
 
 
-def load_quietly(
-    name: str, *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False
-) -> "Model":
+def load_quietly(name: str, *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False) -> "Model":
     """Without the libraries' notices, so that a failure is one line. Downloads still show on a terminal."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -9,21 +9,15 @@ import tracekit
 
 _SELECTION = "Selection"
 
-TracePath = Annotated[
-    Path, typer.Argument(metavar="TRACE", help="A span file, a folder of them, or a .duckdb store.")
-]
+TracePath = Annotated[Path, typer.Argument(metavar="TRACE", help="A span file, a folder of them, or a .duckdb store.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Run = Annotated[
-    str | None, typer.Option(help="The run, if the trace holds several.", rich_help_panel=_SELECTION)
-]
+Run = Annotated[str | None, typer.Option(help="The run, if the trace holds several.", rich_help_panel=_SELECTION)]
 Instance = Annotated[str | None, typer.Option(help="Only this engine instance.", rich_help_panel=_SELECTION)]
 Since = Annotated[
-    float | None,
-    typer.Option(help="Only arrivals from this many seconds into the run.", rich_help_panel=_SELECTION),
+    float | None, typer.Option(help="Only arrivals from this many seconds into the run.", rich_help_panel=_SELECTION)
 ]
 Until = Annotated[
-    float | None,
-    typer.Option(help="Only arrivals before this many seconds into the run.", rich_help_panel=_SELECTION),
+    float | None, typer.Option(help="Only arrivals before this many seconds into the run.", rich_help_panel=_SELECTION)
 ]
 Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always has them all.")]
 

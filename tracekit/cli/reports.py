@@ -33,19 +33,13 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         show_finding(finding, with_summary=finding.summary != diagnosis.verdict)
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-    rate = (
-        ""
-        if metrics["output_tokens_per_s"] is None
-        else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
-    )
+    rate = "" if metrics["output_tokens_per_s"] is None else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
     heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}")
     show_latencies(metrics)
     if diagnosis.targets:
         _show_targets(diagnosis.targets)
     heading("What was checked")
-    checks = (
-        (c.name, plain(c.outcome.replace("_", " "), _STYLES[c.outcome]), c.summary) for c in diagnosis.checks
-    )
+    checks = ((c.name, plain(c.outcome.replace("_", " "), _STYLES[c.outcome]), c.summary) for c in diagnosis.checks)
     show_table(["", "", ""], checks, left=(0, 1, 2))
     show_list("This trace cannot tell", diagnosis.cannot_tell)
 
@@ -63,13 +57,7 @@ def show_finding(finding: Finding, *, with_summary: bool) -> None:
 
 def show_latencies(metrics: dict[str, Any]) -> None:
     body = (
-        (
-            label,
-            *(
-                duration(metrics[name][p] * 1e6) if metrics[name] else "unknown"
-                for p in ("p50", "p90", "p99")
-            ),
-        )
+        (label, *(duration(metrics[name][p] * 1e6) if metrics[name] else "unknown" for p in ("p50", "p90", "p99")))
         for name, label in _LATENCIES.items()
         if name in metrics
     )
@@ -83,12 +71,7 @@ def _show_targets(report: dict[str, Any]) -> None:
         f"{report['requests_per_s_within_target'] or 0:,.2f} requests/s"
     )
     body = (
-        (
-            name.upper(),
-            duration(one["target_ms"] * 1e6),
-            f"{one['violated']:,}",
-            _shares(one["violators_phases_ns"]),
-        )
+        (name.upper(), duration(one["target_ms"] * 1e6), f"{one['violated']:,}", _shares(one["violators_phases_ns"]))
         for name in ("ttft", "tpot", "itl")
         if (one := report.get(name))
     )
@@ -104,9 +87,7 @@ def show_requests(requests: list[dict[str, Any]], top: int) -> None:
     def largest_phases(request: dict[str, Any]) -> str:
         largest = sorted(request["phases_ns"].items(), key=lambda phase: -phase[1])[:_LARGEST_PHASES]
         return ", ".join(
-            f"{phase} {'~' * (phase in request['estimated_phases'])}{duration(ns)}"
-            for phase, ns in largest
-            if ns
+            f"{phase} {'~' * (phase in request['estimated_phases'])}{duration(ns)}" for phase, ns in largest if ns
         )
 
     def known(ns: int | None) -> str:
@@ -140,11 +121,7 @@ def show_stories(requests: list[dict[str, Any]]) -> None:
             say(sentence)
         say()
         body = [
-            (
-                phase,
-                "~" * (phase in request["estimated_phases"]) + duration(ns),
-                percent(ns / request["e2e_ns"]),
-            )
+            (phase, "~" * (phase in request["estimated_phases"]) + duration(ns), percent(ns / request["e2e_ns"]))
             for phase, ns in request["phases_ns"].items()
             if ns
         ]
@@ -167,9 +144,7 @@ def show_blame(blamed: list[dict[str, Any]], top: int) -> None:
         )
         for culprit in blamed[:top]
     )
-    show_table(
-        ["request", "prompt", "streams stalled", "worst stall", "cost to streams", "cost to queue"], body
-    )
+    show_table(["request", "prompt", "streams stalled", "worst stall", "cost to streams", "cost to queue"], body)
     say(f"The worst {min(top, len(blamed)):,} of {len(blamed):,}. ~ marks an estimate.", "dim")
 
 
@@ -180,9 +155,7 @@ def show_comparison(comparison: Comparison) -> None:
     say()
     show_changes(comparison.metrics)
     for metric, title in (("ttft", "TTFT"), ("e2e", "End-to-end")):
-        heading(
-            f"{title} of the slowest tenth, by phase (prefill, decode and the waits in their steps are estimates)"
-        )
+        heading(f"{title} of the slowest tenth, by phase (prefill, decode and the waits in their steps are estimates)")
         body = (
             (phase, duration(ns["before"]), duration(ns["after"]), _signed(ns["after"] - ns["before"]))
             for phase, ns in comparison.tail_phases_ns[metric].items()
@@ -199,12 +172,7 @@ def show_changes(changes: list[Change]) -> None:
             for value in (change.before, change.after)
         )
         ends = (_signed(end * 1e6) if is_time else f"{end:+,.1f}" for end in change.interval or ())
-        return (
-            change.label,
-            *values,
-            " to ".join(ends) or "too few",
-            plain(change.outcome, _STYLES[change.outcome]),
-        )
+        return (change.label, *values, " to ".join(ends) or "too few", plain(change.outcome, _STYLES[change.outcome]))
 
     show_table(["", "before", "after", "change, 95% interval", ""], map(cells, changes), left=(0, 4))
 

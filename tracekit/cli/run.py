@@ -30,29 +30,19 @@ def _option(panel: str, help_text: str, *names: str) -> Any:
 def run(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The trace to write: .jsonl or .jsonl.gz.")],
     scenario: Annotated[str | None, _option("Load", "A name from: tracekit scenarios.")] = None,
-    workload: Annotated[
-        Path | None, _option("Load", "Azure CSV, Mooncake JSONL, or JSONL of prompts.")
-    ] = None,
+    workload: Annotated[Path | None, _option("Load", "Azure CSV, Mooncake JSONL, or JSONL of prompts.")] = None,
     seed: Annotated[int, _option("Load", "Varies a scenario's lengths and arrivals.")] = 0,
     first: Annotated[int | None, _option("Load", "Take only the first N requests.")] = None,
     time_scale: Annotated[float, _option("Load", "Multiply arrival times; 2 halves the rate.")] = 1.0,
     length_scale: Annotated[float, _option("Load", "Multiply prompt and output lengths.")] = 1.0,
     output_scale: Annotated[float | None, _option("Load", "Multiply output lengths by this instead.")] = None,
-    save_workload: Annotated[
-        Path | None, _option("Load", "Write the resulting workload, to replay it.")
-    ] = None,
+    save_workload: Annotated[Path | None, _option("Load", "Write the resulting workload, to replay it.")] = None,
     model: Annotated[str, _option("Model", "A Hugging Face name, a folder, or tiny-random.")] = DEFAULT_MODEL,
     device: Annotated[str, _option("Model", "auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[str, _option("Model", "auto, float32, bfloat16 or float16.")] = "auto",
-    trust_remote_code: Annotated[
-        bool, _option("Model", "Run the model's own code.", "--trust-remote-code")
-    ] = False,
-    policy: Annotated[
-        str | None, _option("Engine", "decode_first (default), prefill_first or static.")
-    ] = None,
-    token_budget: Annotated[
-        int | None, _option("Engine", "Tokens a step: 512, or any prompt if unchunked.")
-    ] = None,
+    trust_remote_code: Annotated[bool, _option("Model", "Run the model's own code.", "--trust-remote-code")] = False,
+    policy: Annotated[str | None, _option("Engine", "decode_first (default), prefill_first or static.")] = None,
+    token_budget: Annotated[int | None, _option("Engine", "Tokens a step: 512, or any prompt if unchunked.")] = None,
     max_seqs: Annotated[int | None, _option("Engine", "Requests running at once: 64.")] = None,
     block_size: Annotated[int | None, _option("Engine", "Tokens in a KV block: 16.")] = None,
     num_blocks: Annotated[int | None, _option("Engine", "KV blocks: by default, from free memory.")] = None,
@@ -86,9 +76,7 @@ def run(
     from_file = reshape(read_workload(workload) if workload else [], **shape)
 
     loaded = load_quietly(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
-    plan = (
-        SCENARIOS[scenario](Traffic(calibrate_aloud(loaded), seed)) if scenario else Scenario(from_file, {})
-    )
+    plan = SCENARIOS[scenario](Traffic(calibrate_aloud(loaded), seed)) if scenario else Scenario(from_file, {})
     requests = reshape(plan.workload, **shape) if scenario else from_file
     settings = _combine(plan.settings, chosen)
     if save_workload:
@@ -124,20 +112,14 @@ def as_flags(settings: dict[str, Any]) -> str:
     for name, setting in settings.items():
         flag = name.replace("_", "-")
         words += (
-            [f"--{flag}" if setting else f"--no-{flag}"]
-            if isinstance(setting, bool)
-            else [f"--{flag}", str(setting)]
+            [f"--{flag}" if setting else f"--no-{flag}"] if isinstance(setting, bool) else [f"--{flag}", str(setting)]
         )
     return shlex.join(words)
 
 
-def _check_sources(
-    scenario: str | None, workload: Path | None, out: Path, save_workload: Path | None
-) -> None:
+def _check_sources(scenario: str | None, workload: Path | None, out: Path, save_workload: Path | None) -> None:
     if (scenario is None) == (workload is None):
-        raise TracekitError(
-            "give either --scenario or --workload; for the scenarios, run: tracekit scenarios"
-        )
+        raise TracekitError("give either --scenario or --workload; for the scenarios, run: tracekit scenarios")
     if scenario is not None and scenario not in SCENARIOS:
         raise TracekitError(f"there is no scenario {scenario!r}; there are {', '.join(SCENARIOS)}")
     paths = [path.resolve() for path in (workload, out, save_workload) if path]
@@ -155,8 +137,6 @@ def _combine(scenario_settings: dict[str, Any], chosen: dict[str, Any]) -> dict[
 
 
 def _show_outcome(outcome: Outcome, out: Path, targets_ms: dict[str, float]) -> None:
-    statuses = (
-        ", ".join(f"{number:,} {status}" for status, number in outcome.statuses.items()) or "no requests"
-    )
+    statuses = ", ".join(f"{number:,} {status}" for status, number in outcome.statuses.items()) or "no requests"
     say(f"{'Interrupted. ' * outcome.interrupted}Wrote {out} ({statuses}). Next:")
     show_command(f"tracekit diagnose {shlex.quote(str(out))} {as_flags(targets_ms)}".rstrip())

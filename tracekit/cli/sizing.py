@@ -33,9 +33,7 @@ def capacity(
     if is_trace(source):
         report = open_selection(source, run, instance, since_s, until_s).capacity()
     elif any(option is not None for option in (run, instance, since_s, until_s)):
-        raise TracekitError(
-            f"{source} is not a trace, so --run, --instance, --since-s and --until-s do not apply"
-        )
+        raise TracekitError(f"{source} is not a trace, so --run, --instance, --since-s and --until-s do not apply")
     else:
         report = workload_capacity(read_workload(source))
     if as_json:
@@ -52,9 +50,7 @@ def kv(
     model: Annotated[
         str, typer.Option(help="A Hugging Face name, a model's folder, or its config.json.")
     ] = DEFAULT_MODEL,
-    context: Annotated[
-        int | None, typer.Option(help="Tokens in a sequence. Default: the model's most.")
-    ] = None,
+    context: Annotated[int | None, typer.Option(help="Tokens in a sequence. Default: the model's most.")] = None,
     memory_gib: Annotated[float | None, typer.Option(help="Memory left for KV after the weights.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16, float16, fp8 or int8. Default: the config's.")
@@ -64,11 +60,7 @@ def kv(
 ) -> None:
     """Work out KV bytes per token, and how many sequences fit, without loading weights."""
     report = kv_size(
-        read_model_config(model),
-        dtype=dtype,
-        context_tokens=context,
-        memory_gib=memory_gib,
-        block_size=block_size,
+        read_model_config(model), dtype=dtype, context_tokens=context, memory_gib=memory_gib, block_size=block_size
     )
     if as_json:
         show_json({"model": model, **report})
@@ -130,16 +122,9 @@ def _show_supply(report: dict[str, Any]) -> None:
         f"KV use: mean {_share(report['mean_kv_share'])}, peak {_share(report['peak_kv_share'])}."
     )
     headroom = report["headroom"]
-    heading(
-        f"Headroom, estimated (decode at this run's largest batch, {_number(headroom['decode_batch'], 0)})"
-    )
+    heading(f"Headroom, estimated (decode at this run's largest batch, {_number(headroom['decode_batch'], 0)})")
     body = (
-        (
-            phase,
-            _number(one["needed_tokens_per_s"]),
-            _number(one["top_tokens_per_s"]),
-            _share(one["engine_share"]),
-        )
+        (phase, _number(one["needed_tokens_per_s"]), _number(one["top_tokens_per_s"]), _share(one["engine_share"]))
         for phase in ("prefill", "decode")
         if (one := headroom[phase])
     )
@@ -171,9 +156,7 @@ def _show_windows(report: dict[str, Any]) -> None:
         demand = [_number(window[f"{name}_per_s"]) for name in ("requests", "input_tokens", "output_tokens")]
         if report["source"] != "trace":
             return demand
-        latencies = [
-            duration(window[name]["p99"] * 1e6) if window[name] else "-" for name in ("ttft_ms", "itl_ms")
-        ]
+        latencies = [duration(window[name]["p99"] * 1e6) if window[name] else "-" for name in ("ttft_ms", "itl_ms")]
         if window["peak_decodes"] is None:
             return [*demand, "-", "-", *latencies]
         return [*demand, str(window["peak_decodes"]), _share(window["peak_kv_share"]), *latencies]

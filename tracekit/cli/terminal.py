@@ -16,9 +16,7 @@ _PIPED_WIDTH = 120
 
 
 def console() -> Console:
-    return Console(
-        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH
-    )
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -26,9 +24,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def say(text: str = "", style: str = "", indent: int = 0) -> None:
-    console().print(
-        Padding(plain(text, style), (0, 0, 0, indent), expand=False) if indent else plain(text, style)
-    )
+    console().print(Padding(plain(text, style), (0, 0, 0, indent), expand=False) if indent else plain(text, style))
 
 
 def show_command(command: str) -> None:
@@ -49,16 +45,18 @@ def show_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def show_table(
-    headers: Sequence[str], body: Iterable[Sequence[str | Text]], *, left: Sequence[int] = (0,)
-) -> None:
+def show_table(headers: Sequence[str], body: Iterable[Sequence[str | Text]], *, left: Sequence[int] = (0,)) -> None:
     """Columns are right-aligned, except those listed in `left`."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=any(headers))
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index in left else "right", overflow="fold")
     for cells in body:
         table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in cells))
-    console().print(table)
+    screen = console()
+    with screen.capture() as drawn:
+        screen.print(table)
+    # Cells are padded to the full width, which would wrap when pasted or piped.
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def show_list(title: str, items: list[str]) -> None:

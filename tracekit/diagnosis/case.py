@@ -31,9 +31,7 @@ class Case:
     @cached_property
     def details(self) -> dict[str, int]:
         """The cost by the way it arose, largest first."""
-        query = (
-            "SELECT detail, sum(ns)::BIGINT AS ns FROM _charges WHERE cause = ? GROUP BY ALL ORDER BY 2 DESC"
-        )
+        query = "SELECT detail, sum(ns)::BIGINT AS ns FROM _charges WHERE cause = ? GROUP BY ALL ORDER BY 2 DESC"
         return {found["detail"]: found["ns"] for found in self.rows(query, self.cause)}
 
     @property
@@ -74,12 +72,7 @@ class Case:
         return flag if self.engine[name] is None else f"{flag} (now {self.engine[name]})"
 
     def finding(
-        self,
-        summary: str,
-        evidence: list[Evidence],
-        culprits: list[dict[str, Any]],
-        advice: str,
-        trade_off: str,
+        self, summary: str, evidence: list[Evidence], culprits: list[dict[str, Any]], advice: str, trade_off: str
     ) -> Finding:
         worst = self.victims[0]
         worst_hit = Evidence(

@@ -11,9 +11,7 @@ _COHORT_RATIO = 3
 
 def whole_trace(problems: list[str]) -> Check:
     if problems:
-        return Check(
-            "Whole trace", "found", f"The trace has {count(len(problems), 'problem')}: {problems[0]}"
-        )
+        return Check("Whole trace", "found", f"The trace has {count(len(problems), 'problem')}: {problems[0]}")
     return Check("Whole trace", "clear", "No step, span or request is missing.")
 
 
@@ -28,9 +26,7 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
     )
     if not seen["joined"]:
         return Check(name, "cannot_tell", "There are no client spans, so only the engine's side is known.")
-    summary = (
-        f"Clients saw the first token a median {duration(seen['lag_ns'])} later than the engine made it."
-    )
+    summary = f"Clients saw the first token a median {duration(seen['lag_ns'])} later than the engine made it."
     return Check(name, "found" if "outside_engine" in causes else "clear", summary)
 
 
@@ -54,9 +50,7 @@ def one_request(db: Connection, causes: set[str]) -> Check:
     if request["ttft_ns"] is not None:
         summary += f"TTFT {duration(request['ttft_ns'])}: {breakdown(db, request_no, 'ttft')}."
     elif request["output_tokens"]:
-        return Check(
-            "One request", "cannot_tell", f"{summary}The step of its first token is not in the trace."
-        )
+        return Check("One request", "cannot_tell", f"{summary}The step of its first token is not in the trace.")
     else:
         summary += f"It got no token in {duration(request['e2e_ns'])}: {breakdown(db, request_no, 'ttft')}."
     if request["worst_gap_ns"] is not None:
@@ -65,9 +59,7 @@ def one_request(db: Connection, causes: set[str]) -> Check:
 
 
 def cohorts(db: Connection) -> Check:
-    overall = row(
-        db, "SELECT median(ttft_ns) / 1e6 AS ttft_p50_ms, median(tpot_ns) / 1e6 AS tpot_p50_ms FROM requests"
-    )
+    overall = row(db, "SELECT median(ttft_ns) / 1e6 AS ttft_p50_ms, median(tpot_ns) / 1e6 AS tpot_p50_ms FROM requests")
     groups = rows(db, "FROM cohorts")
     ratios = [
         (group[metric] / overall[metric], metric, group)
@@ -109,9 +101,7 @@ def uneven_streams(db: Connection, causes: set[str]) -> Check:
     )
     if gaps["worst_ns"] is None:
         return Check(name, "cannot_tell", "The trace holds no gap between two tokens.")
-    medians = (
-        [f"{duration(gaps['plain_ns'])} without a prompt in the step"] if gaps["plain_ns"] is not None else []
-    )
+    medians = [f"{duration(gaps['plain_ns'])} without a prompt in the step"] if gaps["plain_ns"] is not None else []
     if gaps["mixed_ns"] is not None:
         medians.append(f"{duration(gaps['mixed_ns'])} with one ({percent(gaps['mixed_share'])} of gaps)")
     budget = f" under a budget of {gaps['token_budget']:,}" if gaps["token_budget"] else ""
@@ -121,9 +111,7 @@ def uneven_streams(db: Connection, causes: set[str]) -> Check:
         f"{percent(gaps['lost_share'] or 0)} of stream time."
     )
     found = causes & {"prefill_interference", "small_token_budget", "host_stall", "slow_decode"}
-    return Check(
-        name, "found" if found else "clear", summary + (f" See {series(sorted(found))}." if found else "")
-    )
+    return Check(name, "found" if found else "clear", summary + (f" See {series(sorted(found))}." if found else ""))
 
 
 def kv_pressure(db: Connection, causes: set[str]) -> Check:

@@ -69,11 +69,7 @@ def _in_doubt(check: Check) -> Check:
 
 
 def _verdict(findings: list[Finding], unexplained_share: float, report: dict[str, Any] | None) -> str:
-    blind = (
-        f"{percent(unexplained_share)} of request time is unexplained"
-        if unexplained_share > _BLIND_SHARE
-        else ""
-    )
+    blind = f"{percent(unexplained_share)} of request time is unexplained" if unexplained_share > _BLIND_SHARE else ""
     if findings:
         return findings[0].summary + (f" But {blind}, and may hide a larger cause." if blind else "")
     if blind:

@@ -90,9 +90,7 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
             f"Where {duration(seen['unexplained_ns'])} of request time ({percent(share)}) went: spans are missing."
         )
     if not seen["steps"]:
-        limits.append(
-            "What the engine was doing: there are no engine_step spans, so no token times or blame either."
-        )
+        limits.append("What the engine was doing: there are no engine_step spans, so no token times or blame either.")
     if seen["strangers"]:
         coverage = seen["requests"] / (seen["requests"] + seen["strangers"])
         limits.append(
@@ -111,7 +109,5 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
     if not targets.ttft_ms:
         limits.append("Whether prompts are simply too long: that needs a target (--slo-ttft-ms).")
     if not targets.stream_ns:
-        limits.append(
-            "Whether decoding is simply too slow: that needs a target (--slo-tpot-ms or --slo-itl-ms)."
-        )
+        limits.append("Whether decoding is simply too slow: that needs a target (--slo-tpot-ms or --slo-itl-ms).")
     return limits

@@ -70,24 +70,16 @@ def same_work_ratio(before: Connection, after: Connection) -> float | None:
 
 def check(contrast: Contrast | None) -> Check:
     if contrast is None:
-        return Check(
-            NAME, "cannot_tell", "There are too few requests, or the load never varies. Try --baseline."
-        )
+        return Check(NAME, "cannot_tell", "There are too few requests, or the load never varies. Try --baseline.")
     quiet_ns, loaded_ns = sum(contrast.quiet_phases_ns.values()), sum(contrast.loaded_phases_ns.values())
-    summary = (
-        f"Mean TTFT is {duration(quiet_ns)} {contrast.quiet} and {duration(loaded_ns)} {contrast.loaded}"
-    )
+    summary = f"Mean TTFT is {duration(quiet_ns)} {contrast.quiet} and {duration(loaded_ns)} {contrast.loaded}"
     grew = loaded_ns >= _TTFT_GROWTH * quiet_ns
-    growth = {
-        phase: ns - contrast.quiet_phases_ns.get(phase, 0) for phase, ns in contrast.loaded_phases_ns.items()
-    }
+    growth = {phase: ns - contrast.quiet_phases_ns.get(phase, 0) for phase, ns in contrast.loaded_phases_ns.items()}
     phase = max(growth, key=growth.__getitem__)
     summary += f"; most of the growth is {phase}." if grew else "."
     if contrast.step_ratio is None:
         return Check(
-            NAME,
-            "found" if grew else "clear",
-            f"{summary} Too few steps have like work to compare their pace.",
+            NAME, "found" if grew else "clear", f"{summary} Too few steps have like work to compare their pace."
         )
     summary += f" The same decode work takes {contrast.step_ratio:.2f} times as long"
     if contrast.step_ratio >= _STEP_SLOWDOWN:

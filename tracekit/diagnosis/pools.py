@@ -11,14 +11,10 @@ NAME = "Separate pools?"
 
 def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
     if "prefill_interference" not in causes and not _chunks_break_ttft(db, targets, causes):
-        return Check(
-            NAME, "clear", "Prompts are not what holds streams up, so separate pools would not help."
-        )
+        return Check(NAME, "clear", "Prompts are not what holds streams up, so separate pools would not help.")
     if targets.stream_ns is None:
         return Check(
-            NAME,
-            "cannot_tell",
-            "Try chunking first. To weigh pools against it, give --slo-itl-ms or --slo-tpot-ms.",
+            NAME, "cannot_tell", "Try chunking first. To weigh pools against it, give --slo-itl-ms or --slo-tpot-ms."
         )
     instance = value(
         db,
@@ -63,15 +59,11 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
             f"{duration(plan.prefill_ns(longest_tokens))}, past a TTFT target that it could meet alone"
         )
     else:
-        return Check(
-            NAME, "clear", f"By estimate, chunking is enough: try --token-budget {plan.token_budget} first."
-        )
+        return Check(NAME, "clear", f"By estimate, chunking is enough: try --token-budget {plan.token_budget} first.")
     traffic = f"the KV of {load['tokens_per_s'] or 0:,.0f} tokens a second (the trace does not record a token's size)"
     if load["kv_bytes_per_token"]:
         traffic = f"{size(load['tokens_per_s'] * load['kv_bytes_per_token'])} of KV a second"
-    return Check(
-        NAME, "found", f"{obstacle} (estimated). Separate pools would avoid that, and move {traffic}."
-    )
+    return Check(NAME, "found", f"{obstacle} (estimated). Separate pools would avoid that, and move {traffic}.")
 
 
 def _chunks_break_ttft(db: Connection, targets: Targets, causes: set[str]) -> bool:

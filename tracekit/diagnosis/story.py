@@ -34,9 +34,7 @@ _MAX_PREEMPTIONS_TOLD = 3
 
 def find_requests(db: Connection, request_id: str) -> list[int]:
     """Ids can repeat, so this may find several; a span id finds one."""
-    found = rows(
-        db, "SELECT request_no FROM requests WHERE ? IN (request_id, span_id) ORDER BY 1", request_id
-    )
+    found = rows(db, "SELECT request_no FROM requests WHERE ? IN (request_id, span_id) ORDER BY 1", request_id)
     if not found:
         example = row(db, "SELECT first(request_id ORDER BY request_no) AS id FROM requests")["id"]
         raise TracekitError(f"no request has the id {request_id!r}; ids in this trace look like {example!r}")
@@ -57,16 +55,12 @@ def tell(db: Connection, request_no: int) -> list[str]:
         f"run with {prompt}{cached}."
     ]
     if request["lost_tokens"]:
-        story.append(
-            f"The cache could have supplied {request['lost_tokens']:,} more ({request['miss_reason']})."
-        )
+        story.append(f"The cache could have supplied {request['lost_tokens']:,} more ({request['miss_reason']}).")
     story += _until_first_token(db, request)
     story += _stream(db, request)
     story += _preemptions(db, request_no)
     ending = "It was still open" if request["status"] == "unfinished" else f"It ended ({request['status']})"
-    story.append(
-        f"{ending} after {duration(request['e2e_ns'])}, with {count(request['output_tokens'], 'token')} out."
-    )
+    story.append(f"{ending} after {duration(request['e2e_ns'])}, with {count(request['output_tokens'], 'token')} out.")
     return story
 
 
@@ -117,9 +111,7 @@ def _until_first_token(db: Connection, request: dict[str, Any]) -> list[str]:
             f"{chunks['step_id']}, and took {count(chunks['steps'], 'step')}."
         )
     if request["ttft_ns"] is not None:
-        story.append(
-            f"Its first token came at {duration(request['ttft_ns'])}: {breakdown(db, request_no, 'ttft')}."
-        )
+        story.append(f"Its first token came at {duration(request['ttft_ns'])}: {breakdown(db, request_no, 'ttft')}.")
     elif request["output_tokens"]:
         story.append("The step that made its first token is not in the trace.")
     return story
@@ -141,7 +133,9 @@ def _stream(db: Connection, request: dict[str, Any]) -> list[str]:
         """,
         request_no,
     )
-    worst = f"Its worst gap was {duration(request['worst_gap_ns'])}, before token {gap['token_no']} (step {gap['step_id']})"
+    worst = (
+        f"Its worst gap was {duration(request['worst_gap_ns'])}, before token {gap['token_no']} (step {gap['step_id']})"
+    )
     culprits = rows(
         db,
         """
@@ -166,16 +160,8 @@ def _preemptions(db: Connection, request_no: int) -> list[str]:
     evictions = rows(db, "FROM preemptions WHERE request_no = ? ORDER BY start_ns", request_no)
     story = []
     for eviction in evictions[:_MAX_PREEMPTIONS_TOLD]:
-        by = (
-            "its own growth"
-            if eviction["by_request_id"] == eviction["request_id"]
-            else eviction["by_request_id"]
-        )
-        lost = (
-            f", losing the KV of {eviction['discarded_tokens']:,} tokens"
-            if eviction["discarded_tokens"]
-            else ""
-        )
+        by = "its own growth" if eviction["by_request_id"] == eviction["request_id"] else eviction["by_request_id"]
+        lost = f", losing the KV of {eviction['discarded_tokens']:,} tokens" if eviction["discarded_tokens"] else ""
         story.append(
             f"In step {eviction['step_id']} it was preempted{f' by {by}' if by else ''} for "
             f"{duration(eviction['end_ns'] - eviction['start_ns'])}{lost}."

@@ -52,9 +52,7 @@ def calibrate(model: "Model") -> Calibration:
             f"{model.max_context_tokens}; use --workload"
         )
     num_blocks = max_prompt_tokens // 16 + 2 * _PROBE_SEQS
-    config = ie.EngineConfig(
-        chunked_prefill=False, prefix_caching=False, block_size=16, num_blocks=num_blocks
-    )
+    config = ie.EngineConfig(chunked_prefill=False, prefix_caching=False, block_size=16, num_blocks=num_blocks)
     with ie.Engine(model, config) as engine:
         _decode_step_ns(engine)  # The first steps pay for warming up.
         step_ns = _decode_step_ns(engine)

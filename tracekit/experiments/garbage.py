@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_NODES_PER_RING = 200_000
-_MAX_RINGS = 60  # About 1 GB.
+_NODES_PER_RING = 50_000
+_MAX_RINGS = 240  # About 1 GB.
 _PAUSES_BETWEEN = 2.5
 
 
@@ -40,11 +40,12 @@ def _grow_heap(pause_ns: float) -> list[Any]:
     gc.disable()  # Or it would run again and again while the heap is built.
     try:
         while len(heap) < _MAX_RINGS:
+            gc.collect()  # The first pass reorders the collector's lists, which slows later ones.
             start_ns = time.perf_counter_ns()
             gc.collect()
             if time.perf_counter_ns() - start_ns >= pause_ns:
                 break
-            heap += [_ring(_NODES_PER_RING) for _ in range(1 + len(heap) // 2)]
+            heap += [_ring(_NODES_PER_RING) for _ in range(1 + len(heap) // 3)]
     finally:
         gc.enable()
     return heap

@@ -119,9 +119,7 @@ def _require_one_to_fit(model: "Model", config: ie.EngineConfig, workload: Workl
             length = request.input_tokens or 0
             if request.prompt is not None:
                 length = len(model.text.encode(request.prompt, request.keep_last_tokens))
-            reason = limits.why_never_fits(
-                min(length, request.keep_last_tokens or length), request.output_tokens
-            )
+            reason = limits.why_never_fits(min(length, request.keep_last_tokens or length), request.output_tokens)
         except ie.RequestRefused as refusal:
             reason = str(refusal)
         if reason is None:

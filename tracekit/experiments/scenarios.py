@@ -32,25 +32,19 @@ def chat(traffic: Traffic) -> Scenario:
 def retrieval(traffic: Traffic) -> Scenario:
     """Healthy: shared instructions, then a retrieved passage."""
     instructions = Part("instructions", traffic.tokens(2, at_least=2 * BLOCK_TOKENS))
-    return Scenario(
-        merged(traffic.questions(traffic.arrivals(9, 22), [instructions], 5, (15, 25))), balanced(traffic)
-    )
+    return Scenario(merged(traffic.questions(traffic.arrivals(9, 22), [instructions], 5, (15, 25))), balanced(traffic))
 
 
 def code(traffic: Traffic) -> Scenario:
     """Healthy: short completions in two open files."""
     files = [Part(f"file {index}", traffic.tokens(4, at_least=2 * BLOCK_TOKENS)) for index in range(2)]
-    return Scenario(
-        merged(traffic.questions(traffic.arrivals(14, 13), files, 0.7, (4, 12))), balanced(traffic)
-    )
+    return Scenario(merged(traffic.questions(traffic.arrivals(14, 13), files, 0.7, (4, 12))), balanced(traffic))
 
 
 def agent(traffic: Traffic) -> Scenario:
     """Healthy: three conversations whose prompts grow turn by turn."""
     system = Part("tools", traffic.tokens(3, at_least=2 * BLOCK_TOKENS))
-    talks = (
-        traffic.conversation(f"agent{n}", traffic.arrivals(4, 45, 15 * n), system, 1.5) for n in range(3)
-    )
+    talks = (traffic.conversation(f"agent{n}", traffic.arrivals(4, 45, 15 * n), system, 1.5) for n in range(3))
     return Scenario(merged(*talks), balanced(traffic))
 
 
@@ -59,9 +53,7 @@ def prefill_interference(traffic: Traffic) -> Scenario:
     chats = traffic.chats(traffic.arrivals(5, 2) + traffic.arrivals(4, 4, 125), (55, 75))
     documents = traffic.documents(traffic.arrivals(1, 4, 30), 25) + traffic.documents(traffic.arrivals(1, 4, 160), 15)
     workload = merged(chats, documents)
-    return Scenario(
-        workload, {"chunked_prefill": False, "token_budget": sum(r.input_tokens or 0 for r in workload)}
-    )
+    return Scenario(workload, {"chunked_prefill": False, "token_budget": sum(r.input_tokens or 0 for r in workload)})
 
 
 def queueing(traffic: Traffic) -> Scenario:

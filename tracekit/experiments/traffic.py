@@ -19,9 +19,7 @@ class Traffic:
 
     def tokens(self, steps: float, at_least: int = 1) -> int:
         """Prompt tokens worth that many steps, up to half the context so that parts can be combined."""
-        return min(
-            max(self.calibration.tokens_worth(steps), at_least), self.calibration.max_prompt_tokens // 2
-        )
+        return min(max(self.calibration.tokens_worth(steps), at_least), self.calibration.max_prompt_tokens // 2)
 
     def budget(self, steps: float) -> int:
         """A token budget with that many steps' worth of prompt, beside a few decodes."""
@@ -63,9 +61,7 @@ class Traffic:
         """Each turn's prompt is the one before it, and more."""
         parts = [system]
         workload = []
-        turn_tokens = min(
-            self.tokens(turn_steps), self.calibration.max_prompt_tokens // (3 * len(arrivals_ns))
-        )
+        turn_tokens = min(self.tokens(turn_steps), self.calibration.max_prompt_tokens // (3 * len(arrivals_ns)))
         for turn, at_ns in enumerate(arrivals_ns):
             parts.append(Part(f"{name} turn {turn}", self._about(turn_tokens)))
             workload.append(self._request(name, at_ns, tuple(parts), 0, (8, 20)))
@@ -76,19 +72,13 @@ class Traffic:
         shared_tokens = self.tokens(steps, at_least=6 * BLOCK_TOKENS)
         if self.calibration.tokens_per_word is None:
             system = Part("system", shared_tokens)
-            return [
-                self._request("ask", ns, (Part(f"time {ns}", 8), system), 4, (6, 14)) for ns in arrivals_ns
-            ]
+            return [self._request("ask", ns, (Part(f"time {ns}", 8), system), 4, (6, 14)) for ns in arrivals_ns]
         policy = prose(round(shared_tokens / self.calibration.tokens_per_word), self._rng)
         workload = []
         for at_ns in arrivals_ns:
             time = datetime.datetime(2026, 1, 1, 9) + datetime.timedelta(microseconds=at_ns // 1000)
-            prompt = (
-                f"{time.time().isoformat('milliseconds')} Store policy: {policy}\nQ: {prose(3, self._rng)}?"
-            )
-            workload.append(
-                replace(self._request("ask", at_ns, (), 0, (6, 14)), prompt=prompt, input_tokens=None)
-            )
+            prompt = f"{time.time().isoformat('milliseconds')} Store policy: {policy}\nQ: {prose(3, self._rng)}?"
+            workload.append(replace(self._request("ask", at_ns, (), 0, (6, 14)), prompt=prompt, input_tokens=None))
         return workload
 
     def pasted_logs(self, arrivals_ns: list[int], steps: float) -> Workload:
@@ -127,9 +117,7 @@ def merged(*workloads: Workload) -> Workload:
     ordered = sorted((request for workload in workloads for request in workload), key=lambda r: r.arrival_ns)
     return [
         replace(
-            request,
-            request_id=f"{request.request_id}-{row}",
-            arrival_ns=request.arrival_ns - ordered[0].arrival_ns,
+            request, request_id=f"{request.request_id}-{row}", arrival_ns=request.arrival_ns - ordered[0].arrival_ns
         )
         for row, request in enumerate(ordered)
     ]

@@ -35,13 +35,9 @@ def build_run(db: Connection, source: str, run: str | None) -> str:
 def _choose_run(db: Connection, source: str, run: str | None) -> str:
     names: list[str] = [found["run"] for found in rows(db, "FROM _runs ORDER BY run")]
     if not names:
-        held = rows(
-            db, "SELECT name, count(*) AS n FROM store.spans GROUP BY name ORDER BY n DESC, name LIMIT 5"
-        )
+        held = rows(db, "SELECT name, count(*) AS n FROM store.spans GROUP BY name ORDER BY n DESC, name LIMIT 5")
         listing = ", ".join(f"{span['n']} named {span['name']!r}" for span in held)
-        raise TracekitError(
-            f"{source} holds no LLM requests in tracekit's span schema; its spans include {listing}"
-        )
+        raise TracekitError(f"{source} holds no LLM requests in tracekit's span schema; its spans include {listing}")
     listing = ", ".join(map(repr, names))
     if run is None and len(names) > 1:
         raise TracekitError(f"{source} holds {len(names)} runs; choose one with --run: {listing}")

@@ -17,6 +17,8 @@ _FEATURES = "1, decode_seqs, decode_context_tokens, prompt_tokens, prompt_pairs"
 _BATCH_TERMS = [1, 2]
 # Decode-only steps show the decode part directly. The others only settle what those leave open.
 _PROMPT_STEP_WEIGHT = 0.05
+# Fewer prompt steps than this cannot tell the cost of attention from the cost of a token.
+_MIN_STEPS_FOR_PAIRS = 8
 _RIDGE = 1e-4
 _ROBUST_ROUNDS = 5
 
@@ -29,13 +31,13 @@ def fit_cost_models(db: Connection) -> None:
         )
     """)
     for found in rows(db, "SELECT DISTINCT instance FROM _step_work WHERE busy_ns > 0"):
-        query = (
-            f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE busy_ns > 0 AND instance = ? ORDER BY step_no"
-        )
+        query = f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE busy_ns > 0 AND instance = ? ORDER BY step_no"
         columns = db.execute(query, [found["instance"]]).fetchnumpy().values()
         table = np.column_stack([np.asarray(column, dtype=np.float64) for column in columns])
         busy_ns, features = table[:, 0], table[:, 1:]
         is_decode_only = features[:, 3] == 0
+        if (~is_decode_only).sum() < _MIN_STEPS_FOR_PAIRS:
+            features[:, 4] = 0
         coefficients = _fit(features, busy_ns, is_decode_only)
         errors = np.abs(features @ coefficients / busy_ns - 1)[is_decode_only]
         decode_error = float(np.median(errors)) if len(errors) else None

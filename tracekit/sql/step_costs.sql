@@ -19,7 +19,7 @@ SELECT
     step_no,
     -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
     if(
-        busy_ns > 4 * predicted_ns AND prompt_pairs <= 4 * typical_prompt_pairs, busy_ns - predicted_ns, 0
+        busy_ns > 2 * predicted_ns AND prompt_pairs <= 4 * typical_prompt_pairs, busy_ns - predicted_ns, 0
     ) AS surprise_ns,
     if(prompt_seqs = 0, busy_ns - surprise_ns, base_ns) AS overhead_ns,
     busy_ns - surprise_ns - overhead_ns AS work_ns,

@@ -2,7 +2,6 @@
 
 import os
 import uuid
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -90,11 +89,7 @@ def _add(db: Connection, files: list[Path]) -> None:
         else:
             load_file(db, file)
         _refuse_newer_schema(db, file)
-    for table, identity in (
-        ("spans", "trace_id, span_id"),
-        ("resources", "resource_id"),
-        ("file_problems", "path"),
-    ):
+    for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
         db.execute(f"""
             DELETE FROM store.{table} WHERE rowid IN (
                 SELECT rowid FROM store.{table} QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
@@ -117,19 +112,13 @@ def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool)
             reason = "it is open elsewhere, and a store has either one writer or only readers"
         raise TracekitError(f"cannot open the store {path}: {reason}") from error
     if version != STORE_FORMAT:
-        raise TracekitError(
-            f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it"
-        )
+        raise TracekitError(f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it")
 
 
 def _refuse_newer_schema(db: Connection, file: Path) -> None:
-    newest = value(
-        db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources"
-    )
+    newest = value(db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources")
     if newest is not None and newest > SPAN_SCHEMA:
-        raise TracekitError(
-            f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it"
-        )
+        raise TracekitError(f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
 
 
 def _is_duckdb(path: Path) -> bool:

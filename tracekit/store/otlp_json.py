@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from tracekit.database import Connection, quote, rows, run_script
+from tracekit.database import Connection, quote, rows, run_script, value
 from tracekit.errors import TracekitError
 from tracekit.store.lines import Line, LineReader
 
@@ -23,9 +23,7 @@ _SCALAR = {
     "bytesValue": "VARCHAR",
     "kvlistValue": "JSON",
 }
-_ATTRIBUTES = [
-    {"key": "VARCHAR", "value": {**_SCALAR, "arrayValue": {"values": [{**_SCALAR, "arrayValue": "JSON"}]}}}
-]
+_ATTRIBUTES = [{"key": "VARCHAR", "value": {**_SCALAR, "arrayValue": {"values": [{**_SCALAR, "arrayValue": "JSON"}]}}}]
 _SPAN = {
     "traceId": "VARCHAR",
     "spanId": "VARCHAR",
@@ -53,18 +51,12 @@ def load_file(db: Connection, path: Path) -> None:
             _parse(db, path, batch)
             resources = rows(db, "SELECT DISTINCT resource_id FROM parsed_resources")
             resource_ids.update(resource["resource_id"] for resource in resources)
-            db.execute(
-                "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM parsed_resources"
-            )
-            num_spans += db.execute(
-                "INSERT INTO store.spans SELECT * EXCLUDE line FROM parsed_spans"
-            ).fetchall()[0][0]
+            db.execute("INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM parsed_resources")
+            num_spans += value(db, "INSERT INTO store.spans SELECT * EXCLUDE line FROM parsed_spans")
         except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowInvalid) as error:
             for line in batch:
                 _check_line(path, line)
-            raise TracekitError(
-                f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}"
-            ) from error
+            raise TracekitError(f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}") from error
     if num_spans == 0:
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
     # A file that was still being written last time may be whole now.
@@ -72,8 +64,7 @@ def load_file(db: Connection, path: Path) -> None:
     if reader.problem:
         problem = f"{reader.problem}; the spans before that were read, and any after it are lost."
         db.execute(
-            "INSERT INTO store.file_problems VALUES (?, ?, ?)",
-            [str(path.resolve()), list(resource_ids), problem],
+            "INSERT INTO store.file_problems VALUES (?, ?, ?)", [str(path.resolve()), list(resource_ids), problem]
         )
 
 

@@ -17,17 +17,19 @@ _YEAR_FIRST_WITH_TIME = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?[T ]+\d\d?:\d\d.*"
 
 def parse_csv(text: str) -> Workload:
     lines = text.splitlines()
-    header_index, delimiter, positions = _find_header(lines)
+    header_index, delimiter, names = _find_header(lines)
+    positions = [names.index(column) for column in _COLUMNS]
     reader = csv.reader(lines[header_index + 1 :], delimiter=delimiter, skipinitialspace=True)
-    table = []
+    table: list[tuple[int, str, str, str]] = []
     try:
         for cells in reader:
             number = header_index + 1 + reader.line_num
             if not "".join(cells).strip():
                 continue
-            if len(cells) <= max(positions):
-                raise TracekitError(f"line {number}: has {len(cells)} fields, fewer than the header")
-            table.append((number, *(cells[position].strip() for position in positions)))
+            if len(cells) <= max(positions) or "".join(cells[len(names) :]).strip():
+                raise TracekitError(f"line {number}: has {len(cells)} fields, and the header has {len(names)}")
+            timestamp, prompt, output = (cells[position].strip() for position in positions)
+            table.append((number, timestamp, prompt, output))
     except csv.Error as error:
         raise TracekitError(f"line {header_index + 1 + reader.line_num}: {error}") from None
     times_ns = _times_ns([(number, timestamp) for number, timestamp, _, _ in table])
@@ -41,12 +43,12 @@ def parse_csv(text: str) -> Workload:
     ]
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[int]]:
+def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for delimiter in ",;\t|":
             names = [re.sub("[^a-z]", "", cell.lower()) for cell in line.split(delimiter)]
             if all(column in names for column in _COLUMNS):
-                return index, delimiter, [names.index(column) for column in _COLUMNS]
+                return index, delimiter, names
     raise TracekitError(
         "line 1: expected JSON lines, or a CSV header with TIMESTAMP, ContextTokens and GeneratedTokens"
     )

@@ -27,9 +27,7 @@ def _is_list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _is_message(item: Any) -> bool:
-    return (
-        isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
-    )
+    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
 
 
 def _is_part(item: Any) -> bool:
@@ -45,10 +43,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "keep_last_tokens": _COUNT,
     "hash_ids": (_is_list_of(lambda item: type(item) in (int, str)), "a list of block ids"),
     "parts": (_is_list_of(_is_part), "a list of [name, tokens] pairs"),
-    "prompt": (
-        lambda item: isinstance(item, str) or _is_list_of(_is_count)(item),
-        "text or a list of token ids",
-    ),
+    "prompt": (lambda item: isinstance(item, str) or _is_list_of(_is_count)(item), "text or a list of token ids"),
     "messages": (_is_list_of(_is_message), "a list of objects with text for role and content"),
     "request_id": (lambda item: isinstance(item, str), "text"),
     "cache_salt": (lambda item: isinstance(item, str), "text"),

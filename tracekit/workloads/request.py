@@ -42,9 +42,7 @@ def synthetic_prompt(request: Request, row: int, vocab_size: int) -> list[int]:
     assert request.input_tokens is not None
     seeds = [(f"part {part.name}", part.tokens) for part in request.parts]
     seeds.append((f"row {row}", request.input_tokens - sum(part.tokens for part in request.parts)))
-    return [
-        token for seed, length in seeds for token in random.Random(seed).choices(range(vocab_size), k=length)
-    ]
+    return [token for seed, length in seeds for token in random.Random(seed).choices(range(vocab_size), k=length)]
 
 
 def reshape(
@@ -72,12 +70,9 @@ def _scale_prompt(request: Request, scale: float) -> Request:
     if request.prompt is not None or request.input_tokens is None:
         return request
     # Scaling the boundaries, not the parts, keeps shared prefixes equal and the total right.
-    boundaries = [
-        round(end * scale) for end in accumulate((part.tokens for part in request.parts), initial=0)
-    ]
+    boundaries = [round(end * scale) for end in accumulate((part.tokens for part in request.parts), initial=0)]
     parts = (
-        Part(part.name, end - start)
-        for part, (start, end) in zip(request.parts, pairwise(boundaries), strict=True)
+        Part(part.name, end - start) for part, (start, end) in zip(request.parts, pairwise(boundaries), strict=True)
     )
     input_tokens = max(min(request.input_tokens, 1), round(request.input_tokens * scale))
     return replace(request, parts=tuple(parts), input_tokens=input_tokens)

@@ -9,11 +9,7 @@ def explain(case: Case) -> Finding:
     if case.main_detail == "delivery":
         return case.finding(
             f"Responses took {duration(case.cost_ns)} in all to leave after their last token was made.",
-            [
-                Evidence(
-                    "The time lies between the last step and the end of the request.", span_ids(case.victims)
-                )
-            ],
+            [Evidence("The time lies between the last step and the end of the request.", span_ids(case.victims))],
             [],
             "Profile detokenizing and the HTTP layer, and check for clients that read slowly.",
             "More frontend workers compete with the engine for cores.",

@@ -10,11 +10,7 @@ _MOVES = {
         "Call gc.freeze() once the process has started up, and stop any code that calls gc.collect() while serving.",
         "Frozen objects and uncollected cycles keep their memory.",
     ),
-    "compile": (
-        "compilation",
-        "Warm up with every batch shape before taking traffic.",
-        "Start-up takes longer.",
-    ),
+    "compile": ("compilation", "Warm up with every batch shape before taking traffic.", "Start-up takes longer."),
 }
 _UNNAMED = (
     "something that the trace does not name",

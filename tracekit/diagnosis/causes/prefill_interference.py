@@ -41,11 +41,7 @@ def explain(case: Case) -> Finding:
                 "estimated",
             ),
         ]
-    summary = (
-        _accuse(case, culprits[0])
-        if culprits
-        else "Prompts whose requests are not in the trace held others up."
-    )
+    summary = _accuse(case, culprits[0]) if culprits else "Prompts whose requests are not in the trace held others up."
     return case.finding(summary, evidence, culprits, *_advise(case, culprits))
 
 
@@ -110,12 +106,8 @@ def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
             "this engine: add a replica, or reuse prefixes.",
             "Another replica costs a device.",
         )
-    trade_off = (
-        "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
-    )
+    trade_off = "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
     if culprits and culprits[0]["input_tokens"]:
         tokens = culprits[0]["input_tokens"] - (culprits[0]["cached_tokens"] or 0)
-        trade_off += (
-            f" A prompt of {tokens:,} tokens would need an estimated {duration(plan.prefill_ns(tokens))}."
-        )
+        trade_off += f" A prompt of {tokens:,} tokens would need an estimated {duration(plan.prefill_ns(tokens))}."
     return f"Use {' '.join(moves)}: by estimate, that caps a step near {duration(plan.step_ns)}.", trade_off

@@ -13,12 +13,8 @@ _WAITED_FOR = {
 
 def explain(case: Case) -> Finding:
     reason = case.main_detail
-    queue = case.row(
-        "SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'"
-    )
-    fullest = case.rows(
-        "FROM _steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1", reason
-    )
+    queue = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'")
+    fullest = case.rows("FROM _steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1", reason)
     summary = (
         f"{count(case.victims[0]['num_victims'], 'request')} waited {duration(case.cost_ns)} in all for "
         f"{_WAITED_FOR.get(reason, 'admission')}."
@@ -47,9 +43,9 @@ def _advise(case: Case) -> tuple[str, str]:
             f"so a larger {case.setting('token_budget')} gains little. Add a replica, or limit the arrival rate.",
             "A replica costs a device; a rate limit turns waiting into refusals.",
         )
-    peak = case.row(
-        "SELECT max(kv_blocks_used) AS blocks FROM steps WHERE instance = ?", case.engine["instance"]
-    )["blocks"]
+    peak = case.row("SELECT max(kv_blocks_used) AS blocks FROM steps WHERE instance = ?", case.engine["instance"])[
+        "blocks"
+    ]
     advice = f"Raise {case.setting('max_seqs')}, or add a replica."
     if peak and case.engine["num_blocks"]:
         share = peak / case.engine["num_blocks"]

@@ -35,14 +35,10 @@ def explain(case: Case) -> Finding:
         )
         evidence.append(Evidence(text, span_ids(slowest)))
 
-    seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (
-        slow["context_tokens"] or 0
-    )
+    seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
     fitting_seqs = int((target_ns - engine["step_ns"]) / seq_ns) if seq_ns else 0
     if 1 <= fitting_seqs < (slow["seqs"] or 0):
-        advice = (
-            f"Lower {case.setting('max_seqs')} to {fitting_seqs}, the most that by estimate fit the target."
-        )
+        advice = f"Lower {case.setting('max_seqs')} to {fitting_seqs}, the most that by estimate fit the target."
         return case.finding(summary, evidence, [], advice, "Throughput falls, and the extra requests queue.")
     advice = "A smaller batch would not help. Use a narrower --dtype, a smaller --model or a faster --device."
     trade_off = "Narrower types and smaller models can give worse answers; a faster device costs more."

@@ -45,11 +45,7 @@ def explain(case: Case) -> Finding:
 
 def _advise(case: Case, fixed_share: float) -> tuple[str, str]:
     plan = plan_chunks(case.db, case.engine["instance"], None)
-    if (
-        case.main_detail != "behind_long_prompt"
-        and plan
-        and plan.token_budget > (case.engine["token_budget"] or 0)
-    ):
+    if case.main_detail != "behind_long_prompt" and plan and plan.token_budget > (case.engine["token_budget"] or 0):
         return (
             f"Raise {case.setting('token_budget')} to about {plan.token_budget}.",
             f"Streams that share a step with a prompt will see gaps of an estimated {duration(plan.step_ns)}, "

@@ -1,0 +1,44 @@
+"""The wheel, unpacked outside the clone, where torch and transformers cannot be imported."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.conftest import ROOT
+
+_LAUNCH = """
+import sys
+sys.modules.update(torch=None, transformers=None)
+import tracekit.cli
+assert tracekit.__file__.startswith(sys.argv.pop(1))
+tracekit.cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def base_install(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(folder.glob("tracekit_llm-*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+
+    def run(*arguments):
+        command = [sys.executable, "-c", _LAUNCH, folder / "site", *arguments]
+        environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+    return run
+
+
+def test_help_and_analysis_need_no_torch(base_install, stall_file):
+    assert "diagnose" in base_install("--help").stdout
+    assert "prefill_interference" in base_install("diagnose", stall_file).stdout
+
+
+def test_a_command_that_needs_the_engine_says_how_to_get_it(base_install):
+    result = base_install("demo")
+    assert result.returncode == 2
+    assert 'pip install ".[engine]"' in result.stderr

@@ -1,0 +1,111 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import tracekit
+
+TRACEKIT = [sys.executable, "-m", "tracekit"]
+TINY = ["--model", "tiny-random", "--device", "cpu"]
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def without_hub(tmp_path):
+    return {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty-cache")}
+
+
+def test_a_workload_runs_open_loop_with_its_prefixes_and_refusals(cli, tmp_path):
+    rows = [
+        {"timestamp": 0, "input_length": 600, "output_length": 30, "hash_ids": [1, 2]},
+        {"timestamp": 1, "input_length": 700, "output_length": 2, "hash_ids": [1, 3]},
+        {"timestamp": 2.5, "messages": [{"role": "user", "content": "hi"}], "max_tokens": 3, "request_id": "chat"},
+        {"timestamp": 3, "input_length": 9000, "output_length": 1},
+        {"timestamp": 4, "prompt": "left out by --first"},
+    ]
+    out = tmp_path / "new" / "out.jsonl.gz"
+    flags = ["--first", 4, "--time-scale", 2, "--num-blocks", 200, "--run-name", "mine", "--json"]
+    result = cli("run", *TINY, "--workload", write_rows(tmp_path / "w.jsonl", rows), "--out", out, *flags)
+    assert result.json["statuses"] == {"ok": 3, "refused": 1}
+    assert "exceed the model's context" in result.err
+    requests = tracekit.open(out, run="mine").requests()
+    assert (requests.start_ns - requests.start_ns[0]).tolist() == [0, 2_000_000, 5_000_000, 6_000_000]
+    assert requests.request_id.tolist() == ["req-0", "req-1", "chat", "req-3"]
+    assert requests.cached_tokens.tolist() == [0, 512, 0, 0]
+    assert requests.output_tokens.tolist() == [30, 2, 3, 0]
+
+
+def test_a_saved_scenario_replays_the_same_load(cli, tmp_path):
+    first, again, saved = tmp_path / "first.jsonl", tmp_path / "again.jsonl", tmp_path / "saved.jsonl"
+    small = ["--num-blocks", 500]
+    cli("run", *TINY, *small, "--scenario", "prefix_cache_miss", "--first", 3, "--save-workload", saved, "--out", first)
+    cli("run", *TINY, *small, "--workload", saved, "--out", again)
+    loads = [
+        tracekit.open(path).sql(
+            "SELECT start_ns - min(start_ns) OVER (), input_tokens, miss_reason FROM requests ORDER BY 1"
+        )
+        for path in (first, again)
+    ]
+    assert loads[0].equals(loads[1])
+    assert loads[0].miss_reason.tolist() == ["cold", "diverged", "diverged"]
+
+
+def test_the_host_stall_scenario_makes_real_collections(cli, tmp_path):
+    cli("run", *TINY, "--num-blocks", 500, "--scenario", "host_stall", "--out", tmp_path / "t.jsonl")
+    assert set(tracekit.open(tmp_path / "t.jsonl").sql("FROM pauses").reason) == {"gc"}
+
+
+@pytest.mark.parametrize(
+    ("stop", "code", "status"),
+    [(signal.SIGINT, 130, "aborted"), (signal.SIGTERM, 130, "aborted"), (signal.SIGKILL, -9, "unfinished")],
+)
+def test_a_stopped_run_leaves_a_readable_trace(tmp_path, stop, code, status):
+    workload = write_rows(tmp_path / "w.jsonl", [{"input_length": 5, "output_length": 8000}] * 2)
+    out = tmp_path / "out.jsonl"
+    command = [*TRACEKIT, "run", *TINY, "--max-seqs", "1", "--workload", workload, "--out", out]
+    # A test run in the background inherits an ignored SIGINT.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        while process.poll() is None and not (out.exists() and out.read_bytes().count(b"\n") >= 3):
+            time.sleep(0.1)
+        process.send_signal(stop)
+    assert process.returncode == code
+    requests = tracekit.open(out).requests()
+    assert requests.status.tolist() == [status] * 2
+    assert requests.decode_ns[0] > 0
+    assert requests.queue_ns[1] > 0
+
+
+def test_the_demo_falls_back_to_a_tiny_model_and_says_so(tmp_path):
+    result = subprocess.run(
+        [*TRACEKIT, "demo"], cwd=tmp_path, env=without_hub(tmp_path), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "random weights" in result.stderr
+    assert all(words in result.stdout for words in ("prefill_interference", "long-", "The trade", "What to open next"))
+    largest_steps = [
+        tracekit.open(tmp_path / "tracekit-demo" / name).sql("FROM steps").prompt_tokens.max()
+        for name in ("unchunked.jsonl", "chunked.jsonl")
+    ]
+    assert largest_steps[0] > 2 * largest_steps[1]
+
+
+def test_an_unknown_model_is_one_line(tmp_path):
+    command = [*TRACEKIT, "run", "--model", "nobody/nothing", "--scenario", "chat", "--out", "t.jsonl"]
+    result = subprocess.run(command, cwd=tmp_path, env=without_hub(tmp_path), capture_output=True, text=True)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert "nobody/nothing" in result.stderr
+
+
+def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_model, cli, tmp_path):
+    workload = shared_data / "workloads" / "AzureLLMInferenceTrace_conv.csv"
+    flags = ["--first", 12, "--length-scale", 0.1, "--time-scale", 0.5, "--num-blocks", 300]
+    assert cli("run", "--workload", workload, *flags, "--out", tmp_path / "t.jsonl").code == 0
+    diagnosis = cli("diagnose", tmp_path / "t.jsonl", "--json").json
+    assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 12}, [])

@@ -1,0 +1,58 @@
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.paper import one_stall
+from tracekit.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the reference data is not beside this clone")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    import instrumented_engine as ie
+    from instrumented_engine.errors import ModelUnavailable
+
+    try:
+        return ie.load_model(device="cpu")
+    except ModelUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    import instrumented_engine as ie
+
+    return ie.load_model("tiny-random", device="cpu")
+
+
+@pytest.fixture
+def stall_file(tmp_path):
+    return one_stall().write(tmp_path / "stall.jsonl")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs `tracekit` in this process. An exception that a user would see as a traceback fails the test."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tracekit", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        document = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(code=stop.value.code, out=out, err=err, json=document, words=" ".join(out.split()))
+
+    return run

@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+
+import tracekit
+from tests.support.simulation import Costs, Simulation, make_limits
+from tracekit.experiments.scenarios import prefill_interference
+from tracekit.experiments.traffic import Traffic
+
+SCENARIO = prefill_interference(Traffic(Costs().calibration(), seed=0))
+
+
+@pytest.fixture
+def run(tmp_path):
+    def simulate(name, settings=SCENARIO.settings, workload=SCENARIO.workload, **options):
+        simulation = Simulation(make_limits(**settings), **options).run(workload)
+        return tracekit.open(simulation.write(tmp_path / f"{name}.jsonl"))
+
+    return simulate
+
+
+def test_chunking_shows_as_a_trade(run):
+    comparison = run("before").compare(run("after", {"token_budget": 128}))
+    changes = {change.metric: change for change in comparison.metrics}
+    assert changes["worst_gap_p99_ms"].outcome == "better"
+    assert changes["itl_p90_ms"].outcome == "worse"
+    assert changes["output_tokens_per_s"].outcome == "unclear"
+    worst = changes["worst_gap_p99_ms"]
+    assert worst.interval[0] <= worst.after - worst.before <= worst.interval[1] < 0
+    waiting = comparison.tail_phases_ns["ttft"]["prefill_wait"]
+    assert waiting["after"] > 10 * waiting["before"]
+    assert "chunked_prefill: false to true" in comparison.engine_changes
+    assert comparison.workload_changes == comparison.caveats == []
+
+
+def test_noise_is_not_a_change(run):
+    comparison = run("before").compare(run("again", seed=1))
+    assert {change.outcome for change in comparison.metrics} == {"unclear"}
+
+
+def test_a_lighter_workload_is_not_credited_to_the_engine(run):
+    lighter = [replace(request, input_tokens=10) for request in SCENARIO.workload]
+    comparison = run("before").compare(run("after", workload=lighter))
+    assert comparison.verdict.startswith("The workload changed")
+    assert comparison.engine_changes == []
+
+
+def test_a_slower_machine_and_abandoned_requests_are_called_out(run):
+    after = run("after", costs=Costs(step_ns=13e6), abort_chance=0.02)
+    caveats = " ".join(run("before").compare(after).caveats)
+    assert "the machine or the model changed" in caveats
+    assert "did not complete" in caveats
+
+
+def test_too_few_requests_give_no_interval(stall_file):
+    trace = tracekit.open(stall_file)
+    assert {change.interval for change in trace.compare(trace).metrics} == {None}

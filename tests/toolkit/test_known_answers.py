@@ -1,0 +1,32 @@
+"""Traces from an independent model, each with its true ledger and one planted cause."""
+
+import json
+
+import pytest
+
+
+def test_every_known_answer(shared_data, cli, subtests):
+    truths = sorted((shared_data / "known-answer").glob("*.truth.json"))
+    assert truths
+    for truth_file in truths:
+        with subtests.test(truth_file.name):
+            check(cli, json.loads(truth_file.read_text()), str(truth_file).replace("truth.json", "otlp.jsonl.gz"))
+
+
+def check(cli, truth, path):
+    requests = {request["request_id"]: request for request in cli("requests", path, "--json").json}
+    assert requests.keys() == truth["requests"].keys()
+    for request_id, expected in truth["requests"].items():
+        found = requests[request_id]
+        assert (found["ttft_ns"], found["e2e_ns"]) == (expected["ttft_ns"], expected["e2e_ns"])
+        misplaced_ns = sum(abs(ns - found["phases_ns"][phase]) for phase, ns in expected["phases_ns"].items()) / 2
+        assert misplaced_ns <= 0.05 * expected["e2e_ns"]
+
+    diagnosis = cli("diagnose", path, *truth["args"], "--json").json
+    for metric in ("ttft_ms", "itl_ms"):
+        assert diagnosis["metrics"][metric] == pytest.approx(truth[metric], rel=1e-12)
+    assert diagnosis["problems"] == []
+    assert next((finding["cause"] for finding in diagnosis["findings"]), None) == truth["cause"]
+    if truth["cause"] == "prefill_interference":
+        worst = next(iter(truth["interference_caused_ns"]))
+        assert cli("blame", path, "--json").json[0]["request_id"] == worst == diagnosis["findings"][0]["culprits"][0]

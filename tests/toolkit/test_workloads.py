@@ -1,0 +1,90 @@
+import json
+import os.path
+
+import pytest
+
+from tests.support.simulation import Costs
+from tracekit import TracekitError
+from tracekit.experiments.scenarios import SCENARIOS
+from tracekit.experiments.traffic import Traffic
+from tracekit.workloads.files import read_workload
+from tracekit.workloads.jsonl_layout import write_workload
+from tracekit.workloads.request import reshape, synthetic_prompt
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE = f"{HEADER}2024-05-10 09:00:00.0000001,1200,44\n2024-05-10 09:00:01.5000003,30,7"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_text(text, encoding="utf-8"):
+        rows = text if isinstance(text, str) else "\n".join(map(json.dumps, text))
+        (tmp_path / "workload").write_bytes(rows.encode(encoding))
+        return read_workload(tmp_path / "workload")
+
+    return from_text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (AZURE, "utf-8"),
+        (AZURE.replace("\n", "\r\n"), "utf-8-sig"),
+        (AZURE.replace(",", ";").replace(".", ","), "utf-16"),
+        ("Export of May\n\n" + AZURE.lower() + "\n,,\n", "utf-8"),
+        (AZURE.replace("1200", '"1,200"').replace("2024-05-10 ", "2024/05/10 "), "utf-8"),
+        (f"{HEADER}11.5000002,30,7\n10,1200,44", "utf-8"),
+    ],
+)
+def test_azure_csv_however_it_was_saved(read, text, encoding):
+    rows = [(r.arrival_ns, r.input_tokens, r.output_tokens) for r in read(text, encoding)]
+    assert rows == [(0, 1200, 44), (1_500_000_200, 30, 7)]
+
+
+@pytest.mark.parametrize("scale", [1, 0.1, 0.013])
+def test_equal_hash_ids_are_equal_tokens_at_any_scale(read, scale):
+    rows = [
+        {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]},
+        {"timestamp": 40, "input_length": 1500, "output_length": 50, "hash_ids": [1, 2, 4]},
+    ]
+    workload = reshape(read(rows), first=None, time_scale=2, input_scale=scale, output_scale=0.1)
+    prompts = [synthetic_prompt(request, row, 50_000) for row, request in enumerate(workload)]
+    assert [len(prompt) for prompt in prompts] == [round(1100 * scale), round(1500 * scale)]
+    assert len(os.path.commonprefix(prompts)) == round(1024 * scale)  # noqa: RUF071
+    assert [(r.arrival_ns, r.output_tokens) for r in workload] == [(0, 1), (80_000_000, 5)]
+
+
+def test_real_prompts_stop_where_the_model_does_unless_a_length_is_given(read):
+    chat = [{"role": "user", "content": "line\u2028break"}]
+    workload = read([{"prompt": "hi", "max_tokens": 9}, {"messages": chat, "output_length": 3}])
+    assert [(r.prompt, r.output_tokens, r.ignore_eos) for r in workload] == [("hi", 9, False), (chat, 3, True)]
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "frontend"])
+def test_a_saved_scenario_reads_back_the_same(tmp_path, name):
+    workload = SCENARIOS[name](Traffic(Costs().calibration(), seed=3)).workload
+    write_workload(workload, tmp_path / "saved.jsonl")
+    assert read_workload(tmp_path / "saved.jsonl") == workload
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        (HEADER, "no requests"),
+        ("a,b\n1,2", "CSV header"),
+        (f"{HEADER}01/02/2024 10:00:00,5,5", "line 2: TIMESTAMP"),
+        (f"{HEADER}1,1.200,5", "line 2: ContextTokens"),
+        (f"{HEADER}1,5,5\n2,5,-1", "line 3: GeneratedTokens"),
+        (f"{HEADER}1,1,200,5", "line 2: has 4 fields"),
+        ('{"prompt": "a"}\n{oops', "line 2: not valid JSON"),
+        ('{"input_length": 5}', "needs output_length"),
+        ('{"input_length": "many", "output_length": 1}', "input_length must be"),
+        ('{"prompt": "a", "timestamp": 1}\n{"prompt": "b"}', "every row or in none"),
+        ('{"input_length": 40, "output_length": 1, "hash_ids": [1, 2, 3]}', "512 tokens"),
+        ('{"resourceSpans": []}', "span file"),
+    ],
+)
+def test_a_bad_workload_names_the_line_and_the_fault(read, text, message):
+    with pytest.raises(TracekitError, match=message):
+        read(text)
