@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench-diagnosis bench-split samples
 
 install: $(INSTALLED)
 
@@ -23,3 +23,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-diagnosis: install
+	$(BIN)/python -m benchmarks.diagnosis_accuracy
+
+bench-split: install
+	$(BIN)/python -m benchmarks.split_accuracy
+
+samples: install
+	$(BIN)/python -m benchmarks.record_samples

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
@@ -29,10 +29,14 @@ class TextCodec:
         if isinstance(prompt, str) or (len(items) > 0 and isinstance(items[0], Mapping)):
             items = self._tokenize(prompt)
         items = items[-keep_last_tokens:] if keep_last_tokens else items
-        for item in items:
-            if not isinstance(item, SupportsIndex) or not 0 <= operator.index(item) < self._vocab_size:
-                raise RequestRefused(f"{item!r} is not a token id from 0 to {self._vocab_size - 1}")
-        return [operator.index(item) for item in items]
+        try:
+            token_ids = list(map(operator.index, items))
+        except TypeError:
+            raise RequestRefused("a prompt must be text, chat messages or whole token ids") from None
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self._vocab_size:
+                raise RequestRefused(f"{token_id} is not a token id from 0 to {self._vocab_size - 1}")
+        return token_ids
 
     def stream_decoder(self, prompt: list[int]) -> Callable[[int], str]:
         """Turns each next token into the text it completes, never into part of a character."""

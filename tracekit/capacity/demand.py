@@ -14,7 +14,7 @@ _MAX_WINDOWS = 12
 def describe_demand(
     arrivals_ns: Sequence[int], input_tokens: Sequence[int | None], output_tokens: Sequence[int]
 ) -> dict[str, Any]:
-    """Rates are totals over the time from first to last arrival. If any prompt's length is unknown, so are its figures."""
+    """Rates are totals over the time from first to last arrival. One unknown prompt makes input unknown."""
     times_ns = np.array(arrivals_ns, dtype=np.int64) - min(arrivals_ns)
     duration_ns = int(times_ns.max())
     inputs = None if None in input_tokens else np.array(input_tokens, dtype=np.int64)

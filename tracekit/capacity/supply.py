@@ -57,7 +57,8 @@ def _add_engine_windows(db: Connection, windows: list[dict[str, Any]], origin_ns
                 FROM steps JOIN instances USING (instance) WHERE start_ns >= $1 GROUP BY 1
             ),
             first_tokens AS (
-                SELECT (start_ns - $1) // $2 AS window_no, _percentiles(ttft_ns / 1e6) AS ttft_ms FROM requests GROUP BY 1
+                SELECT (start_ns - $1) // $2 AS window_no, _percentiles(ttft_ns / 1e6) AS ttft_ms
+                FROM requests GROUP BY 1
             ),
             gaps AS (
                 SELECT (time_ns - $1) // $2 AS window_no, _percentiles(gap_ns / 1e6) AS itl_ms FROM tokens GROUP BY 1
@@ -77,36 +78,51 @@ def _add_engine_windows(db: Connection, windows: list[dict[str, Any]], origin_ns
 def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
     """Estimates of each phase's top rate with the engines to itself, summed over instances.
 
-    Decode is priced at the largest batch that the run held, since a larger one would be a guess.
+    Decode is priced twice: at the largest batch that the run held, and, by extrapolation, at the
+    largest that its slots and blocks allow.
     """
     top = row(
         db,
         """
-        WITH per_instance AS (
-            SELECT
-                sum(prompt_tokens) * 1e9 / nullif(sum(work_ns), 0) AS prefill_rate,
-                max(decode_seqs) AS batch,
-                batch * 1e9 / nullif(any_value(step_ns) + batch * (
-                    any_value(decode_seq_ns)
-                    + any_value(decode_context_ns) * sum(decode_context_tokens) / nullif(sum(decode_seqs), 0)
-                ), 0) AS decode_rate
-            FROM _step_costs JOIN cost_models USING (instance) SEMI JOIN steps USING (step_no)
-            GROUP BY instance
-        )
+        WITH
+            work AS (
+                SELECT
+                    instance,
+                    sum(prompt_tokens) * 1e9 / nullif(sum(work_ns), 0) AS prefill_rate,
+                    sum(decode_context_tokens) / nullif(sum(decode_seqs), 0) AS context_tokens,
+                    max(decode_seqs) AS seen_batch
+                FROM _step_costs SEMI JOIN steps USING (step_no)
+                GROUP BY instance
+            ),
+            priced AS (
+                SELECT
+                    *,
+                    decode_seq_ns + decode_context_ns * context_tokens AS seq_ns,
+                    greatest(seen_batch, least(max_seqs, floor(num_blocks * block_size / context_tokens)))::BIGINT
+                        AS full_batch
+                FROM work JOIN cost_models USING (instance) JOIN instances USING (instance)
+            )
         SELECT
-            sum(prefill_rate) AS prefill, sum(decode_rate) AS decode, max(batch) AS batch,
+            sum(prefill_rate) AS prefill,
+            sum(seen_batch * 1e9 / nullif(step_ns + seen_batch * seq_ns, 0)) AS decode,
+            -- With no cost found for a sequence, a larger batch would look free.
+            sum(full_batch * 1e9 / (step_ns + full_batch * nullif(seq_ns, 0))) AS decode_full,
+            max(seen_batch) AS seen_batch,
+            max(full_batch) AS full_batch,
             (SELECT sum(input_tokens - coalesce(cached_tokens, 0)) FROM requests) AS prefill_tokens,
             (SELECT sum(greatest(output_tokens - 1, 0)) FROM requests) AS decode_tokens
-        FROM per_instance
+        FROM priced
         """,
     )
-    headroom: dict[str, Any] = {"basis": "estimated", "decode_batch": top["batch"]}
-    for phase in ("prefill", "decode"):
-        tokens = top[f"{phase}_tokens"]
+
+    def room(tokens: int | None, top_rate: float | None) -> dict[str, float | None]:
         needed = tokens / demand["duration_s"] if demand["duration_s"] and tokens is not None else None
-        headroom[phase] = {
-            "needed_tokens_per_s": needed,
-            "top_tokens_per_s": top[phase],
-            "engine_share": needed / top[phase] if needed is not None and top[phase] else None,
-        }
-    return headroom
+        share = needed / top_rate if needed is not None and top_rate else None
+        return {"needed_tokens_per_s": needed, "top_tokens_per_s": top_rate, "engine_share": share}
+
+    return {
+        "basis": "estimated",
+        "prefill": room(top["prefill_tokens"], top["prefill"]),
+        "decode": {**room(top["decode_tokens"], top["decode"]), "batch": top["seen_batch"]},
+        "decode_extrapolated": {**room(top["decode_tokens"], top["decode_full"]), "batch": top["full_batch"]},
+    }

@@ -112,7 +112,7 @@ def _show_trade(before: tracekit.Trace, after: tracekit.Trace) -> None:
             max(worst_gap_ns) AS worst_gap_ns,
             max(input_tokens) AS tokens,
             arg_max(ttft_ns, input_tokens) AS ttft_ns,
-            (SELECT count(*) FROM tokens JOIN steps USING (step_no) WHERE prompt_tokens > 0 AND gap_ns > 0) AS mixed_gaps
+            (SELECT count(gap_ns) FROM tokens JOIN steps USING (step_no) WHERE prompt_tokens > 0) AS mixed_gaps
         FROM requests
     """
     old, new = row(connection(before), query), row(connection(after), query)

@@ -67,7 +67,8 @@ def show_latencies(metrics: dict[str, Any]) -> None:
 def _show_targets(report: dict[str, Any]) -> None:
     undecided = f", {report['undecided']:,} undecided" if report["undecided"] else ""
     heading(
-        f"Within target: {percent(report['attainment'])} ({report['met']:,} met, {report['violated']:,} missed{undecided}), "
+        f"Within target: {percent(report['attainment'])} "
+        f"({report['met']:,} met, {report['violated']:,} missed{undecided}), "
         f"{report['requests_per_s_within_target'] or 0:,.2f} requests/s"
     )
     body = (

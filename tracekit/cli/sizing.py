@@ -66,7 +66,8 @@ def kv(
         show_json({"model": model, **report})
         return
     say(
-        f"{model} keeps {size(report['bytes_per_token'])} of KV a token, in {report['dtype']} over {report['layers']} layers.",
+        f"{model} keeps {size(report['bytes_per_token'])} of KV a token, "
+        f"in {report['dtype']} over {report['layers']} layers.",
         "bold",
     )
     say(f"A sequence of {report['context_tokens']:,} tokens takes {size(report['bytes_per_sequence'])}.")
@@ -74,12 +75,14 @@ def kv(
         say("Add --memory-gib to see how many fit.", "dim")
     else:
         say(
-            f"{memory_gib:g} GiB holds {count(report['sequences'], 'such sequence')}: {report['num_blocks']:,} blocks of {block_size}."
+            f"{memory_gib:g} GiB holds {count(report['sequences'], 'such sequence')}: "
+            f"{report['num_blocks']:,} blocks of {block_size}."
         )
     if report["bytes_per_sequence"] < report["bytes_per_sequence_without_windows"]:
         fitting = "" if memory_gib is None else f", and fits {report['sequences_without_windows']:,}"
         say(
-            f"That counts on {report['sliding_layers']} layers keeping only their window of {report['sliding_window']:,} "
+            f"That counts on {report['sliding_layers']} layers keeping only their "
+            f"window of {report['sliding_window']:,} "
             f"tokens. An engine that keeps everything, as ours does, needs "
             f"{size(report['bytes_per_sequence_without_windows'])} a sequence{fitting}."
         )
@@ -95,7 +98,8 @@ def _share(value: float | None) -> str:
 
 def _show_demand(report: dict[str, Any]) -> None:
     say(
-        f"{count(report['requests'], 'request')} over {report['duration_s']:,.1f} s: {_number(report['requests_per_s'], 2)} a second",
+        f"{count(report['requests'], 'request')} over {report['duration_s']:,.1f} s: "
+        f"{_number(report['requests_per_s'], 2)} a second",
         "bold",
     )
     columns = ("total", "min", "p50", "p90", "p99", "max")
@@ -110,7 +114,8 @@ def _show_demand(report: dict[str, Any]) -> None:
     show_table(["tokens", "per second", *columns], body)
     if reuse := report.get("prefix_reuse"):
         say(
-            f"An unbounded prefix cache could supply {reuse['reusable_tokens']:,} input tokens ({percent(reuse['reusable_share'])})."
+            f"An unbounded prefix cache could supply {reuse['reusable_tokens']:,} input tokens "
+            f"({percent(reuse['reusable_share'])})."
         )
 
 
@@ -122,14 +127,19 @@ def _show_supply(report: dict[str, Any]) -> None:
         f"KV use: mean {_share(report['mean_kv_share'])}, peak {_share(report['peak_kv_share'])}."
     )
     headroom = report["headroom"]
-    heading(f"Headroom, estimated (decode at this run's largest batch, {_number(headroom['decode_batch'], 0)})")
+    labels = {
+        "prefill": "prefill",
+        "decode": f"decode, at the largest batch seen ({_number(headroom['decode']['batch'], 0)})",
+        "decode_extrapolated": f"decode, extrapolated to {_number(headroom['decode_extrapolated']['batch'], 0)}",
+    }
+    heading("Headroom, estimated")
     body = (
-        (phase, _number(one["needed_tokens_per_s"]), _number(one["top_tokens_per_s"]), _share(one["engine_share"]))
-        for phase in ("prefill", "decode")
+        (label, _number(one["needed_tokens_per_s"]), _number(one["top_tokens_per_s"]), _share(one["engine_share"]))
+        for phase, label in labels.items()
         if (one := headroom[phase])
     )
     show_table(["", "tokens/s needed", "with the engine to itself", "share of the engine"], body)
-    say("The two share one engine: as their shares near 100% together, the queue grows.", "dim")
+    say("Prefill and decode share one engine: as their shares near 100% together, the queue grows.", "dim")
     if report["roofline"]:
         heading("The median step against the device's measured peaks")
         show_table(

@@ -71,7 +71,7 @@ def cohorts(db: Connection) -> Check:
         return Check("Cohorts", "cannot_tell", "No request has both its lengths and a token time.")
     ratio, metric, group = max(ratios, key=lambda entry: entry[0])
     if ratio < _COHORT_RATIO:
-        summary = f"In none of {count(len(groups), 'cohort')} by length is median TTFT or TPOT three times the overall."
+        summary = f"No cohort by length (of {len(groups)}) has a median TTFT or TPOT three times the overall."
         return Check("Cohorts", "clear", summary)
     return Check(
         "Cohorts",

@@ -21,7 +21,10 @@ _DAMAGE = {
         "left out for being malformed or repeating a step id",
     ),
     "request span": (
-        "SELECT (SELECT count(*) FROM spans WHERE name = 'request') - count(*) FROM _requests WHERE status != 'unfinished'",
+        """
+        SELECT (SELECT count(*) FROM spans WHERE name = 'request') - count(*)
+        FROM _requests WHERE status != 'unfinished'
+        """,
         "left out for lacking or repeating a request key",
     ),
     "orphaned span": (

@@ -55,7 +55,8 @@ def against_baseline(db: Connection, baseline: Connection) -> Contrast | None:
 def same_work_ratio(before: Connection, after: Connection) -> float | None:
     """Decode step time after over before, on steps with equal batch size and like context."""
     query = """
-        SELECT (decode_seqs, floor(2 * log2(1 + decode_context_tokens))) AS work, count(*) AS steps, median(busy_ns) AS ns
+        SELECT (decode_seqs, floor(2 * log2(1 + decode_context_tokens))) AS work,
+            count(*) AS steps, median(busy_ns) AS ns
         FROM _steps SEMI JOIN steps USING (step_no) WHERE prompt_seqs = 0 AND busy_ns > 0 GROUP BY 1
     """
     earlier = {kind["work"]: kind for kind in rows(before, query)}

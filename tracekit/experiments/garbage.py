@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_NODES_PER_RING = 50_000
-_MAX_RINGS = 240  # About 1 GB.
+_NUM_RECORDS = 500_000
+_MAX_INDEXES = 200  # About 1 GB.
 _PAUSES_BETWEEN = 2.5
 
 
@@ -21,7 +21,7 @@ def collecting(pause_ns: float) -> Iterator[None]:
 
     def collect_now_and_then() -> None:
         while not stopping.wait(_PAUSES_BETWEEN * pause_ns / 1e9):
-            _ring(1000)
+            _leave_a_cycle()
             gc.collect()
 
     collector = threading.Thread(target=collect_now_and_then, name="collector", daemon=True)
@@ -36,25 +36,22 @@ def collecting(pause_ns: float) -> Iterator[None]:
 
 
 def _grow_heap(pause_ns: float) -> list[Any]:
-    heap: list[Any] = []
-    gc.disable()  # Or it would run again and again while the heap is built.
-    try:
-        while len(heap) < _MAX_RINGS:
-            gc.collect()  # The first pass reorders the collector's lists, which slows later ones.
-            start_ns = time.perf_counter_ns()
-            gc.collect()
-            if time.perf_counter_ns() - start_ns >= pause_ns:
-                break
-            heap += [_ring(_NODES_PER_RING) for _ in range(1 + len(heap) // 3)]
-    finally:
-        gc.enable()
+    """Records, and ever more indexes over them: a collection follows every reference."""
+    records: list[Any] = [[number] for number in range(_NUM_RECORDS)]
+    random.Random(0).shuffle(records)
+    heap = [records]
+    while len(heap) < _MAX_INDEXES and _collection_ns() < pause_ns:
+        heap += [records.copy() for _ in range(1 + len(heap) // 3)]
     return heap
 
 
-def _ring(num_nodes: int) -> list[Any]:
-    """A cycle, which reference counting cannot free, linked in random order like a long-lived heap."""
-    nodes: list[list[Any]] = [[None] for _ in range(num_nodes)]
-    random.Random(0).shuffle(nodes)
-    for index, node in enumerate(nodes):
-        node[0] = nodes[index - 1]
-    return nodes
+def _collection_ns() -> int:
+    gc.collect()  # A first pass reorders the collector's lists, which changes the pace of the next.
+    start_ns = time.perf_counter_ns()
+    gc.collect()
+    return time.perf_counter_ns() - start_ns
+
+
+def _leave_a_cycle() -> None:
+    cycle: list[Any] = []
+    cycle.append(cycle)

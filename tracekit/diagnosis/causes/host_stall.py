@@ -41,7 +41,8 @@ def explain(case: Case) -> Finding:
             max(length_ns) AS longest_ns,
             count(*) AS number,
             arg_max(if(piece = 'pause', pause.span_id, step_span_id), length_ns) AS span_id
-        FROM pieces ASOF LEFT JOIN _pauses AS pause ON pieces.instance = pause.instance AND pieces.start_ns >= pause.start_ns
+        FROM pieces
+        ASOF LEFT JOIN _pauses AS pause ON pieces.instance = pause.instance AND pieces.start_ns >= pause.start_ns
         GROUP BY 1 ORDER BY total_ns DESC
     """)
     evidence = [

@@ -33,7 +33,8 @@ def explain(case: Case) -> Finding:
     if streams["lost_ns"]:
         evidence += [
             Evidence(
-                f"The worst gap between tokens was {duration(streams['worst_gap_ns'])}; p99 was {duration(streams['p99_ns'])}."
+                f"The worst gap between tokens was {duration(streams['worst_gap_ns'])}; "
+                f"p99 was {duration(streams['p99_ns'])}."
             ),
             Evidence(
                 f"Streams lost {duration(streams['lost_ns'])} to prompts, {percent(streams['share'])} of their time.",

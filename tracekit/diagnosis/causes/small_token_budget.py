@@ -27,7 +27,8 @@ def explain(case: Case) -> Finding:
     """)
     evidence = [
         Evidence(
-            f"{top['request_id']} needed {count(top['rounds'], 'step')} for {count(top['input_tokens'] or 0, 'prompt token')}.",
+            f"{top['request_id']} needed {count(top['rounds'], 'step')} "
+            f"for {count(top['input_tokens'] or 0, 'prompt token')}.",
             span_ids(culprits),
         )
         for top in culprits[:1]

@@ -1,0 +1,49 @@
+"""Records sample_traces/ again with the default model, and rewrites its table."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import tracekit
+from benchmarks.reporting import describe_machine, markdown_table
+from instrumented_engine.config import DEFAULT_MODEL
+from tracekit.cli.run import as_flags
+from tracekit.experiments.scenarios import SCENARIOS
+
+_FOLDER = Path(__file__).parent.parent / "sample_traces"
+_SAVED_LOAD = "load.jsonl"
+_BUDGETS = (32, 64, 128, 256)
+
+_INTRODUCTION = """# Sample traces
+
+Recorded from the engine by `make samples`, with {model} on {machine}.
+Each is `tracekit run FLAGS --out NAME.jsonl.gz`. Try `tracekit diagnose sample_traces/kv_pressure.jsonl.gz`.
+
+- **Quiet and loaded:** `chat` and `queueing`.
+- **Before and after:** `prefill_interference` and `chunked-64`, or any other `chunked-` trace: one load, replayed.
+
+"""
+
+
+def main() -> None:
+    commands = {name: f"--scenario {name}" for name in SCENARIOS}
+    commands["prefill_interference"] += f" --save-workload {_SAVED_LOAD}"
+    commands |= {f"chunked-{budget}": f"--workload {_SAVED_LOAD} --token-budget {budget}" for budget in _BUDGETS}
+    body = []
+    with TemporaryDirectory() as scratch:
+        for name, flags in commands.items():
+            path = _FOLDER / f"{name}.jsonl.gz"
+            command = [sys.executable, "-m", "tracekit", "run", *shlex.split(flags), "--out", str(path), "--json"]
+            targets = json.loads(subprocess.check_output(command, cwd=scratch))["targets"]
+            causes = ", ".join(f"`{finding.cause}`" for finding in tracekit.open(path).diagnose(**targets).findings)
+            body.append((f"`{name}`", f"`{flags}`", f"`{as_flags(targets)}`" if targets else "", causes or "none"))
+    introduction = _INTRODUCTION.format(model=DEFAULT_MODEL, machine=describe_machine())
+    table = markdown_table(["name", "flags", "target for `diagnose`", "findings"], body)
+    (_FOLDER / "README.md").write_text(f"{introduction}{table}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Results as Markdown, ready for the docs."""
+
+import platform
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+OUT = Path(__file__).parent / "out"
+
+
+def markdown_table(headers: Sequence[str], body: Iterable[Sequence[object]]) -> str:
+    lines = [headers, ["---"] * len(headers), *body]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def describe_machine() -> str:
+    if torch.cuda.is_available():
+        device = torch.cuda.get_device_name()
+    else:
+        capability = torch.backends.cpu.get_cpu_capability()
+        device = f"{platform.machine()} CPU ({capability}), {torch.get_num_threads()} threads"
+    return f"{device}, torch {version('torch')}, transformers {version('transformers')}"
