@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench-diagnosis bench-split samples
+.PHONY: install demo test lint bench-diagnosis bench-split bench-walk samples
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[engine,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[engine,lab,dev]"
 	touch $@
 
 demo: install
@@ -29,6 +29,9 @@ bench-diagnosis: install
 
 bench-split: install
 	$(BIN)/python -m benchmarks.split_accuracy
+
+bench-walk: install
+	$(BIN)/python -m benchmarks.walk_speed
 
 samples: install
 	$(BIN)/python -m benchmarks.record_samples

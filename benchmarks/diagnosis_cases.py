@@ -23,7 +23,7 @@ def stalls_and_garbage(traffic: Traffic) -> Scenario:
 
 
 def stalls_and_few_slots(traffic: Traffic) -> Scenario:
-    workload = merged(traffic.chats(traffic.arrivals(14, 5)), traffic.documents(traffic.arrivals(2, 30, 12), 25))
+    workload = merged(traffic.chats(traffic.arrivals(14, 4)), traffic.documents(traffic.arrivals(2, 30, 12), 25))
     budget = sum(request.input_tokens or 0 for request in workload)
     return Scenario(workload, {"chunked_prefill": False, "token_budget": budget, "max_seqs": 4})
 
@@ -35,7 +35,7 @@ def small_pool_and_pasted_logs(traffic: Traffic) -> Scenario:
 
 
 def misses_and_one_slot(traffic: Traffic) -> Scenario:
-    workload = merged(traffic.timestamped(traffic.arrivals(9, 9), 8))
+    workload = merged(traffic.timestamped(traffic.arrivals(9, 4), 8))
     return Scenario(workload, {**scenarios.balanced(traffic), "max_seqs": 1})
 
 

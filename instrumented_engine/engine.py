@@ -66,9 +66,10 @@ class Engine:
         refusal: str | None
         try:
             token_ids = self._model.text.encode(prompt, keep_last_tokens)
-            refusal = self._limits.why_never_fits(len(token_ids), params.max_tokens)
+            refusal = reason = self._limits.why_never_fits(len(token_ids), params.max_tokens)
         except RequestRefused as error:
-            token_ids, refusal = [], str(error)
+            # The message may quote the prompt, which no span may hold.
+            token_ids, refusal, reason = [], str(error), "the prompt could not be tokenized"
 
         seq = Sequence(
             next(self._keys), token_ids, params, eos_token_ids=self._model.eos_token_ids, cache_salt=cache_salt
@@ -82,7 +83,7 @@ class Engine:
             end_ns = now_ns()
             self._record(Arrival(seq.key, request_id, arrival_ns, start_ns, end_ns, token_ids, cache_salt, traceparent))
             if refusal:
-                self._record(Departure(seq.key, end_ns, "refused", None, []))
+                self._record(Departure(seq.key, end_ns, "refused", None, [], reason))
                 raise RequestRefused(refusal)
             self._worker.submit(seq, channel)
         to_text = self._model.text.stream_decoder(token_ids)

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 import tracekit
+from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.records import Departure
-from tests.support.simulation import Simulation, make_limits
 from tests.support.slow_ledger import slow_ledgers
 from tracekit.workloads.request import Part, Request
 

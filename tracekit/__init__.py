@@ -3,6 +3,7 @@
 from tracekit.comparison import Change, Comparison
 from tracekit.diagnosis.results import Check, Diagnosis, Evidence, Finding
 from tracekit.errors import TracekitError
+from tracekit.notebook import budget_sweep, kv_calculator
 from tracekit.store.files import ingest
 from tracekit.trace import Trace, open
 
@@ -15,6 +16,8 @@ __all__ = [
     "Finding",
     "Trace",
     "TracekitError",
+    "budget_sweep",
     "ingest",
+    "kv_calculator",
     "open",
 ]

@@ -1,7 +1,8 @@
 """How much a run's figures owe to which requests happened to come.
 
-Whole requests are resampled, since one request's gaps are not independent of each other. Two runs
-of one workload take the same seed, and so the same draws, which makes their difference a paired one.
+Whole requests are resampled, since one request's gaps are not independent of each other. Two runs of
+one load take the same draws, which makes their difference a paired one. Runs of different loads are
+resampled in blocks of arrivals, since neighbours share a queue and so share their luck.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tracekit.database import Connection, value
 
 PERCENTILES = (50, 90, 99)
 _RESAMPLES = 400
+_UNPAIRED_BLOCKS = 5
 _MIN_REQUESTS = 5
 _MAX_VALUES = 50_000
 
@@ -23,7 +25,7 @@ class Estimate(NamedTuple):
     resampled: NDArray[np.float64] | None
 
 
-def latency_percentiles_ms(db: Connection, query: str, seed: int) -> list[Estimate]:
+def latency_percentiles_ms(db: Connection, query: str, seed: int | None) -> list[Estimate]:
     """`query` gives `request_no` and `ns`, in any number of rows per request."""
     columns = db.execute(f"""
         SELECT position, ns / 1e6 AS ms
@@ -45,7 +47,7 @@ def latency_percentiles_ms(db: Connection, query: str, seed: int) -> list[Estima
     return [Estimate(point, draws) for point, draws in zip(points, resampled.T, strict=True)]
 
 
-def throughput(db: Connection, seed: int) -> Estimate:
+def throughput(db: Connection, seed: int | None) -> Estimate:
     """The run's length is held fixed, so this does not cover how that would vary."""
     rate = value(db, "SELECT output_tokens_per_s FROM metrics")
     tokens = np.array(value(db, "SELECT list(output_tokens ORDER BY request_no) FROM requests"))
@@ -54,9 +56,11 @@ def throughput(db: Connection, seed: int) -> Estimate:
     return Estimate(rate, np.array([copies @ tokens for copies in _draws(db, seed)]) / tokens.sum() * rate)
 
 
-def _draws(db: Connection, seed: int) -> Iterator[NDArray[np.intp]]:
-    """For each resample, how many times each request is in it."""
-    rng = np.random.default_rng(seed)
+def _draws(db: Connection, seed: int | None) -> Iterator[NDArray[np.intp]]:
+    """For each resample, how many times each request is in it. `seed` is None for a paired run."""
+    rng = np.random.default_rng(seed or 0)
     num_requests = value(db, "SELECT count(*) FROM requests")
+    num_blocks = num_requests if seed is None else min(num_requests, _UNPAIRED_BLOCKS)
+    block_of_request = np.arange(num_requests) * num_blocks // num_requests
     for _ in range(_RESAMPLES):
-        yield np.bincount(rng.integers(num_requests, size=num_requests), minlength=num_requests)
+        yield np.bincount(rng.integers(num_blocks, size=num_blocks), minlength=num_blocks)[block_of_request]

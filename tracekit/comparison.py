@@ -25,9 +25,17 @@ _WORKLOAD = """
         (count(*) - 1) * 1e9 / nullif(max(start_ns) - min(start_ns), 0) AS "requests per second",
         median(input_tokens) AS "median prompt length",
         avg(input_tokens) AS "mean prompt length",
-        avg(output_tokens) FILTER (status = 'ok') AS "mean output length"
+        if(bool_and(status = 'ok'), avg(output_tokens), NULL) AS "mean output length"
     FROM requests
 """
+# These are noisy or near zero, so they must also differ by the amount given.
+_SHAPE = """
+    SELECT
+        stddev_pop(gap_ns) / nullif(avg(gap_ns), 0) AS "burstiness (spread of arrival gaps over their mean)",
+        sum(cached_tokens + lost_tokens) / nullif(sum(input_tokens), 0) AS "share of prompt tokens seen before"
+    FROM (SELECT *, start_ns - lag(start_ns) OVER (ORDER BY start_ns) AS gap_ns FROM requests)
+"""
+_SHAPE_MARGINS = (0.5, 0.1)
 _SETTINGS = "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
 
 
@@ -58,23 +66,43 @@ class Comparison:
 
 
 def compare(before: Connection, after: Connection) -> Comparison:
-    prompts = "SELECT list(input_tokens ORDER BY request_no) FROM requests"
-    after_seed = 0 if value(before, prompts) == value(after, prompts) else 1
+    is_replay = _is_replay(before, after)
+    before_seed, after_seed = (None, None) if is_replay else (1, 2)
     changes = []
     for name, (label, query) in _LATENCIES.items():
-        olds, news = (latency_percentiles_ms(before, query, 0), latency_percentiles_ms(after, query, after_seed))
+        olds, news = (
+            latency_percentiles_ms(before, query, before_seed),
+            latency_percentiles_ms(after, query, after_seed),
+        )
         for p, old, new in zip(PERCENTILES, olds, news, strict=True):
             changes.append(_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, good_sign=-1))
-    rates = throughput(before, 0), throughput(after, after_seed)
+    rates = throughput(before, before_seed), throughput(after, after_seed)
     changes.append(_change("output_tokens_per_s", "throughput", *rates, good_sign=1))
     workload_changes = _workload_changes(before, after)
+    caveats = _caveats(before, after, is_replay)
+    warnings = (
+        ["The workload changed, so these differences are not the engine's alone."] if workload_changes else caveats
+    )
     return Comparison(
-        verdict=_verdict(changes, workload_changes),
+        verdict=" ".join([*warnings[:1], _verdict(changes)]),
         metrics=changes,
         tail_phases_ns={metric: _tail_phases(before, after, metric) for metric in ("ttft", "e2e")},
         workload_changes=workload_changes,
         engine_changes=_engine_changes(before, after),
-        caveats=_caveats(before, after),
+        caveats=caveats,
+    )
+
+
+def _is_replay(before: Connection, after: Connection) -> bool:
+    """The same prompt lengths, arriving at much the same times."""
+    query = "SELECT input_tokens, start_ns - min(start_ns) OVER () AS at_ns FROM requests ORDER BY request_no"
+    old, new = rows(before, query), rows(after, query)
+    slack_ns = _MIN_CHANGE * old[-1]["at_ns"] / len(old) + value(
+        before, "SELECT coalesce(max(typical_step_ns), 0) FROM instances"
+    )
+    return len(old) == len(new) and all(
+        a["input_tokens"] == b["input_tokens"] and abs(a["at_ns"] - b["at_ns"]) <= slack_ns
+        for a, b in zip(old, new, strict=True)
     )
 
 
@@ -107,11 +135,14 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
 
 
 def _workload_changes(before: Connection, after: Connection) -> list[str]:
-    old, new = row(before, _WORKLOAD), row(after, _WORKLOAD)
+    old, new = (row(db, _SHAPE) | row(db, _WORKLOAD) for db in (before, after))
+    margins = dict(zip(old, _SHAPE_MARGINS, strict=False))
     return [
         f"{name}: {old[name]:,.4g} to {new[name]:,.4g}"
         for name in old
-        if old[name] is not None and new[name] is not None and abs(new[name] - old[name]) > _MIN_CHANGE * old[name]
+        if old[name] is not None
+        and new[name] is not None
+        and abs(new[name] - old[name]) > max(_MIN_CHANGE * old[name], margins.get(name, 0))
     ]
 
 
@@ -124,33 +155,31 @@ def _engine_changes(before: Connection, after: Connection) -> list[str]:
     return [f"{name}: {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
 
 
-def _caveats(before: Connection, after: Connection) -> list[str]:
+def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str]:
+    """The gravest first."""
     caveats = []
+    for name, db in (("before", before), ("after", after)):
+        seen = row(
+            db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS cut FROM _selected"
+        )
+        if seen["cut"]:
+            caveats.append(
+                f"In the run {name}, {seen['cut']:,} of {seen['total']:,} requests did not complete or lack steps, "
+                "which can flatter its latencies."
+            )
     ratio = same_work_ratio(before, after)
     if ratio is not None and abs(ratio - 1) >= _MIN_CHANGE:
         caveats.append(
-            f"The same decode work took {ratio:.2f} times as long after as before. No scheduler setting does that: "
-            "the machine or the model changed too."
+            f"The same decode work took {ratio:.2f} times as long after as before. "
+            "No scheduler setting does that: the machine or the model changed too."
         )
-    for name, db in (("before", before), ("after", after)):
-        seen = row(
-            db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS partial FROM _selected"
-        )
-        if seen["partial"]:
-            caveats.append(
-                f"In the run {name}, {seen['partial']:,} of {seen['total']:,} requests did not complete or lack steps, "
-                "which can flatter its latencies."
-            )
+    if not is_replay:
+        caveats.append("The runs are not replays of one load, so luck in their arrivals is part of any difference.")
     return caveats
 
 
-def _verdict(changes: list[Change], workload_changes: list[str]) -> str:
-    def labelled(outcome: str) -> str:
-        return series(change.label for change in changes if change.outcome == outcome)
-
-    verdict = f"Better: {labelled('better')}. Worse: {labelled('worse')}. The rest show no clear change."
+def _verdict(changes: list[Change]) -> str:
     if all(change.outcome == "unclear" for change in changes):
-        verdict = "No clear change in TTFT, ITL, end-to-end latency or throughput."
-    if workload_changes:
-        return f"The workload changed, so these differences are not the engine's alone. {verdict}"
-    return verdict
+        return "No clear change in TTFT, ITL, end-to-end latency or throughput."
+    better, worse = (series(c.label for c in changes if c.outcome == outcome) for outcome in ("better", "worse"))
+    return f"Better: {better}. Worse: {worse}. The rest show no clear change."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +21,9 @@ from tracekit.store.files import PathLike, attach_trace
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from tracekit.views.catalog import Study
+    from tracekit.widgets.walk import Walk
 
 _MAX_OFFSET_S = 1e9
 
@@ -102,10 +106,35 @@ class Trace:
         baseline: "Trace | None" = None,
     ) -> Diagnosis:
         """The causes of slowness, costliest first, with evidence, culprits and what to change."""
-        targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
-        with closing(self._db.cursor()) as db:
-            _apply(db, self._selection)
-            return diagnose(db, targets, baseline._db if baseline else None)
+        return self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline)
+
+    def walk(
+        self,
+        *,
+        slo_ttft_ms: float | None = None,
+        slo_tpot_ms: float | None = None,
+        slo_itl_ms: float | None = None,
+        baseline: "Trace | None" = None,
+        view: str | None = None,
+    ) -> "Walk":
+        """The diagnosis as linked notebook widgets. `view` shows one alone; docs/notebooks.md lists them."""
+        from tracekit.widgets.walk import Walk  # Altair is slow to import.
+
+        return Walk(self._study(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), view)
+
+    def report(
+        self,
+        path: PathLike,
+        *,
+        slo_ttft_ms: float | None = None,
+        slo_tpot_ms: float | None = None,
+        slo_itl_ms: float | None = None,
+        baseline: "Trace | None" = None,
+    ) -> None:
+        """Write the walk as one self-contained HTML file."""
+        from tracekit.report.build import write_report
+
+        write_report(self._study(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
 
     def compare(self, after: "Trace") -> Comparison:
         """How `after` differs from this run."""
@@ -125,6 +154,16 @@ class Trace:
     def close(self) -> None:
         """Release the trace and the selections made from it. An open store cannot be ingested into."""
         self._db.close()
+
+    def _diagnose(self, targets: Targets, baseline: "Trace | None") -> Diagnosis:
+        with closing(self._db.cursor()) as db:
+            _apply(db, self._selection)
+            return diagnose(db, targets, baseline._db if baseline else None)
+
+    def _study(self, targets: Targets, baseline: "Trace | None") -> "Study":
+        from tracekit.views.catalog import Study
+
+        return Study(self._db, baseline._db if baseline else None, targets, partial(self._diagnose, baseline=baseline))
 
     def __enter__(self) -> Self:
         return self

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
+from benchmarks.simulation import make_limits
 from instrumented_engine import SamplingParams
 from instrumented_engine.records import Preemption
 from instrumented_engine.scheduling.block_pool import BlockPool
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
-from tests.support.simulation import make_limits
 
 
 class Story:

@@ -8,11 +8,11 @@ from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import instrumented_engine as ie
+from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.records import Pause
 from instrumented_engine.telemetry.resource import describe_run
 from instrumented_engine.telemetry.tracer import Tracer
 from tests.support.paper import attributes_of, read_spans
-from tests.support.simulation import Simulation, make_limits
 from tracekit.workloads.request import Request
 
 CALLER_TRACE, CALLER_SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"

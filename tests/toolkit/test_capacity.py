@@ -3,8 +3,8 @@ import json
 import pytest
 
 import tracekit
+from benchmarks.simulation import Costs, Simulation, make_limits
 from tests.support.paper import one_stall
-from tests.support.simulation import Costs, Simulation, make_limits
 from tracekit.experiments.traffic import Traffic, merged
 
 PUBLISHED = {

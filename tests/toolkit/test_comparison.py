@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import tracekit
-from tests.support.simulation import Costs, Simulation, make_limits
+from benchmarks.simulation import Costs, Simulation, make_limits
 from tracekit.experiments.scenarios import prefill_interference
 from tracekit.experiments.traffic import Traffic
 
@@ -55,3 +55,15 @@ def test_a_slower_machine_and_abandoned_requests_are_called_out(run):
 def test_too_few_requests_give_no_interval(stall_file):
     trace = tracekit.open(stall_file)
     assert {change.interval for change in trace.compare(trace).metrics} == {None}
+
+
+def test_the_same_requests_in_bursts_are_another_workload(run):
+    last_ns = SCENARIO.workload[-1].arrival_ns
+    bursts = [replace(request, arrival_ns=last_ns * (row > 9)) for row, request in enumerate(SCENARIO.workload)]
+    (change,) = run("before").compare(run("after", workload=bursts)).workload_changes
+    assert "burstiness" in change
+
+
+def test_another_draw_of_the_same_traffic_is_not_called_a_replay(run):
+    shifted = [replace(r, arrival_ns=r.arrival_ns + 10**8 * (row == 5)) for row, r in enumerate(SCENARIO.workload)]
+    assert run("before").compare(run("after", workload=shifted)).verdict.startswith("The runs are not replays")

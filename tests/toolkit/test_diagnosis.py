@@ -1,45 +1,19 @@
 """The scenarios, simulated at speeds from a GPU's to a laptop's, and causes that only other parts can make."""
 
+import itertools
 import random
 from dataclasses import replace
 
 import pytest
 
 import tracekit
+from benchmarks.simulation import Costs
 from instrumented_engine.telemetry.spans import SpanId
-from tests.support.paper import Paper, attributes_of, copy_without, decode, one_stall, prefill
-from tests.support.simulation import Costs, Simulation, make_limits
+from tests.support.paper import Paper, decode, one_stall, prefill
+from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic, merged
-
-MACHINES = {"fast": Costs(step_ns=2e6, tokens_per_step=300), "slow": Costs(90e6, tokens_per_step=30, noise=0.1)}
-PLANTED = {
-    **dict.fromkeys(["chat", "retrieval", "code", "agent"]),
-    **{name: name for name in ("prefill_interference", "queueing", "kv_pressure", "small_token_budget")},
-    **{name: name for name in ("prefix_cache_miss", "long_prompts", "slow_decode")},
-    "cache_eviction": "prefix_cache_miss",
-}
-
-
-@pytest.fixture
-def simulate(tmp_path):
-    def run(name, costs=MACHINES["fast"], settings=None, workload=None, **options):
-        scenario = SCENARIOS[name](Traffic(costs.calibration(), seed=1))
-        limits = make_limits(**scenario.settings | (settings or {}))
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
-        facts = {"tracekit.model.kv_bytes_per_token": 1024}
-        simulation = Simulation(limits, costs, **options).run(workload or scenario.workload)
-        return simulation.write(path, facts=facts), scenario.targets_ms
-
-    return run
-
-
-def causes(path, **options):
-    return [finding.cause for finding in tracekit.open(path).diagnose(**options).findings]
-
-
-def check_named(diagnosis, name):
-    return next(check for check in diagnosis.checks if check.name == name)
+from tracekit.workloads.request import Request
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -174,50 +148,55 @@ def test_a_request_that_gave_up_past_its_target_is_a_violation(tmp_path):
     assert report["ttft"]["violators_phases_ns"] == {"queue": 130 * 10**6}
 
 
-def step_id(span):
-    return attributes_of(span).get("tracekit.step.id", -1) if span["name"] == "engine_step" else -1
-
-
-DAMAGE = {
-    "a run of steps": (lambda span, rng: 40 <= step_id(span) < 90, "50 steps missing"),
-    "scattered steps": (lambda span, rng: span["name"] == "engine_step" and rng.random() < 0.3, "steps missing"),
-    "the last steps": (lambda span, rng: step_id(span) >= 100, "incomplete request"),
-    "every step": (lambda span, rng: span["name"] == "engine_step", "incomplete request"),
-    "request spans": (lambda span, rng: span["name"] == "request" and rng.random() < 0.5, "unfinished request"),
-    "queue spans": (lambda span, rng: span["name"] == "queue", "no queue span"),
-    "anything": (lambda span, rng: rng.random() < 0.4, "steps missing"),
-    "whole requests": (lambda span, rng: span["name"].startswith("request") and rng.random() < 0.6, "orphaned span"),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["chat", "queueing", "kv_pressure", "prefill_interference"])
-def test_damage_is_reported_and_never_becomes_another_cause(simulate, tmp_path, name, damage):
-    is_lost, problem = DAMAGE[damage]
-    rng = random.Random(0)
-    trace = tracekit.open(copy_without(simulate(name)[0], tmp_path / "damaged.jsonl", lambda span: is_lost(span, rng)))
-    diagnosis = trace.diagnose()
-    assert problem in " ".join(diagnosis.problems)
-    assert check_named(diagnosis, "Whole trace").outcome == "found"
-    assert {finding.cause for finding in diagnosis.findings} <= {PLANTED[name], "unknown"}
-    requests = trace.requests()
-    assert requests.unexplained_ns.sum() > 0 or "covers" in " ".join(diagnosis.cannot_tell)
-    assert requests.loc[:, "frontend_ns":].sum(axis=1).tolist() == requests.e2e_ns.tolist()
-
-
-def test_lost_preempted_spans_do_not_turn_into_interference(simulate, tmp_path):
-    path = copy_without(
-        simulate("kv_pressure")[0], tmp_path / "damaged.jsonl", lambda span: span["name"] == "preempted"
-    )
-    trace = tracekit.open(path)
-    assert "no preempted span" in " ".join(trace.diagnose().problems)
-    requests = trace.requests()
-    assert requests.unexplained_ns.sum() > requests.interference_ns.sum()
-
-
-def test_a_sampled_trace_reports_its_coverage(tmp_path):
+def test_requests_that_were_never_served_miss_every_target(tmp_path):
     paper = one_stall()
-    paper.spans = [span for span in paper.spans if span.id.trace_id != paper.roots[1].trace_id]
-    diagnosis = tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose()
-    assert "covers 50% of the requests" in " ".join(diagnosis.cannot_tell)
-    assert [(finding.cause, finding.culprits) for finding in diagnosis.findings] == [("prefill_interference", [])]
+    paper.request(2, 0, 1, out=0, status="refused")
+    diagnosis = tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose(slo_ttft_ms=500)
+    assert (diagnosis.targets["violated"], diagnosis.targets["unserved"]) == (1, 1)
+    assert "never served: 1 refused" in diagnosis.verdict
+
+
+def test_the_ttft_target_is_judged_by_what_the_client_saw(tmp_path):
+    paper = one_stall()
+    paper.add("client_request", -900, 143, {"gen_ai.response.id": "r0", "tracekit.client.token_offsets_ns": [10**9]})
+    assert tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose(slo_ttft_ms=500).targets["violated"] == 1
+
+
+def poisson(seed, number, gap_ns, prompt_tokens, output_tokens):
+    rng = random.Random(seed)
+    arrivals = itertools.accumulate(round(rng.expovariate(1 / gap_ns)) for _ in range(number))
+    return [Request(arrival_ns=ns, input_tokens=prompt_tokens(rng), output_tokens=output_tokens) for ns in arrivals]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lightly_loaded_engine_with_random_arrivals_is_healthy(simulate, seed):
+    workload = poisson(seed, 80, 30e6, lambda rng: round(rng.lognormvariate(6.5, 0.8)), 60)
+    assert causes(simulate("chat", settings={"token_budget": 768}, workload=workload)[0]) == []
+
+
+def test_the_backlog_that_a_pause_leaves_is_the_pauses_fault(simulate):
+    traffic = Traffic(MACHINES["fast"].calibration(), seed=2)
+    load = {"settings": {"max_seqs": 5}, "workload": merged(traffic.chats(traffic.arrivals(150, 9)))}
+    assert causes(simulate("chat", **load)[0]) == []
+    assert causes(simulate("chat", pause_chance=0.001, pause_steps=200, **load)[0]) == ["host_stall"]
+
+
+def test_overload_with_chunking_off_has_no_culprit(simulate):
+    workload = poisson(0, 150, 5e6, lambda rng: rng.randint(800, 1200), 60)
+    path, _ = simulate("chat", settings={"chunked_prefill": False, "token_budget": 30_000}, workload=workload)
+    first = tracekit.open(path).diagnose().findings[0]
+    assert (first.culprits, "Add a replica" in first.advice) == ([], True)
+
+
+def test_two_findings_do_not_pull_one_setting_both_ways(simulate):
+    path, _ = simulate("chat", settings={"max_seqs": 30}, workload=poisson(0, 120, 1e6, lambda rng: 20, 200))
+    findings = {finding.cause: finding for finding in tracekit.open(path).diagnose(slo_tpot_ms=2.4).findings}
+    assert findings["queueing"].advice == findings["slow_decode"].advice
+
+
+def test_a_baseline_shows_that_prompts_got_slower(simulate):
+    traffic = Traffic(MACHINES["fast"].calibration(), seed=2)
+    load = {"settings": {"token_budget": 4096}, "workload": merged(traffic.documents(traffic.arrivals(20, 50), 4))}
+    baseline = tracekit.open(simulate("chat", **load)[0])
+    slower = tracekit.open(simulate("chat", Costs(step_ns=2e6, tokens_per_step=60), **load)[0])
+    assert "The same prompt work takes" in slower.diagnose(baseline=baseline).verdict

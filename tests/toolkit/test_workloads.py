@@ -3,7 +3,7 @@ import os.path
 
 import pytest
 
-from tests.support.simulation import Costs
+from benchmarks.simulation import Costs
 from tracekit import TracekitError
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic

@@ -47,6 +47,15 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
     }
 
 
+def headroom_labels(headroom: dict[str, Any]) -> dict[str, str]:
+    seen, full = (headroom[name]["batch"] or "none" for name in ("decode", "decode_extrapolated"))
+    return {
+        "prefill": "prefill",
+        "decode": f"decode, at the largest batch seen ({seen})",
+        "decode_extrapolated": f"decode, extrapolated to a batch of {full}",
+    }
+
+
 def _add_engine_windows(db: Connection, windows: list[dict[str, Any]], origin_ns: int, width_ns: int) -> None:
     found = rows(
         db,

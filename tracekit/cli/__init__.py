@@ -6,9 +6,11 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, run, sizing
+from tracekit.cli import analyse, demo, run, sizing, viewing
 from tracekit.cli.terminal import warn
 from tracekit.errors import TracekitError
+
+_BROKEN_PIPE = 141
 
 app = typer.Typer(
     help="Find out why an LLM request was slow, and which request made it so. Start with: tracekit demo",
@@ -23,6 +25,8 @@ for command in (
     analyse.requests,
     analyse.blame,
     analyse.compare,
+    viewing.report,
+    viewing.lab,
     sizing.capacity,
     sizing.kv,
     analyse.ingest,
@@ -33,8 +37,11 @@ for command in (
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="tracekit", standalone_mode=False) or 0)
+        code = app(sys.argv[1:] or ["--help"], prog_name="tracekit", standalone_mode=False) or 0
+    except SystemExit:
+        code = _BROKEN_PIPE  # typer and rich would exit with 1, which means a failed gate.
     except (TracekitError, EngineError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         warn(f"error: {' '.join(message.splitlines())}")
-        sys.exit(2)
+        code = 2
+    sys.exit(code)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import tracekit
-from tracekit.cli import reports
+from tracekit.cli import options, reports
 from tracekit.cli.options import AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.database import rows
@@ -16,25 +16,20 @@ from tracekit.errors import TracekitError
 from tracekit.trace import connection
 from tracekit.wording import count
 
-_TARGETS = "Targets"
-
 
 def diagnose(
     trace: TracePath,
-    slo_ttft_ms: Annotated[
-        float | None, typer.Option(help="For each request's first token.", rich_help_panel=_TARGETS)
-    ] = None,
-    slo_tpot_ms: Annotated[
-        float | None, typer.Option(help="For each request's mean gap.", rich_help_panel=_TARGETS)
-    ] = None,
-    slo_itl_ms: Annotated[
-        float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=_TARGETS)
-    ] = None,
+    slo_ttft_ms: options.TtftTarget = None,
+    slo_tpot_ms: options.TpotTarget = None,
+    slo_itl_ms: options.ItlTarget = None,
     fail_on_violation: Annotated[
-        bool, typer.Option("--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=_TARGETS)
+        bool,
+        typer.Option(
+            "--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=options.TARGETS
+        ),
     ] = False,
-    baseline: Annotated[Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")] = None,
-    baseline_run: Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")] = None,
+    baseline: options.Baseline = None,
+    baseline_run: options.BaselineRun = None,
     run: Run = None,
     instance: Instance = None,
     since_s: Since = None,
@@ -48,7 +43,7 @@ def diagnose(
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
-        baseline=_open_side(baseline or trace, baseline_run, "--baseline-run") if baseline or baseline_run else None,
+        baseline=options.open_baseline(trace, baseline, baseline_run),
     )
     if as_json:
         show_json(diagnosis.to_dict())
@@ -112,7 +107,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Set two runs side by side: what got better, what got worse, and how sure that is."""
-    comparison = _open_side(before, before_run, "--before-run").compare(_open_side(after, after_run, "--after-run"))
+    comparison = options.open_other(before, before_run, "--before-run").compare(
+        options.open_other(after, after_run, "--after-run")
+    )
     if as_json:
         show_json(comparison.to_dict())
     else:
@@ -139,10 +136,3 @@ def _open_and_warn(
     for problem in problems(connection(trace)):
         warn(f"warning: {problem}")
     return trace
-
-
-def _open_side(path: Path, run: str | None, flag: str) -> tracekit.Trace:
-    try:
-        return tracekit.open(path, run=run)
-    except TracekitError as error:
-        raise TracekitError(str(error).replace("with --run:", f"with {flag}:")) from None

@@ -63,8 +63,10 @@ def demo(
     narrate(f"2. The same load again, with {as_flags(fix)}")
     after = _record(loaded, fix, scenario.workload, after_path)
     comparison = before.compare(after)
+    report_path = out / "report.html"
+    before.report(report_path)
     if as_json:
-        traces = {"before": str(before_path), "after": str(after_path)}
+        traces = {"report": str(report_path), "before": str(before_path), "after": str(after_path)}
         show_json(
             {"model": loaded.name, **traces, "diagnosis": diagnosis.to_dict(), "comparison": comparison.to_dict()}
         )
@@ -72,7 +74,7 @@ def demo(
     reports.show_changes([c for metric in _HEADLINE_METRICS for c in comparison.metrics if c.metric == metric])
     _show_trade(before, after)
     show_list("Read with care", comparison.caveats)
-    _show_next(before, before_path, after_path)
+    _show_next(before, before_path, after_path, report_path)
 
 
 def _default_or_tiny() -> "Model":
@@ -129,11 +131,13 @@ def _show_trade(before: tracekit.Trace, after: tracekit.Trace) -> None:
     )
 
 
-def _show_next(before: tracekit.Trace, before_path: Path, after_path: Path) -> None:
+def _show_next(before: tracekit.Trace, before_path: Path, after_path: Path, report_path: Path) -> None:
     victim = value(connection(before), "SELECT request_id FROM requests ORDER BY worst_gap_ns DESC NULLS LAST LIMIT 1")
     old, new = shlex.quote(str(before_path)), shlex.quote(str(after_path))
     heading("What to open next")
+    say(f"{report_path} in a browser, for the stall in charts. Or:")
     for command in (
+        f"lab {old}",
         f"diagnose {old}",
         f"requests {old} --id {victim}",
         f"blame {old}",

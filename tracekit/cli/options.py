@@ -7,6 +7,7 @@ import typer
 
 import tracekit
 
+TARGETS = "Targets"
 _SELECTION = "Selection"
 
 TracePath = Annotated[Path, typer.Argument(metavar="TRACE", help="A span file, a folder of them, or a .duckdb store.")]
@@ -19,6 +20,11 @@ Since = Annotated[
 Until = Annotated[
     float | None, typer.Option(help="Only arrivals before this many seconds into the run.", rich_help_panel=_SELECTION)
 ]
+TtftTarget = Annotated[float | None, typer.Option(help="For each request's first token.", rich_help_panel=TARGETS)]
+TpotTarget = Annotated[float | None, typer.Option(help="For each request's mean gap.", rich_help_panel=TARGETS)]
+ItlTarget = Annotated[float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=TARGETS)]
+Baseline = Annotated[Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")]
+BaselineRun = Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")]
 Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always has them all.")]
 
 
@@ -26,3 +32,15 @@ def open_selection(
     path: Path, run: str | None, instance: str | None, since_s: float | None, until_s: float | None
 ) -> tracekit.Trace:
     return tracekit.open(path, run=run).select(instance=instance, since_s=since_s, until_s=until_s)
+
+
+def open_baseline(trace: Path, baseline: Path | None, run: str | None) -> tracekit.Trace | None:
+    return open_other(baseline or trace, run, "--baseline-run") if baseline or run else None
+
+
+def open_other(path: Path, run: str | None, flag: str) -> tracekit.Trace:
+    """For a trace whose run is chosen by `flag`, not by --run."""
+    try:
+        return tracekit.open(path, run=run)
+    except tracekit.TracekitError as error:
+        raise tracekit.TracekitError(str(error).replace("with --run:", f"with {flag}:")) from None

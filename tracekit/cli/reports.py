@@ -34,7 +34,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
     rate = "" if metrics["output_tokens_per_s"] is None else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
-    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}")
+    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, as the engine saw them")
     show_latencies(metrics)
     if diagnosis.targets:
         _show_targets(diagnosis.targets)
@@ -65,10 +65,11 @@ def show_latencies(metrics: dict[str, Any]) -> None:
 
 
 def _show_targets(report: dict[str, Any]) -> None:
-    undecided = f", {report['undecided']:,} undecided" if report["undecided"] else ""
+    others = f" of which {report['unserved']:,} unserved" if report["unserved"] else ""
+    others += f", {report['undecided']:,} undecided" if report["undecided"] else ""
     heading(
         f"Within target: {percent(report['attainment'])} "
-        f"({report['met']:,} met, {report['violated']:,} missed{undecided}), "
+        f"({report['met']:,} met, {report['violated']:,} missed{others}), "
         f"{report['requests_per_s_within_target'] or 0:,.2f} requests/s"
     )
     body = (

@@ -9,6 +9,7 @@ from instrumented_engine.config import DEFAULT_MODEL
 from tracekit.capacity.demand import workload_capacity
 from tracekit.capacity.kv_size import kv_size
 from tracekit.capacity.model_config import read_model_config
+from tracekit.capacity.supply import headroom_labels
 from tracekit.cli.options import AsJson, Instance, Run, Since, Until, open_selection
 from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, say, show_json, show_list, show_table
@@ -97,11 +98,8 @@ def _share(value: float | None) -> str:
 
 
 def _show_demand(report: dict[str, Any]) -> None:
-    say(
-        f"{count(report['requests'], 'request')} over {report['duration_s']:,.1f} s: "
-        f"{_number(report['requests_per_s'], 2)} a second",
-        "bold",
-    )
+    rate = f"over {report['duration_s']:,.1f} s: {_number(report['requests_per_s'], 2)} a second"
+    say(f"{count(report['requests'], 'request')} {rate if report['duration_s'] else 'at one moment'}", "bold")
     columns = ("total", "min", "p50", "p90", "p99", "max")
     body = (
         (
@@ -127,15 +125,10 @@ def _show_supply(report: dict[str, Any]) -> None:
         f"KV use: mean {_share(report['mean_kv_share'])}, peak {_share(report['peak_kv_share'])}."
     )
     headroom = report["headroom"]
-    labels = {
-        "prefill": "prefill",
-        "decode": f"decode, at the largest batch seen ({_number(headroom['decode']['batch'], 0)})",
-        "decode_extrapolated": f"decode, extrapolated to {_number(headroom['decode_extrapolated']['batch'], 0)}",
-    }
     heading("Headroom, estimated")
     body = (
         (label, _number(one["needed_tokens_per_s"]), _number(one["top_tokens_per_s"]), _share(one["engine_share"]))
-        for phase, label in labels.items()
+        for phase, label in headroom_labels(headroom).items()
         if (one := headroom[phase])
     )
     show_table(["", "tokens/s needed", "with the engine to itself", "share of the engine"], body)

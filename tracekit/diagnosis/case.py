@@ -11,6 +11,10 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.wording import duration
 
 MAX_CULPRITS = 5
+OVERLOAD_SHARE = 0.85
+REPLICA_COST = "Another replica costs a device; a rate limit turns waiting into refusals."
+# A handful of prompts close together is a burst, and says nothing of a rate.
+_MIN_PROMPTS_FOR_LOAD = 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Case:
     targets: Targets
     cause: str
     cost_ns: int
+    all_causes: frozenset[str]
+    """Every cause found, so that two findings do not pull one setting both ways."""
 
     def row(self, query: str, *parameters: object) -> dict[str, Any]:
         return database.row(self.db, query, *parameters)
@@ -65,6 +71,20 @@ class Case:
             self.cause,
             MAX_CULPRITS,
         )
+
+    @cached_property
+    def prompt_load(self) -> float:
+        """The estimated share of the engine's time that prompts needed, over the time in which they arrived."""
+        load = self.row(
+            """
+            SELECT sum(fresh_ns + avoidable_ns) / (
+                SELECT nullif(max(start_ns) - min(start_ns), 0) FROM requests WHERE instance = $1
+            ) AS share, count(DISTINCT request_no) AS prompts
+            FROM _prompt_costs SEMI JOIN (FROM requests WHERE instance = $1) AS own USING (request_no)
+            """,
+            self.engine["instance"],
+        )
+        return float(load["share"] or 0) if load["prompts"] >= _MIN_PROMPTS_FOR_LOAD else 0.0
 
     def setting(self, name: str) -> str:
         """A flag, with its present value if the trace records it."""

@@ -30,21 +30,16 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
     return Check(name, "found" if "outside_engine" in causes else "clear", summary)
 
 
-def worst_request_no(db: Connection) -> int:
-    """The request that lost most to all causes together, or failing that, waited longest to start."""
-    return int(
-        value(
-            db,
-            """
-            SELECT request_no FROM requests LEFT JOIN _charges USING (request_no)
-            GROUP BY request_no, ttft_ns ORDER BY sum(ns) DESC NULLS LAST, ttft_ns DESC NULLS LAST, request_no LIMIT 1
-            """,
-        )
-    )
+def worst_request_query(requests: str) -> str:
+    """Of those requests, the one that lost most beyond the baseline, or failing that, waited longest to start."""
+    return f"""SELECT request_no FROM {requests} LEFT JOIN (
+        SELECT request_no, sum(excess_ns) AS lost_ns
+        FROM (FROM _engine_delays UNION ALL BY NAME FROM _outside_delays) GROUP BY request_no
+    ) USING (request_no) ORDER BY nullif(lost_ns, 0) DESC NULLS LAST, ttft_ns DESC NULLS LAST, request_no LIMIT 1"""
 
 
 def one_request(db: Connection, causes: set[str]) -> Check:
-    request_no = worst_request_no(db)
+    request_no = value(db, worst_request_query("requests"))
     request = row(db, "FROM requests WHERE request_no = ?", request_no)
     summary = f"The worst served is {request['request_id']}. "
     if request["ttft_ns"] is not None:

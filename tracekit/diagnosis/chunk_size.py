@@ -1,5 +1,6 @@
 """Suggests a token budget from what prompt tokens were measured to cost."""
 
+import math
 from typing import NamedTuple
 
 from tracekit.database import Connection, row
@@ -21,8 +22,19 @@ class ChunkPlan(NamedTuple):
         return num_tokens * self.token_ns * self.step_ns / (self.step_ns - self.overhead_ns)
 
 
-def plan_chunks(db: Connection, instance: str, step_target_ns: float | None) -> ChunkPlan | None:
-    """None if the trace shows no cost for prompts, or if decoding alone leaves no room for them."""
+class PromptCosts(NamedTuple):
+    token_ns: float
+    overhead_ns: float
+    decode_tokens: int
+    """How much of the budget the decodes take, in all but a tenth of steps."""
+
+    def at_budget(self, token_budget: int, prompt_tokens: float = math.inf) -> ChunkPlan:
+        chunk_tokens = min(token_budget - self.decode_tokens, max(prompt_tokens, 1))
+        return ChunkPlan(token_budget, self.overhead_ns + chunk_tokens * self.token_ns, self.overhead_ns, self.token_ns)
+
+
+def prompt_costs(db: Connection, instance: str) -> PromptCosts | None:
+    """None if the trace shows no cost for prompts."""
     cost = row(
         db,
         """
@@ -35,14 +47,16 @@ def plan_chunks(db: Connection, instance: str, step_target_ns: float | None) -> 
         """,
         instance,
     )
-    if not cost["token_ns"] or not cost["overhead_ns"]:
+    return PromptCosts(**cost) if cost["token_ns"] and cost["overhead_ns"] else None
+
+
+def plan_chunks(db: Connection, instance: str, step_target_ns: float | None) -> ChunkPlan | None:
+    """None if prompts have no known cost, or if decoding alone leaves no room for them."""
+    costs = prompt_costs(db, instance)
+    if costs is None:
         return None
-    room_ns = _PROMPT_STEPS_PER_ROUND * cost["overhead_ns"]
+    room_ns = _PROMPT_STEPS_PER_ROUND * costs.overhead_ns
     if step_target_ns:
-        room_ns = min(room_ns, step_target_ns - cost["overhead_ns"])
-    budget = int(room_ns / cost["token_ns"] + cost["decode_tokens"]) // _ROUND_TO_TOKENS * _ROUND_TO_TOKENS
-    chunk_tokens = budget - cost["decode_tokens"]
-    if chunk_tokens < 1:
-        return None
-    step_ns = cost["overhead_ns"] + chunk_tokens * cost["token_ns"]
-    return ChunkPlan(budget, step_ns, cost["overhead_ns"], cost["token_ns"])
+        room_ns = min(room_ns, step_target_ns - costs.overhead_ns)
+    budget = int(room_ns / costs.token_ns + costs.decode_tokens) // _ROUND_TO_TOKENS * _ROUND_TO_TOKENS
+    return costs.at_budget(budget) if budget > costs.decode_tokens else None

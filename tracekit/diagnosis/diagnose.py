@@ -10,7 +10,7 @@ from tracekit.diagnosis.causes import EXPLAINERS
 from tracekit.diagnosis.results import Check, Diagnosis, Finding
 from tracekit.diagnosis.significance import significant_costs
 from tracekit.diagnosis.targets import Targets, attainment
-from tracekit.wording import count, percent
+from tracekit.wording import count, percent, series
 
 # With more than this unexplained, finding nothing rules nothing out.
 _BLIND_SHARE = 0.05
@@ -23,7 +23,9 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     run_script(db, "tracekit.sql", "charges")
 
     costs = significant_costs(db)
-    findings = [EXPLAINERS[cause](Case(db, targets, cause, cost_ns)) for cause, cost_ns in costs.items()]
+    findings = [
+        EXPLAINERS[cause](Case(db, targets, cause, cost_ns, frozenset(costs))) for cause, cost_ns in costs.items()
+    ]
     contrast = load_contrast.against_baseline(db, baseline) if baseline else load_contrast.within_run(db)
     if baseline and (slowdown := load_contrast.slowdown_finding(db, contrast)):
         findings = sorted([*findings, slowdown], key=lambda finding: -finding.cost_ns)
@@ -34,19 +36,19 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     steps = [
         checks.one_request(db, causes),
         checks.cohorts(db),
-        load_contrast.check(contrast),
+        load_contrast.check(db, contrast),
         checks.uneven_streams(db, causes),
         checks.kv_pressure(db, causes),
         pools.check(db, targets, causes),
     ]
     if unexplained_share > _BLIND_SHARE:
         steps = [_in_doubt(step) for step in steps]
-    report = attainment(db, targets)
+    report, figures = attainment(db, targets), metrics(db)
     return Diagnosis(
-        verdict=_verdict(findings, unexplained_share, report),
+        verdict=_unserved(figures) + _verdict(findings, unexplained_share, report),
         findings=findings,
         checks=[checks.whole_trace(problems), checks.inside_engine(db, causes), *steps],
-        metrics=metrics(db),
+        metrics=figures,
         targets=report,
         problems=problems,
         cannot_tell=integrity.cannot_tell(db, targets),
@@ -68,12 +70,19 @@ def _in_doubt(check: Check) -> Check:
     return replace(check, outcome="cannot_tell", summary=f"In the part that is recorded: {check.summary}")
 
 
+def _unserved(figures: dict[str, Any]) -> str:
+    """They cost no time, so no cause would ever show them."""
+    statuses = figures["statuses"]
+    lost = [f"{statuses[status]:,} {status}" for status in ("refused", "failed") if status in statuses]
+    return f"Of {count(figures['requests'], 'request')}, some were never served: {series(lost)}. " if lost else ""
+
+
 def _verdict(findings: list[Finding], unexplained_share: float, report: dict[str, Any] | None) -> str:
     blind = f"{percent(unexplained_share)} of request time is unexplained" if unexplained_share > _BLIND_SHARE else ""
     if findings:
         return findings[0].summary + (f" But {blind}, and may hide a larger cause." if blind else "")
     if blind:
         return f"No cause found, but {blind}, so none is ruled out."
-    if report and report["violated"]:
-        return f"No one cause stands out, though {count(report['violated'], 'request')} missed a target."
+    if report and (missed := report["violated"] - report["unserved"]):
+        return f"No one cause stands out, though {count(missed, 'request')} missed a target."
     return "No findings: no cause that this trace can show cost requests much time."

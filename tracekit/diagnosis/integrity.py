@@ -81,6 +81,7 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
                 AS strangers,
             (SELECT count(*) FROM _requests) AS requests,
             (SELECT count(*) FROM steps) AS steps,
+            (SELECT count(*) FROM requests WHERE status IN ('refused', 'failed')) AS unserved,
             (SELECT count(*) FROM _clients) AS clients,
             (SELECT count(miss_reason) FROM requests) AS miss_reasons,
             (SELECT min(decode_only_steps) FROM cost_models WHERE instance IN (
@@ -94,6 +95,8 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
         )
     if not seen["steps"]:
         limits.append("What the engine was doing: there are no engine_step spans, so no token times or blame either.")
+    if seen["unserved"]:
+        limits.append("Why requests were refused or failed: see their spans' status_message, or the engine's log.")
     if seen["strangers"]:
         coverage = seen["requests"] / (seen["requests"] + seen["strangers"])
         limits.append(

@@ -36,6 +36,7 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
             sum(input_tokens) * 1e9 / (FROM window_ns) AS tokens_per_s,
             max(input_tokens - coalesce(cached_tokens, 0)) AS longest_tokens,
             any_value(kv_bytes_per_token) AS kv_bytes_per_token,
+            any_value(token_budget) AS token_budget,
             any_value(typical_step_ns) AS step_ns
         FROM requests JOIN instances USING (instance) WHERE instance = $1
         """,
@@ -58,6 +59,8 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
             "Chunks small enough for the streams would stretch the longest prompt to "
             f"{duration(plan.prefill_ns(longest_tokens))}, past a TTFT target that it could meet alone"
         )
+    elif "small_token_budget" in causes and plan.token_budget <= (load["token_budget"] or 0):
+        obstacle = "Chunks are already small enough to starve prompts, and the target needs them no larger"
     else:
         return Check(NAME, "clear", f"By estimate, chunking is enough: try --token-budget {plan.token_budget} first.")
     traffic = f"the KV of {load['tokens_per_s'] or 0:,.0f} tokens a second (the trace does not record a token's size)"

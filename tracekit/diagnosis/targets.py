@@ -7,6 +7,8 @@ from typing import Any
 from tracekit.database import Connection, row, rows
 from tracekit.errors import TracekitError
 
+_OVERSHOOTS = {"ttft": "seen_ttft_over_ns", "tpot": "tpot_over_ns", "itl": "itl_over_ns"}
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -40,6 +42,7 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
         SELECT
             count(*) FILTER (is_good) AS met,
             count(*) FILTER (violates) AS violated,
+            count(*) FILTER (is_unserved) AS unserved,
             count(*) - met - violated AS undecided,
             met / count(*) AS attainment,
             met * 1e9 / nullif(max(end_ns) - min(start_ns), 0) AS requests_per_s_within_target
@@ -47,7 +50,7 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
         """,
     )
     for name, target_ms in targets.given.items():
-        violators = f"SELECT request_no FROM _overshoots WHERE {name}_over_ns > 0"
+        violators = f"SELECT request_no FROM _overshoots WHERE {_OVERSHOOTS[name]} > 0"
         phases = rows(
             db,
             f"""

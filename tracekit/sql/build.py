@@ -14,6 +14,7 @@ _LAYERS_AFTER_FIT = (
     "client",
     "step_costs",
     "delays",
+    "waterfall",
     "views",
     "metrics",
 )

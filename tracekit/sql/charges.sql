@@ -15,16 +15,21 @@ WITH long_gaps AS (
 )
 SELECT
     request_no,
-    greatest(coalesce(ttft_ns, if(output_tokens = 0, e2e_ns, NULL)) - _target('ttft'), 0) AS ttft_over_ns,
+    greatest(coalesce(request.ttft_ns, if(output_tokens = 0, request.e2e_ns, NULL)) - _target('ttft'), 0) AS ttft_over_ns,
+    -- A target is for the user, so the client's view counts; but only the engine's part is charged inside it.
+    greatest(ttft_over_ns, client.ttft_ns - _target('ttft')) AS seen_ttft_over_ns,
     greatest((tpot_ns - _target('tpot')) * (seen_tokens - 1), 0) AS tpot_over_ns,
     greatest(
-        long_gaps.over_ns, if(status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'), 0
+        long_gaps.over_ns,
+        if(status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'),
+        0
     ) AS itl_over_ns,
     coalesce(decode_over_ns, 0) AS itl_decode_over_ns,
-    ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
+    status IN ('refused', 'failed') AS is_unserved,
+    is_unserved OR seen_ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
     -- Missing steps can hide a violation, and a request that gave up early proves nothing.
     status = 'ok' AND NOT violates AND NOT lacks_tokens AS is_good
-FROM _selected LEFT JOIN long_gaps USING (request_no);
+FROM _selected AS request LEFT JOIN long_gaps USING (request_no) LEFT JOIN _clients AS client USING (request_no);
 
 CREATE TEMP TABLE _stages AS
 WITH
@@ -68,7 +73,9 @@ JOIN _requests USING (request_no);
 
 CREATE TEMP TABLE _charges AS
 WITH charges AS (
-    SELECT request_no, stage, cause, detail, excess_ns + ordinary_ns * uncovered_ns / greatest(stage_ordinary_ns, 1) AS ns
+    SELECT
+        request_no, stage, cause, detail,
+        excess_ns + ordinary_ns * uncovered_ns / greatest(stage_ordinary_ns, 1) AS ns
     FROM _engine_delays JOIN _stages USING (request_no, stage)
     UNION ALL
     SELECT request_no, stage, if(stage = 'ttft', 'long_prompts', 'slow_decode'), 'own', own_over_ns FROM _stages
@@ -78,46 +85,44 @@ WITH charges AS (
 SELECT * REPLACE (floor(ns)::BIGINT AS ns) FROM charges WHERE ns >= 1;
 
 -- What the bars in diagnosis/significance.py are applied to.
-CREATE TEMP MACRO _cause_totals(hurt_steps) AS TABLE
+CREATE TEMP TABLE _harms AS
 WITH
     stages AS (
         SELECT
             request_no,
             stage,
             length_ns + coalesce(outside.excess_ns, 0) AS length_ns,
-            over_ns,
-            hurt_steps * typical_step_ns AS long_ns,
+            if(stage = 'ttft', seen_ttft_over_ns, over_ns) AS over_ns,
+            -- Where prompts are long, so is any wait behind one, and that is no news.
+            greatest(typical_step_ns, if(stage = 'ttft', median(own_ns) OVER (PARTITION BY stage) / 3, 0)) AS unit_ns,
+            if(stage = 'ttft', _target('ttft'), coalesce(_target('tpot'), _target('itl'))) IS NOT NULL AS has_target,
             worst_gap_ns
         FROM _stages
+        JOIN _overshoots USING (request_no)
         LEFT JOIN _outside_delays AS outside USING (request_no, stage)
         JOIN _requests USING (request_no)
         LEFT JOIN _yardsticks USING (instance)
     ),
-    per_stage AS (
+    costs AS (SELECT request_no, stage, cause, sum(ns) AS cost_ns FROM _charges GROUP BY ALL),
+    totals AS (
         SELECT
-            request_no,
-            stage,
-            cause,
-            sum(ns) AS cost_ns,
-            -- Its part of the overshoot, in proportion to its part of the charges.
-            if(cause = 'outside_engine', 0, any_value(over_ns) * sum(ns) / sum(sum(ns)) OVER (PARTITION BY request_no, stage))
-                AS over_ns,
-            sum(ns) >= any_value(long_ns) AND if(
-                stage = 'ttft',
-                2 * sum(ns) >= any_value(length_ns),
-                4 * sum(ns) >= any_value(length_ns) OR any_value(worst_gap_ns >= long_ns)
-            ) AS is_hurt
-        FROM _charges JOIN stages USING (request_no, stage)
-        GROUP BY request_no, stage, cause
+            sum(length_ns) AS all_ns,
+            sum(length_ns) FILTER (stage = 'ttft') AS all_ttft_ns,
+            nullif(sum(over_ns), 0) AS all_over_ns
+        FROM stages
     )
 SELECT
+    request_no,
     cause,
-    sum(cost_ns)::BIGINT AS cost_ns,
-    sum(cost_ns) / (SELECT sum(length_ns) FROM stages) AS time_share,
-    coalesce(sum(cost_ns) FILTER (stage = 'ttft') / (SELECT sum(length_ns) FROM stages WHERE stage = 'ttft'), 0)
-        AS ttft_share,
-    count(DISTINCT request_no) FILTER (is_hurt) / (SELECT count(*) FROM _selected) AS hurt_share,
-    coalesce(sum(over_ns) / (SELECT nullif(sum(over_ns), 0) FROM stages), 0) AS overshoot_share
-FROM (FROM per_stage) AS totals
-GROUP BY cause
-ORDER BY 2 DESC, cause;
+    cost_ns,
+    cost_ns / all_ns AS time_share,
+    if(stage = 'ttft', cost_ns / all_ttft_ns, 0) AS ttft_share,
+    -- Its part of the overshoot, in proportion to its part of the charges.
+    coalesce(over_ns * cost_ns / sum(cost_ns) OVER (PARTITION BY request_no, stage) / all_over_ns, 0) AS overshoot_share,
+    -- How many steps' worth of it the user would have noticed. Within a target, none.
+    CASE
+        WHEN has_target AND over_ns = 0 THEN 0
+        WHEN stage = 'ttft' THEN if(2 * cost_ns >= length_ns, cost_ns, 0)
+        ELSE if(4 * cost_ns >= length_ns, cost_ns, least(cost_ns, coalesce(worst_gap_ns, 0)))
+    END / nullif(unit_ns, 0) AS felt_steps
+FROM costs JOIN stages USING (request_no, stage) CROSS JOIN totals;

@@ -125,10 +125,62 @@ FROM effects, (VALUES
     (false, least(ns, coalesce(allowed_ns, ns)))
 ) AS part(is_excess, ns);
 
+-- While a backlog lasts, time that the engine lost before a request arrived still delays it by as much.
+-- That part of its queueing goes back to whatever lost the time.
+CREATE TABLE _inherited_delays AS
+WITH
+    edges AS (
+        SELECT *, start_ns > max(end_ns) OVER (
+            PARTITION BY instance ORDER BY start_ns, state_no ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        ) AS opens_backlog
+        FROM _queue_waits
+    ),
+    backlogs AS (
+        SELECT *, count(*) FILTER (opens_backlog) OVER (PARTITION BY instance ORDER BY start_ns, state_no) AS backlog_no
+        FROM edges
+    ),
+    lead_ups AS (
+        SELECT
+            state_no AS window_no,
+            instance,
+            min(backlogs.start_ns) OVER (PARTITION BY instance, backlog_no) AS start_ns,
+            backlogs.start_ns AS end_ns
+        FROM backlogs
+    ),
+    windows AS (FROM _on_clocks(lead_ups)),
+    wasted AS (
+        FROM _step_effects
+        WHERE audience = 'passed_over' AND label.cause IN ('prefix_cache_miss', 'prefill_interference', 'unknown')
+    ),
+    losses AS (
+        SELECT window_no, label.cause, label.detail, ns FROM _accrued(windows, wasted)
+        UNION ALL
+        SELECT window_no, 'host_stall', 'host', host_ns - (busy_end_ns - busy_start_ns) // 10 FROM windows
+    ),
+    lost AS (
+        SELECT
+            request_no, stage, cause, detail,
+            sum(ns) AS ns, sum(sum(ns)) OVER (PARTITION BY request_no, stage) AS all_ns
+        FROM losses JOIN _states ON state_no = window_no WHERE ns > 0 GROUP BY request_no, stage, cause, detail
+    ),
+    queueing AS (
+        SELECT
+            request_no, stage, detail AS reason,
+            sum(ns) AS queued_ns, sum(sum(ns)) OVER (PARTITION BY request_no, stage) AS all_queued_ns
+        FROM _step_delays WHERE cause = 'queueing' GROUP BY request_no, stage, detail
+    ),
+    moved AS (
+        SELECT *, _prorate(queued_ns, ns, greatest(all_ns, all_queued_ns)) AS moved_ns
+        FROM lost JOIN queueing USING (request_no, stage)
+    )
+SELECT request_no, stage, cause, detail, true AS is_excess, moved_ns AS ns FROM moved
+UNION ALL
+SELECT request_no, stage, 'queueing', reason, true, -moved_ns FROM moved;
+
 CREATE TABLE _engine_delays AS
 WITH summed AS (
     SELECT request_no, stage, cause, detail, is_excess, greatest(sum(ns), 0) AS ns
-    FROM (FROM _step_delays UNION ALL FROM _state_delays)
+    FROM (FROM _step_delays UNION ALL FROM _state_delays UNION ALL FROM _inherited_delays)
     GROUP BY ALL
 )
 SELECT

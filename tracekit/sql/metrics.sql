@@ -17,13 +17,13 @@ SELECT
 FROM requests;
 
 -- The least length in a band. Bands are 0, 1-3, 4-15, 16-63 and so on.
-CREATE MACRO _band(tokens) AS CASE WHEN tokens >= 1 THEN 1::BIGINT << (floor(log2(tokens))::INT // 2 * 2) ELSE 0 END;
+CREATE MACRO band(tokens) AS CASE WHEN tokens >= 1 THEN 1::BIGINT << (floor(log2(tokens))::INT // 2 * 2) ELSE 0 END;
 
 CREATE VIEW cohorts AS
 SELECT
-    _band(input_tokens) AS input_from,
+    band(input_tokens) AS input_from,
     greatest(4 * input_from - 1, 0) AS input_to,
-    _band(output_tokens) AS output_from,
+    band(output_tokens) AS output_from,
     greatest(4 * output_from - 1, 0) AS output_to,
     count(*) AS requests,
     median(ttft_ns / 1e6) AS ttft_p50_ms,

@@ -5,7 +5,7 @@
 CREATE TABLE _yardsticks AS
 SELECT
     instance,
-    coalesce(median(base_ns) FILTER (decode_seqs > 0), nullif(median(base_ns), 0), median(busy_ns))::BIGINT
+    coalesce(median(base_ns) FILTER (decode_seqs > 0), nullif(median(base_ns), 0), min(busy_ns))::BIGINT
         AS typical_step_ns,
     coalesce(median(prompt_pairs) FILTER (prompt_seqs > 0), 0) AS typical_prompt_pairs
 FROM _steps

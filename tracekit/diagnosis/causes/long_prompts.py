@@ -14,11 +14,11 @@ def explain(case: Case) -> Finding:
     """)
     summary = (
         f"{count(case.victims[0]['num_victims'], 'request')} would miss the TTFT target of {duration(target_ns)} "
-        f"on their own prefill alone, which typically takes {duration(own['own_ns'])}."
+        f"on prefill alone, which typically takes {duration(own['own_ns'])}."
     )
     text = f"Their median prompt has {own['tokens'] or 0:,.0f} tokens that the cache could not have supplied."
     # A request waits out the running step and then needs one of its own.
-    floor_ns = 2 * (case.engine["typical_step_ns"] or 0)
+    floor_ns = 2 * case.engine["typical_step_ns"] if case.engine["decode_only_steps"] else 0
     if target_ns <= floor_ns or own["own_ns"] <= floor_ns or not own["tokens"]:
         advice = (
             f"Even a very short prompt can take two steps, {duration(floor_ns)}. Use a faster --device, a smaller "

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tracekit.diagnosis.case import MAX_CULPRITS, Case, span_ids
+from tracekit.diagnosis.case import MAX_CULPRITS, OVERLOAD_SHARE, REPLICA_COST, Case, span_ids
+from tracekit.diagnosis.causes.small_token_budget import NO_BUDGET_FITS
 from tracekit.diagnosis.chunk_size import plan_chunks
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import count, duration, percent
@@ -42,8 +43,19 @@ def explain(case: Case) -> Finding:
                 "estimated",
             ),
         ]
-    summary = _accuse(case, culprits[0]) if culprits else "Prompts whose requests are not in the trace held others up."
-    return case.finding(summary, evidence, culprits, *_advise(case, culprits))
+    if culprits and _stands_out(culprits[0]):
+        return case.finding(_accuse(case, culprits[0]), evidence, culprits, *_advise(case, culprits))
+    summary = "Prompts whose requests are not in the trace held others up."
+    if culprits:
+        summary = (
+            f"Many prompts, none of them unusual, held streams up for {duration(streams['lost_ns'] or 0)} in all; "
+            f"the worst gap was {duration(streams['worst_gap_ns'])}."
+        )
+    return case.finding(summary, evidence, [], *_advise(case, culprits))
+
+
+def _stands_out(culprit: dict[str, Any]) -> bool:
+    return bool(culprit["is_outsized"] or culprit["blame_share"] >= _CULPRIT_SHARE)
 
 
 def _culprits(case: Case) -> list[dict[str, Any]]:
@@ -51,7 +63,10 @@ def _culprits(case: Case) -> list[dict[str, Any]]:
     return case.rows(
         """
         WITH suspects AS (
-            SELECT request_no, bool_or(stall_ns > 0 AND own.fresh_ns > 0) AS stalled
+            SELECT
+                request_no,
+                bool_or(stall_ns > 0 AND own.fresh_ns > 0) AS stalled,
+                bool_or(is_outsized) AS is_outsized
             FROM _prompt_costs AS own JOIN _step_costs USING (step_no)
             WHERE instance IN (SELECT instance FROM instances)
                 AND end_ns > (SELECT min(start_ns) FROM requests) AND start_ns < (SELECT max(end_ns) FROM requests)
@@ -60,6 +75,7 @@ def _culprits(case: Case) -> list[dict[str, Any]]:
         guilty AS (
             FROM suspects JOIN _blame USING (request_no) QUALIFY stalled OR NOT bool_or(stalled) OVER ()
         )
+        SELECT *, (interference_ns + queue_delay_ns) / sum(interference_ns + queue_delay_ns) OVER () AS blame_share
         FROM guilty JOIN _requests USING (request_no)
         QUALIFY interference_ns + queue_delay_ns >= ? * max(interference_ns + queue_delay_ns) OVER ()
         ORDER BY interference_ns DESC, queue_delay_ns DESC LIMIT ?
@@ -90,6 +106,12 @@ def _accuse(case: Case, culprit: dict[str, Any]) -> str:
 def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
     engine = case.engine
     plan = plan_chunks(case.db, engine["instance"], case.targets.stream_ns)
+    if case.prompt_load >= OVERLOAD_SHARE:
+        return (
+            f"Prompts alone need an estimated {percent(case.prompt_load)} of the engine's time, so smaller chunks "
+            "would only move the wait to the queue. Add a replica, or limit the arrival rate.",
+            REPLICA_COST,
+        )
     if plan is None:
         return (
             "No token budget leaves room for prompts beside the decodes: lower "
@@ -101,6 +123,8 @@ def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
         moves.append("--chunked-prefill")
     if engine["token_budget"] is None or plan.token_budget < engine["token_budget"]:
         moves.append(f"--token-budget {plan.token_budget}")
+    if case.targets.stream_ns and "small_token_budget" in case.all_causes and engine["policy"] == "decode_first":
+        return NO_BUDGET_FITS.format(case.setting("token_budget")), REPLICA_COST
     if not moves:
         return (
             f"{case.setting('token_budget')} is already about as small as is useful. Send less prompt work to "

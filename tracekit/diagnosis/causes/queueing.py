@@ -1,6 +1,7 @@
 """Waiting for a slot: overload, too few slots, or a batch that nobody may join."""
 
-from tracekit.diagnosis.case import Case, span_ids
+from tracekit.diagnosis.case import OVERLOAD_SHARE, REPLICA_COST, Case, span_ids
+from tracekit.diagnosis.causes.slow_decode import NO_BATCH_SIZE_FITS
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import count, duration, percent
 
@@ -37,12 +38,20 @@ def _advise(case: Case) -> tuple[str, str]:
             "Use --policy decode_first, so that requests join a running batch.",
             "Streams will share steps with new prompts, which lengthens some gaps between tokens.",
         )
+    if case.prompt_load >= OVERLOAD_SHARE:
+        return (
+            f"Prompts alone need an estimated {percent(case.prompt_load)} of the engine's time, so no setting "
+            "keeps up. Add a replica, or limit the arrival rate.",
+            REPLICA_COST,
+        )
     if case.main_detail != "max_seqs":
         return (
-            "Prompts arrive faster than this engine can run them, and its steps are already mostly prompt work, "
-            f"so a larger {case.setting('token_budget')} gains little. Add a replica, or limit the arrival rate.",
-            "A replica costs a device; a rate limit turns waiting into refusals.",
+            "Prompts queue behind each other when they arrive close together. Those steps are already mostly prompt "
+            f"work, so a larger {case.setting('token_budget')} gains little: spread the arrivals, or add a replica.",
+            REPLICA_COST,
         )
+    if "slow_decode" in case.all_causes:
+        return NO_BATCH_SIZE_FITS.format(case.setting("max_seqs")), REPLICA_COST
     peak = case.row("SELECT max(kv_blocks_used) AS blocks FROM steps WHERE instance = ?", case.engine["instance"])[
         "blocks"
     ]

@@ -1,8 +1,13 @@
 """Decode steps themselves break the target on a stream."""
 
-from tracekit.diagnosis.case import Case, span_ids
+from tracekit.diagnosis.case import REPLICA_COST, Case, span_ids
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import count, duration
+
+NO_BATCH_SIZE_FITS = (
+    "No value of {} serves this load within target: more slots slow the streams, and fewer lengthen the queue. "
+    "Add a replica, or limit the arrival rate."
+)
 
 
 def explain(case: Case) -> Finding:
@@ -37,6 +42,8 @@ def explain(case: Case) -> Finding:
 
     seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
     fitting_seqs = int((target_ns - engine["step_ns"]) / seq_ns) if seq_ns else 0
+    if fitting_seqs >= 1 and "queueing" in case.all_causes:
+        return case.finding(summary, evidence, [], NO_BATCH_SIZE_FITS.format(case.setting("max_seqs")), REPLICA_COST)
     if 1 <= fitting_seqs < (slow["seqs"] or 0):
         advice = f"Lower {case.setting('max_seqs')} to {fitting_seqs}, the most that by estimate fit the target."
         return case.finding(summary, evidence, [], advice, "Throughput falls, and the extra requests queue.")

@@ -1,10 +1,14 @@
 """Prompts that need too many rounds, or hold up the prompts behind them."""
 
-from tracekit.diagnosis.case import MAX_CULPRITS, Case, span_ids
+from tracekit.diagnosis.case import MAX_CULPRITS, REPLICA_COST, Case, span_ids
 from tracekit.diagnosis.chunk_size import plan_chunks
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import count, duration, percent, series
 
+NO_BUDGET_FITS = (
+    "No value of {} suits both sides: a larger one breaks the target on streams, and a smaller one starves "
+    "prompts. Relax that target, add a replica, or run prompts on a pool of their own."
+)
 _LOSSES = {
     "rounds": "to the fixed cost of their extra rounds",
     "behind_rounds": "queued behind those rounds",
@@ -17,7 +21,9 @@ def explain(case: Case) -> Finding:
         """
         SELECT request_id, span_id, input_tokens, count(*) AS rounds
         FROM _prompt_costs JOIN requests USING (request_no)
-        GROUP BY ALL HAVING bool_or(is_cut_short) ORDER BY rounds DESC, request_id LIMIT ?
+        GROUP BY request_id, span_id, input_tokens HAVING bool_or(is_cut_short)
+        QUALIFY 4 * (rounds - 1) > max(rounds) OVER () OR rounds = max(rounds) OVER ()
+        ORDER BY rounds DESC, request_id LIMIT ?
         """,
         MAX_CULPRITS,
     )
@@ -45,7 +51,10 @@ def explain(case: Case) -> Finding:
 
 
 def _advise(case: Case, fixed_share: float) -> tuple[str, str]:
-    plan = plan_chunks(case.db, case.engine["instance"], None)
+    plan = plan_chunks(case.db, case.engine["instance"], case.targets.stream_ns)
+    is_capped = plan is None or plan.token_budget <= (case.engine["token_budget"] or 0)
+    if case.targets.stream_ns and is_capped and case.main_detail != "behind_long_prompt":
+        return NO_BUDGET_FITS.format(case.setting("token_budget")), REPLICA_COST
     if case.main_detail != "behind_long_prompt" and plan and plan.token_budget > (case.engine["token_budget"] or 0):
         return (
             f"Raise {case.setting('token_budget')} to about {plan.token_budget}.",

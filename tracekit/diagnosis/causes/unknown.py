@@ -28,7 +28,7 @@ def explain(case: Case) -> Finding:
         f"about {duration(steps[0]['predicted_ns'])}. No pause was recorded for that time."
     )
     summary = (
-        f"{count(steps[0]['total'], 'step')} took over twice as long as their work explains, which cost "
+        f"{count(steps[0]['total'], 'step')} took over twice as long as the work explains, which cost "
         f"requests {duration(case.cost_ns)}. The trace cannot say why."
     )
     evidence = [Evidence(text, span_ids(steps), "estimated")]

@@ -2,23 +2,28 @@
 
 import random
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
 from instrumented_engine import EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.config import Detail
 from instrumented_engine.loop import EngineLoop
-from instrumented_engine.records import Arrival, Departure, Pause, Step
+from instrumented_engine.records import Arrival, Departure, Pause, Record, Step
 from instrumented_engine.scheduling.limits import Limits
+from instrumented_engine.scheduling.plan import Member
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
 from instrumented_engine.telemetry.writer import SpanWriter
 from tracekit.experiments.calibration import Calibration
-from tracekit.workloads.request import synthetic_prompt
+from tracekit.workloads.request import Request, Workload, synthetic_prompt
 
 EPOCH_NS = 1_790_000_000_000_000_000
 
 
-def make_limits(**settings):
+def make_limits(**settings: Any) -> Limits:
     return Limits.resolve(EngineConfig(**settings), max_context_tokens=65_536, spare_kv_tokens=500_000)
 
 
@@ -29,16 +34,16 @@ class Costs:
     """Prompt tokens that cost as much as a step."""
     noise: float = 0.02
 
-    def decode_ns(self, members):
+    def decode_ns(self, members: list[Member]) -> float:
         decoding = [member for member in members if member.kind == "decode"]
         return self.step_ns * (1 + sum(0.02 + 1e-5 * member.context_tokens for member in decoding))
 
-    def total_ns(self, members):
+    def total_ns(self, members: list[Member]) -> float:
         prompts = [member for member in members if member.kind != "decode"]
         tokens = sum(m.new_tokens * (1 + (m.context_tokens + m.new_tokens / 2) / 30_000) for m in prompts)
         return self.decode_ns(members) + tokens * self.step_ns / self.tokens_per_step
 
-    def calibration(self):
+    def calibration(self) -> Calibration:
         token_ns = self.step_ns / self.tokens_per_step
         return Calibration(step_ns=self.step_ns, prompt_token_ns=token_ns, max_prompt_tokens=16_384)
 
@@ -53,14 +58,15 @@ class Simulation:
     pause_steps: float = 20
     tokenize_ns: int = 1000
     max_steps: int | None = None
-    slow_steps: dict = field(default_factory=dict)
+    slow_steps: dict[int, float] = field(default_factory=dict)
     """Step id to how many times longer it takes, for no recorded reason."""
-    after_step: object = None
+    after_step: Callable[["Simulation"], None] | None = None
 
-    def run(self, workload):
+    def run(self, workload: Workload) -> Self:
         self.rng = random.Random(self.seed)
         self.now_ns = EPOCH_NS
-        self.records, self.seqs, self.num_steps = [], [], 0
+        self.records: list[Record] = []
+        self.num_steps = 0
         self.scheduler = Scheduler(self.limits)
         loop = EngineLoop(self.scheduler, self._execute, lambda: self.now_ns, self.records.append)
         pending = deque(enumerate(workload))
@@ -77,19 +83,19 @@ class Simulation:
         return self
 
     @property
-    def steps(self):
+    def steps(self) -> list[Step]:
         return [record for record in self.records if isinstance(record, Step)]
 
-    def write(self, path, detail="steps", run_name=None, facts=None):
-        trace = TraceConfig(path, run_name, detail)
+    def write(self, path: Path, detail: Detail = "steps", facts: dict[str, Any] | None = None) -> Path:
+        trace = TraceConfig(path, detail=detail)
         SpanWriter(trace, describe_run(trace, self.limits, facts or {})).write(self.records)
         return path
 
-    def _queued_ns(self, request):
+    def _queued_ns(self, request: Request) -> int:
         return EPOCH_NS + request.arrival_ns + self.tokenize_ns
 
-    def _arrive(self, key, request):
-        prompt = request.prompt or synthetic_prompt(request, key, 50_000)
+    def _arrive(self, key: int, request: Request) -> None:
+        prompt: Any = request.prompt or synthetic_prompt(request, key, 50_000)
         arrival_ns, queued_ns = EPOCH_NS + request.arrival_ns, self._queued_ns(request)
         request_id = request.request_id or f"req-{key}"
         self.records.append(Arrival(key, request_id, arrival_ns, arrival_ns, queued_ns, prompt, request.cache_salt))
@@ -97,10 +103,9 @@ class Simulation:
             self.records.append(Departure(key, queued_ns, "refused", None, []))
             return
         params = SamplingParams(max_tokens=request.output_tokens)
-        self.seqs.append(Sequence(key, prompt, params, cache_salt=request.cache_salt))
-        self.scheduler.add(self.seqs[-1])
+        self.scheduler.add(Sequence(key, prompt, params, cache_salt=request.cache_salt))
 
-    def _step(self, loop):
+    def _step(self, loop: EngineLoop) -> None:
         advanced = loop.step()
         if self.after_step:
             self.after_step(self)
@@ -111,14 +116,14 @@ class Simulation:
                 loop.retire(seq)
         self._maybe_pause()
 
-    def _execute(self, members):
+    def _execute(self, members: list[Member]) -> list[int]:
         self.members = members
         slowdown = self.slow_steps.get(self.num_steps, 1) * self.rng.lognormvariate(0, self.costs.noise)
         self.now_ns += round(self.costs.total_ns(members) * slowdown)
         self._maybe_pause()
         return [self.rng.randrange(50_000) for member in members if member.samples]
 
-    def _maybe_pause(self):
+    def _maybe_pause(self) -> None:
         if self.rng.random() < self.pause_chance:
             start_ns = self.now_ns
             self.now_ns += round(self.pause_steps * self.costs.step_ns)

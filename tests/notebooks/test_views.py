@@ -1,0 +1,139 @@
+"""The views and their links, without a browser. A click is the message that the browser would send."""
+
+import csv
+
+import altair as alt
+import pytest
+
+import tracekit
+from benchmarks.simulation import Costs, Simulation, make_limits
+from tests.conftest import ROOT
+from tests.support.paper import Paper, copy_without, one_stall
+from tests.test_properties import ledger_case
+from tracekit.diagnosis.targets import Targets
+from tracekit.experiments.traffic import Traffic, merged
+from tracekit.views.selection import Selection
+
+SAMPLES = ROOT / "sample_traces"
+
+
+def pages(trace, *actions, baseline=None):
+    selection = Selection()
+    for action in actions:
+        selection = selection.after(action)
+    study = trace._study(Targets(), baseline)
+    return {name: study.view_page(name, selection) for name in study.view_names}
+
+
+def marks(page):
+    return [mark for spec in page.specs for rows in spec["datasets"].values() for mark in rows]
+
+
+def click(walk, action):
+    next(iter(walk._panels.values()))._handle_custom_msg({"action": action}, [])
+
+
+def test_every_chart_is_valid_vega_lite_and_its_sql_runs():
+    trace = tracekit.open(SAMPLES / "kv_pressure.jsonl.gz")
+    for name, page in pages(trace, baseline=tracekit.open(SAMPLES / "chat.jsonl.gz")).items():
+        assert page.specs and page.queries, name
+        for spec in page.specs:
+            alt.Root.validate(spec)
+        assert sum(len(trace.sql(query)) for query in page.queries) > 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_waterfall_tiles_its_request_and_agrees_with_the_ledger(tmp_path, seed):
+    trace = tracekit.open(ledger_case(seed).write(tmp_path / "t.jsonl"))
+    for request in trace.sql("FROM requests WHERE e2e_ns > 0").itertuples():
+        pieces = trace.sql("FROM waterfall(?) ORDER BY start_ns", [request.request_no])
+        assert [request.start_ns, *pieces.end_ns] == [*pieces.start_ns, request.end_ns]
+        booked = trace.sql("FROM ledger WHERE request_no = ?", [request.request_no]).groupby("phase").ns.sum()
+        drawn = (pieces.end_ns - pieces.start_ns).groupby(pieces.phase).sum()
+        assert drawn.sub(booked, fill_value=0).abs().max() <= len(pieces)  # Rounding, where a pause cuts a step.
+
+
+def test_marks_are_bounded_and_thinning_keeps_the_worst_spike(tmp_path):
+    traffic = Traffic(Costs().calibration(), seed=0)
+    workload = merged(traffic.chats(traffic.arrivals(300, 20)), traffic.chats([0], (6000, 6000)))
+    trace = tracekit.open(Simulation(make_limits(), slow_steps={3210: 5}).run(workload).write(tmp_path / "t.jsonl"))
+    worst = trace.sql("FROM steps ORDER BY busy_ns DESC").iloc[0]
+    longest_no = trace.sql("FROM requests ORDER BY output_tokens DESC").request_no[0]
+    views = pages(trace, f"request:{longest_no}")
+    assert max(len(marks(page)) for page in views.values()) < 1200
+    for name, field in (("request", "gap_ms"), ("streams", "gap_ms"), ("streams", "ms")):
+        tallest = max((mark for mark in marks(views[name]) if field in mark), key=lambda mark: mark[field])
+        assert tallest["action"] == f"step:{worst.step_no}"
+
+
+def test_a_gap_leads_to_the_step_that_filled_it_not_the_one_that_ended_it(tmp_path):
+    traffic = Traffic(Costs().calibration(), seed=0)
+    workload = merged(traffic.chats([0]), traffic.documents([10**8], 30))
+    limits = make_limits(policy="prefill_first", chunked_prefill=False)
+    trace = tracekit.open(Simulation(limits).run(workload).write(tmp_path / "t.jsonl"))
+    gap = max(marks(pages(trace, "request:1")["request"]), key=lambda mark: mark.get("gap_ms", 0))
+    assert "long-1" in pages(trace, "request:1", gap["action"])["request"].content()["html"].split("tk-step")[-1]
+
+
+def test_selections_narrow_each_other_and_read_back(stall_file):
+    walk = tracekit.open(stall_file).walk()
+    assert (len(walk.selected_requests()), len(walk.selected_steps())) == (2, 5)
+    click(walk, "window:0.001:0.02")
+    assert walk.selected_requests().request_id.tolist() == ["r0"]
+    assert walk.selected_steps().step_id.tolist() == [0, 1]
+    click(walk, "window")
+    click(walk, "cohort:64:1")
+    assert walk.selected_requests().request_id.tolist() == ["r1"]
+    assert walk.selected_steps().step_id.tolist() == [3]
+    assert "Request r1" in walk._panels["request"].content["html"]
+    assert "input_tokens BETWEEN 64 AND 255" in walk.sql("streams")
+    click(walk, "cohort:64:1")
+    click(walk, "request:2")
+    assert walk.selected_steps().step_id.tolist() == [2, 3, 4]
+
+
+def test_a_target_reruns_the_diagnosis_and_a_bad_one_is_explained(stall_file):
+    walk = tracekit.open(stall_file).walk()
+    ttft_box = walk.widget.children[1].children[0]
+    ttft_box.value = "20"
+    assert walk.diagnosis.targets["violated"] == 1
+    ttft_box.value = "soon"
+    assert "'soon'" in walk._status.value
+    assert walk.diagnosis.targets["ttft"]["target_ms"] == 20
+
+
+def test_a_view_alone_opens_what_is_clicked_underneath(stall_file):
+    walk = tracekit.open(stall_file).walk(view="time")
+    click(walk, "request:2")
+    assert "Request r1" in walk._detail.content["html"]
+    with pytest.raises(tracekit.TracekitError, match="there are request, cohorts"):
+        tracekit.open(stall_file).walk(view="pie")
+
+
+def test_empty_views_say_why(stall_file, tmp_path):
+    refused = Paper()
+    refused.request(0, 0, 0, out=0, status="refused")
+    stepless = copy_without(stall_file, tmp_path / "stepless.jsonl", lambda span: span["name"] == "engine_step")
+    cases = [
+        pages(tracekit.open(refused.write(tmp_path / "refused.jsonl"))),
+        pages(tracekit.open(stepless)),
+        pages(tracekit.open(stall_file), "window:5:6"),
+    ]
+    for views in cases:
+        assert not views["streams"].specs
+        assert all(page.specs or "tk-empty" in page.content()["html"] for page in views.values())
+
+
+def test_an_id_is_not_a_formula_in_a_csv(tmp_path):
+    paper = one_stall()
+    paper.request(2, 200, 201, out=0, status="refused", request_id='=HYPERLINK("x"),1')
+    tracekit.open(paper.write(tmp_path / "t.jsonl")).walk().to_csv(tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        assert [row["request_id"] for row in csv.DictReader(file)] == ["r0", "r1", '\'=HYPERLINK("x"),1']
+
+
+def test_the_kv_calculator_follows_its_sliders():
+    sliders, panel = tracekit.kv_calculator().children
+    assert "128 KiB a token, 512 MiB a sequence: 80 sequences in 40 GiB" in panel.content["html"]
+    sliders.children[1].value = 10
+    assert "20 sequences in 10 GiB" in panel.content["html"]

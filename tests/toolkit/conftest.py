@@ -1,0 +1,35 @@
+import pytest
+
+import tracekit
+from benchmarks.simulation import Costs, Simulation, make_limits
+from tracekit.experiments.scenarios import SCENARIOS
+from tracekit.experiments.traffic import Traffic
+
+MACHINES = {"fast": Costs(step_ns=2e6, tokens_per_step=300), "slow": Costs(90e6, tokens_per_step=30, noise=0.1)}
+PLANTED = {
+    **dict.fromkeys(["chat", "retrieval", "code", "agent"]),
+    **{name: name for name in ("prefill_interference", "queueing", "kv_pressure", "small_token_budget")},
+    **{name: name for name in ("prefix_cache_miss", "long_prompts", "slow_decode")},
+    "cache_eviction": "prefix_cache_miss",
+}
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    def run(name, costs=MACHINES["fast"], settings=None, workload=None, **options):
+        scenario = SCENARIOS[name](Traffic(costs.calibration(), seed=1))
+        limits = make_limits(**scenario.settings | (settings or {}))
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
+        facts = {"tracekit.model.kv_bytes_per_token": 1024}
+        simulation = Simulation(limits, costs, **options).run(workload or scenario.workload)
+        return simulation.write(path, facts=facts), scenario.targets_ms
+
+    return run
+
+
+def causes(path, **options):
+    return [finding.cause for finding in tracekit.open(path).diagnose(**options).findings]
+
+
+def check_named(diagnosis, name):
+    return next(check for check in diagnosis.checks if check.name == name)

@@ -1,0 +1,107 @@
+"""The commands that show the walk: as a file, and in JupyterLab."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tracekit
+from tracekit.cli import options
+from tracekit.cli.terminal import say, show_json, warn
+from tracekit.errors import TracekitError
+from tracekit.store.files import is_trace
+
+_FIRST_NOTEBOOK = "1-diagnose-a-trace.ipynb"
+
+
+def report(
+    trace: options.TracePath,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
+    slo_ttft_ms: options.TtftTarget = None,
+    slo_tpot_ms: options.TpotTarget = None,
+    slo_itl_ms: options.ItlTarget = None,
+    baseline: options.Baseline = None,
+    baseline_run: options.BaselineRun = None,
+    run: options.Run = None,
+    instance: options.Instance = None,
+    since_s: options.Since = None,
+    until_s: options.Until = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write the diagnosis, with its charts, as one self-contained HTML file."""
+    if out.is_file() and is_trace(out):
+        raise TracekitError(f"{out} is a trace; the report would overwrite it")
+    options.open_selection(trace, run, instance, since_s, until_s).report(
+        out,
+        slo_ttft_ms=slo_ttft_ms,
+        slo_tpot_ms=slo_tpot_ms,
+        slo_itl_ms=slo_itl_ms,
+        baseline=options.open_baseline(trace, baseline, baseline_run),
+    )
+    if as_json:
+        show_json({"report": str(out)})
+    else:
+        say(f"Wrote {out}.")
+
+
+def lab(
+    trace: Annotated[Path | None, typer.Argument(metavar="[TRACE]", help="Default: a sample.")] = None,
+    run: options.Run = None,
+    folder: Annotated[Path, typer.Option(help="Where your copies of the notebooks go.")] = Path("tracekit-lab"),
+    port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 8888,
+    browser: Annotated[bool, typer.Option(help="Open a browser.")] = True,
+) -> None:
+    """Open copies of the notebooks in JupyterLab. Copies that you have already are kept."""
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise TracekitError('this needs JupyterLab: run pip install ".[lab]" in a clone of tracekit')
+    if trace:
+        tracekit.open(trace, run=run).close()
+    notebook = prepare_lab(folder, trace, run)
+    warn(f"The notebooks are in {notebook.parent}.")
+    command = [sys.executable, "-m", "jupyterlab", str(notebook.absolute()), f"--notebook-dir={folder.absolute()}"]
+    command += ["--ip=127.0.0.1", f"--port={port}"]
+    # JupyterLab would otherwise ask the internet for news, updates and extensions.
+    command += [
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    command += [] if browser else ["--no-browser"]
+    command += ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    os.execv(sys.executable, command)
+
+
+def prepare_lab(folder: Path, trace: Path | None, run: str | None) -> Path:
+    """Copies what is not there yet, and returns the notebook to open first."""
+    package = Path(tracekit.__file__).parent
+    bundled = package / "bundled" if (package / "bundled").is_dir() else package.parent
+    try:
+        for source in (*bundled.glob("notebooks/*.ipynb"), *bundled.glob("sample_traces/*.*")):
+            copy = folder / source.relative_to(bundled)
+            if not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, copy)
+        if trace is None:
+            return folder / "notebooks" / _FIRST_NOTEBOOK
+        return _notebook_for(bundled / "notebooks" / _FIRST_NOTEBOOK, folder / "notebooks", trace, run)
+    except OSError as error:
+        raise TracekitError(f"cannot copy the notebooks to {folder}: {error.strerror}") from error
+
+
+def _notebook_for(template: Path, folder: Path, trace: Path, run: str | None) -> Path:
+    """A copy whose first cell names the trace. An earlier copy for the same trace is used again."""
+    notebook = json.loads(template.read_text(encoding="utf-8"))
+    first_cell = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
+    first_cell["source"] = [f"TRACE = {str(trace.resolve())!r}\n", f"RUN = {run!r}"]
+    stem = "".join(letter if letter.isalnum() else "-" for letter in trace.resolve().name.partition(".")[0])
+    digest = hashlib.sha256("".join(first_cell["source"]).encode()).hexdigest()[:6]
+    path = folder / f"diagnose-{stem}-{digest}.ipynb"
+    if not path.exists():
+        path.write_text(json.dumps(notebook, indent=1), encoding="utf-8")
+    return path

@@ -1,0 +1,1 @@
+"""The walk as one HTML file that needs no server, kernel or network."""

@@ -1,0 +1,1 @@
+"""Jupyter widgets. They connect clicks to views, and do no arithmetic."""
