@@ -1,1 +1,1 @@
-"""Measurements on the real engine. Run nothing else meanwhile. docs/accuracy.md holds the results."""
+"""Measurements, whose results are in docs/. Run nothing else meanwhile."""

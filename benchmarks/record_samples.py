@@ -1,11 +1,15 @@
 """Records sample_traces/ again with the default model, and rewrites its table."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
 
 import tracekit
 from benchmarks.reporting import describe_machine, markdown_table
@@ -23,12 +27,12 @@ Recorded from the engine by `make samples`, with {model} on {machine}.
 Each is `tracekit run FLAGS --out NAME.jsonl.gz`. Try `tracekit diagnose sample_traces/kv_pressure.jsonl.gz`.
 
 - **Quiet and loaded:** `chat` and `queueing`.
-- **Before and after:** `prefill_interference` and `chunked-64`, or any other `chunked-` trace: one load, replayed.
+- **Before and after:** `prefill_interference` and `chunked-32`, or any other `chunked-` trace: one load, replayed.
 
 """
 
 
-def main() -> None:
+def main(only: Annotated[list[str] | None, typer.Argument(help="Keep the other traces as they are.")] = None) -> None:
     commands = {name: f"--scenario {name}" for name in SCENARIOS}
     commands["prefill_interference"] += f" --save-workload {_SAVED_LOAD}"
     commands |= {f"chunked-{budget}": f"--workload {_SAVED_LOAD} --token-budget {budget}" for budget in _BUDGETS}
@@ -36,8 +40,11 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         for name, flags in commands.items():
             path = _FOLDER / f"{name}.jsonl.gz"
-            command = [sys.executable, "-m", "tracekit", "run", *shlex.split(flags), "--out", str(path), "--json"]
-            targets = json.loads(subprocess.check_output(command, cwd=scratch))["targets"]
+            if only and name not in only:
+                targets = recorded_targets(name)
+            else:
+                command = [sys.executable, "-m", "tracekit", "run", *shlex.split(flags), "--out", str(path), "--json"]
+                targets = json.loads(subprocess.check_output(command, cwd=scratch))["targets"]
             causes = ", ".join(f"`{finding.cause}`" for finding in tracekit.open(path).diagnose(**targets).findings)
             body.append((f"`{name}`", f"`{flags}`", f"`{as_flags(targets)}`" if targets else "", causes or "none"))
     introduction = _INTRODUCTION.format(model=DEFAULT_MODEL, machine=describe_machine())
@@ -45,5 +52,11 @@ def main() -> None:
     (_FOLDER / "README.md").write_text(f"{introduction}{table}\n")
 
 
+def recorded_targets(name: str) -> dict[str, Any]:
+    """The arguments for `diagnose`, from the trace's row in the table."""
+    (line,) = (line for line in (_FOLDER / "README.md").read_text().splitlines() if line.startswith(f"| `{name}`"))
+    return {flag.replace("-", "_"): float(ms) for flag, ms in re.findall(r"--(slo-\S+) ([\d.]+)", line)}
+
+
 if __name__ == "__main__":
-    main()
+    typer.run(main)

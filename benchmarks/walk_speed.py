@@ -47,8 +47,8 @@ def main(requests: int = 4900) -> None:
 
 def _simulate(num_requests: int, path: Path) -> None:
     traffic = Traffic(Costs().calibration(), seed=0)
-    chats = traffic.chats(traffic.arrivals(num_requests, 6), (100, 300))
-    documents = traffic.documents(traffic.arrivals(num_requests // 100, 600), 60)
+    chats = traffic.chats(traffic.arrivals(num_requests, 10), (100, 300))
+    documents = traffic.documents(traffic.arrivals(num_requests // 100, 1000), 60)
     path.parent.mkdir(parents=True, exist_ok=True)
     simulation = Simulation(make_limits(chunked_prefill=False, max_seqs=256)).run(merged(chats, documents))
     simulation.write(path, detail="full", facts=_FACTS)

@@ -1,5 +1,6 @@
 """The Python API: submit prompts from any thread, read tokens back, and get a trace."""
 
+import atexit
 import itertools
 import os
 import threading
@@ -42,6 +43,7 @@ class Engine:
         self._keys = itertools.count()
         self._closed = False
         self._closing = threading.Lock()
+        atexit.register(self.close)  # Or a forgotten close would lose the last spans without a word.
 
     def submit(
         self,
@@ -112,6 +114,7 @@ class Engine:
             if self._closed:
                 return
             self._closed = True
+        atexit.unregister(self.close)
         try:
             self._worker.stop()
         finally:

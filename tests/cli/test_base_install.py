@@ -42,3 +42,12 @@ def test_a_command_that_needs_the_engine_says_how_to_get_it(base_install):
     result = base_install("demo")
     assert result.returncode == 2
     assert 'pip install ".[engine]"' in result.stderr
+
+
+def test_the_report_and_the_notebooks_ship_in_the_wheel(base_install, stall_file, tmp_path):
+    assert base_install("report", stall_file, "--out", tmp_path / "report.html").returncode == 0
+    assert "froze 1 stream" in (tmp_path / "report.html").read_text()
+    (site,) = tmp_path.parent.glob("wheel*/site")
+    for folder in ("notebooks", "sample_traces"):
+        shipped = {path.name for path in (site / "tracekit" / "bundled" / folder).iterdir()}
+        assert shipped >= {path.name for path in (ROOT / folder).iterdir() if path.suffix in (".ipynb", ".gz")}

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import instrumented_engine as ie
@@ -86,3 +89,13 @@ def test_a_late_caller_is_timed_from_when_it_was_due(engine, tmp_path):
     request = tracekit.open(tmp_path / "trace.jsonl").requests().iloc[0]
     assert request.start_ns == due_ns
     assert request.ttft_ns > request.frontend_ns >= 5 * 10**9
+
+
+def test_an_engine_that_is_never_closed_still_completes_its_trace(tmp_path):
+    script = """
+import instrumented_engine as ie
+engine = ie.Engine("tiny-random", ie.EngineConfig(num_blocks=8), trace=ie.TraceConfig("trace.jsonl"))
+engine.submit("hello", ie.SamplingParams(max_tokens=1)).result()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert statuses(tmp_path) == ["ok"]

@@ -137,3 +137,11 @@ def test_the_kv_calculator_follows_its_sliders():
     assert "128 KiB a token, 512 MiB a sequence: 80 sequences in 40 GiB" in panel.content["html"]
     sliders.children[1].value = 10
     assert "20 sequences in 10 GiB" in panel.content["html"]
+
+
+@pytest.mark.parametrize(("sample", "words"), [("host_stall", "The host paused"), ("kv_pressure", "It preempted")])
+def test_the_worst_gap_leads_to_its_cause_when_that_is_no_prompt(sample, words):
+    trace = tracekit.open(SAMPLES / f"{sample}.jsonl.gz")
+    request = f"request:{trace.sql('FROM requests ORDER BY worst_gap_ns DESC').request_no[0]}"
+    gap = max(marks(pages(trace, request)["request"]), key=lambda mark: mark.get("gap_ms", 0))
+    assert words in pages(trace, request, gap["action"])["request"].content()["html"]

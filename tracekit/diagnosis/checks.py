@@ -7,6 +7,7 @@ from tracekit.diagnosis.story import breakdown
 from tracekit.wording import count, duration, percent, series
 
 _COHORT_RATIO = 3
+_NOTABLE_STEPS = 5
 
 
 def whole_trace(problems: list[str]) -> Check:
@@ -32,10 +33,14 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
 
 def worst_request_query(requests: str) -> str:
     """Of those requests, the one that lost most beyond the baseline, or failing that, waited longest to start."""
-    return f"""SELECT request_no FROM {requests} LEFT JOIN (
-        SELECT request_no, sum(excess_ns) AS lost_ns
-        FROM (FROM _engine_delays UNION ALL BY NAME FROM _outside_delays) GROUP BY request_no
-    ) USING (request_no) ORDER BY nullif(lost_ns, 0) DESC NULLS LAST, ttft_ns DESC NULLS LAST, request_no LIMIT 1"""
+    return f"""
+        SELECT request_no FROM {requests} LEFT JOIN _yardsticks USING (instance) LEFT JOIN (
+            SELECT request_no, sum(excess_ns) AS lost_ns
+            FROM (FROM _engine_delays UNION ALL BY NAME FROM _outside_delays) GROUP BY request_no
+        ) USING (request_no)
+        ORDER BY if(lost_ns > {_NOTABLE_STEPS} * typical_step_ns, lost_ns, 0) DESC, ttft_ns DESC NULLS LAST, request_no
+        LIMIT 1
+    """
 
 
 def one_request(db: Connection, causes: set[str]) -> Check:

@@ -15,6 +15,7 @@ from tracekit.views.catalog import VIEWS, Study
 from tracekit.views.markup import element
 from tracekit.views.page import Context, Page
 from tracekit.views.selection import Selection
+from tracekit.views.step import step_card
 
 # Together these keep the file to a few megabytes, whatever the trace's size.
 _MAX_REQUESTS = 20
@@ -82,12 +83,12 @@ def _clicks(study: Study, pages: dict[str, Page]) -> dict[str, Page]:
 
     add(offered, "cohort", latency.cohort_requests)
     steps = [*_worst_gap_steps(study, worst), *(f"step:{step['step_no']}" for step in slow_steps)]
-    add(steps, "step", request.step)
+    add(steps, "step", step_card)
     # The owner of the worst request's worst step comes before any other bystander.
     suspects = [action for step in steps[:_STEPS_PER_REQUEST] for action in clicks[step].actions()[:1]]
     listed = [action for page in list(clicks.values()) for action in page.actions()]
     for action in add([worst, *suspects, *offered, *listed], "request", request.waterfall, _MAX_REQUESTS):
-        add(_worst_gap_steps(study, action), "step", request.step)
+        add(_worst_gap_steps(study, action), "step", step_card)
     return clicks
 
 

@@ -98,7 +98,7 @@ CREATE TABLE _keys AS SELECT instance, key, min(request_no) AS request_no FROM _
 
 -- A step that is malformed, or repeats an id, is left out. It then counts as missing.
 CREATE TABLE _step_spans AS
-WITH typed AS (
+WITH typed AS MATERIALIZED (
     SELECT
         instance,
         span_id,

@@ -21,7 +21,7 @@ WITH
             state,
             piece,
             kind,
-            if(piece IN ('step', 'pause'), step_no, NULL) AS step_no,
+            if(piece = 'unknown', NULL, step_no) AS step_no,
             greatest(nearby.start_ns, admitted.start_ns) AS from_ns,
             least(nearby.end_ns, admitted.end_ns) AS to_ns,
             from_ns + CASE
@@ -33,9 +33,17 @@ WITH
         FROM nearby JOIN admitted USING (instance) LEFT JOIN own_steps USING (step_no)
         WHERE nearby.start_ns < admitted.end_ns AND nearby.end_ns > admitted.start_ns
     ),
+    -- A wait points at the step that evicted it, or else at the longest that it waited out.
+    waited_out AS (
+        SELECT state_no, if(state = 'preempted', min(step_no), arg_max(step_no, busy_ns)) AS step_no
+        FROM own_states AS wait
+        JOIN _steps AS step ON step.busy_start_ns < wait.busy_end_ns AND step.busy_end_ns > wait.busy_start_ns
+        WHERE state IN ('queue', 'preempted')
+        GROUP BY state_no, state
+    ),
     segments AS (
-        SELECT state AS phase, start_ns, end_ns, NULL AS step_no, false AS is_estimate
-        FROM own_states ANTI JOIN admitted USING (state_no)
+        SELECT state AS phase, start_ns, end_ns, step_no, false AS is_estimate
+        FROM own_states ANTI JOIN admitted USING (state_no) LEFT JOIN waited_out USING (state_no)
         UNION ALL
         SELECT kind, from_ns, own_until_ns, step_no, is_estimate FROM pieces
         UNION ALL

@@ -10,7 +10,7 @@ from tracekit.database import Connection, value
 from tracekit.diagnosis.results import Check, Diagnosis
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.views import engine, latency, request, sizing
+from tracekit.views import baseline, engine, latency, request, sizing
 from tracekit.views.markup import badge
 from tracekit.views.page import Context, Page
 from tracekit.views.selection import Scope, Selection
@@ -78,7 +78,7 @@ VIEWS = {
     "compare": View(
         "Against the baseline",
         "Left of the line is less than in the baseline; a change counts only if it is clear of the line.",
-        sizing.comparison,
+        baseline.comparison,
     ),
 }
 

@@ -1,14 +1,13 @@
 """The engine's side: its steps and who they stalled, its KV pool, and the case for separate pools."""
 
 import pandas as pd
-from markupsafe import Markup
 
 from tracekit.charts import planning, timeline
 from tracekit.charts import requests as request_charts
 from tracekit.database import row
 from tracekit.diagnosis.chunk_size import prompt_costs
 from tracekit.views.page import Context
-from tracekit.views.request import step
+from tracekit.views.step import step_slot
 from tracekit.wording import duration, percent
 
 NO_STEPS = "No engine step is in the selection: the engine was idle, or its step spans are missing."
@@ -39,8 +38,7 @@ def streams(context: Context) -> None:
         page.say_empty(NO_STEPS)
         return
     page.draw(timeline.step_tokens(steps, _shared_setting(context, "token_budget"), scope.domain_s))
-    page.add(Markup('<div class="tk-step-slot"></div>'))
-    step(context)
+    step_slot(context)
     points = context.query("""
         WITH gaps AS (
             SELECT step_no, prompt_tokens, max(gap_ns) AS gap_ns

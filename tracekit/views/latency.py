@@ -1,10 +1,9 @@
 """Many requests at once: by percentile, by length, and quiet against loaded."""
 
 import pandas as pd
-from markupsafe import Markup
 
 from tracekit.charts import requests as charts
-from tracekit.views.markup import request_link, table
+from tracekit.views.markup import element, request_link, table
 from tracekit.views.page import Context
 from tracekit.wording import count, duration
 
@@ -64,7 +63,7 @@ def cohorts(context: Context) -> None:
         action=[f"cohort:{prompt}:{output}" for prompt, output in bands],
     )
     context.page.draw(charts.heat_map(cells, context.cohort_metric))
-    context.page.add(Markup('<div class="tk-cohort-slot"></div>'))
+    context.page.add(element("div", css_class="tk-cohort-slot"))
     cohort_requests(context)
 
 

@@ -1,17 +1,17 @@
-"""Step 1: one request's waterfall, and what shared a step with it."""
+"""Step 1: one request's waterfall, its ledger and its story."""
 
 import pandas as pd
 
 from tracekit.charts import requests as charts
-from tracekit.database import row, rows, value
+from tracekit.database import row, value
 from tracekit.diagnosis.checks import worst_request_query
 from tracekit.diagnosis.story import tell
-from tracekit.views.markup import bullets, element, phase_label, request_link, table
+from tracekit.views.markup import bullets, element, phase_label, table
 from tracekit.views.page import Context
-from tracekit.wording import count, duration, percent
+from tracekit.views.step import step_slot
+from tracekit.wording import duration, percent
 
 _BINS = 180
-_MAX_MEMBERS = 12
 
 
 def shown_request_no(context: Context) -> int | None:
@@ -72,8 +72,7 @@ def waterfall(context: Context) -> None:
         page.say_empty("It took no time at all.")
     else:
         page.draw(charts.waterfall(segments, gaps, milestones))
-    page.add(element("div", css_class="tk-step-slot"))
-    step(context)
+    step_slot(context)
     ledger = context.query(f"""
         SELECT phase, sum(ns)::BIGINT AS ns, bool_or(is_estimate) AS is_estimate
         FROM ledger WHERE request_no = {request_no} GROUP BY phase ORDER BY 2 DESC
@@ -84,50 +83,3 @@ def waterfall(context: Context) -> None:
     )
     story = bullets(tell(context.db, request_no))
     page.add(element("div", table(["phase", "time", "share"], body), story, css_class="tk-columns"))
-
-
-def step(context: Context) -> None:
-    """The members of the picked step, those with prompts first."""
-    step_no = context.scope.selection.step_no
-    if step_no is None:
-        return
-    facts = row(context.db, "FROM _steps JOIN _instances USING (instance) WHERE step_no = ?", step_no)
-    members = rows(
-        context.db,
-        """
-        SELECT member.*, request_id, share_ns
-        FROM _members AS member
-        LEFT JOIN (SELECT key, share_ns FROM _prompt_shares WHERE step_no = $1) USING (key)
-        LEFT JOIN _requests USING (request_no)
-        WHERE step_no = $1 ORDER BY share_ns DESC NULLS LAST, member.key
-        """,
-        step_no,
-    )
-    context.page.queries.append(f"FROM members LEFT JOIN requests USING (request_no) WHERE step_no = {step_no}")
-    about = "~" * facts["is_estimate"]
-    body = (
-        (
-            "not in the trace" if m["request_no"] is None else request_link(m["request_no"], m["request_id"]),
-            phase_label(m["kind"]),
-            f"{m['new_tokens']:,}",
-            f"{m['context_tokens']:,}",
-            "" if m["share_ns"] is None else about + duration(m["share_ns"]),
-        )
-        for m in members[:_MAX_MEMBERS]
-    )
-    paused_ns = facts["end_ns"] - facts["start_ns"] - facts["busy_ns"]
-    summary = (
-        f" took {duration(facts['busy_ns'])}{f', and was paused for {duration(paused_ns)}' if paused_ns else ''}: "
-        f"{count(facts['prompt_tokens'], 'prompt token')} and {count(facts['decode_seqs'], 'decode')}"
-        f"{f' under a token budget of {budget:,}' if (budget := facts['token_budget']) else ''}."
-    )
-    hidden = len(members) - _MAX_MEMBERS
-    context.page.add(
-        element(
-            "div",
-            element("div", element("b", f"Step {facts['step_id']}"), summary),
-            table(["request", "work", "new tokens", "context", "its share"], body, left=(0, 1)),
-            element("div", f"And {hidden:,} more." if hidden > 0 else ""),
-            css_class="tk-card tk-step",
-        )
-    )

@@ -1,15 +1,12 @@
-"""The capacity board, the roofline, and two runs side by side."""
+"""The capacity board and the roofline."""
 
 import pandas as pd
 
 from tracekit.capacity.supply import headroom_labels, trace_capacity
 from tracekit.charts import planning
-from tracekit.charts import requests as request_charts
 from tracekit.charts.style import NEUTRAL, PHASE_COLOURS
-from tracekit.comparison import compare
-from tracekit.views.markup import bullets, element, table
+from tracekit.views.markup import element, table
 from tracekit.views.page import Context
-from tracekit.wording import duration
 
 _WINDOWS = 24
 _MEASURES = {
@@ -95,38 +92,3 @@ def roofline(context: Context) -> None:
     roof = pd.DataFrame({"intensity": [low, ridge, high], "gflops": [low * gb, gflops, gflops]})
     title = f"Steps under the device's measured peaks: {gb:,.0f} GB/s and {gflops:,.0f} GFLOP/s"
     context.page.draw(planning.roofline(points, roof, title))
-
-
-def comparison(context: Context) -> None:
-    page = context.page
-    if context.baseline is None:
-        page.say_empty("There is nothing to compare with: pass the earlier run as the baseline.")
-        return
-    result = compare(context.baseline, context.db)
-    page.queries.append("FROM metrics")
-    page.say(element("b", result.verdict))
-    page.add(bullets([*result.workload_changes, *result.engine_changes, *result.caveats]))
-    ratios = [
-        {"label": c.label, "outcome": c.outcome, "before": c.before, "after": c.after, "ratio": c.after / c.before}
-        # An interval of a difference can reach below zero, where a ratio's log scale cannot follow.
-        | {
-            end: max(1 + shift / c.before, c.after / c.before / 4)
-            for end, shift in zip(("low", "high"), c.interval or (c.after - c.before,) * 2, strict=True)
-        }
-        for c in result.metrics
-        if c.before and c.after
-    ]
-    if ratios:
-        page.draw(planning.changes(pd.DataFrame(ratios)))
-    for metric, title in (("ttft", "TTFT"), ("e2e", "End-to-end")):
-        bars = [
-            (f"{side}: {duration(sum(ns[side] for ns in phases.values()))}", phase, phases[phase][side] / 1e6)
-            for phases in [result.tail_phases_ns[metric]]
-            for side in ("before", "after")
-            for phase in phases
-            if phases[phase][side]
-        ]
-        if bars:
-            frame = pd.DataFrame(bars, columns=["label", "phase", "ms"])
-            frame["is_estimate"] = frame.phase.isin(["prefill", "prefill_wait", "decode", "interference"])
-            page.draw(request_charts.phase_bars(frame, f"{title} of the slowest tenth", "mean ms"))

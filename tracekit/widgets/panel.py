@@ -25,6 +25,10 @@ class Panel(anywidget.AnyWidget):
         self.page = page
         self.content = page.content()
 
+    def reveal(self, selector: str) -> None:
+        """Scroll to a part of the page, once it is drawn."""
+        self.send({"reveal": selector})
+
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         if message.get("needs") == "vega":
             self.send({"vega": vega_script()})

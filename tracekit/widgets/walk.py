@@ -1,5 +1,6 @@
 """The walk, or any one view of it, with linked selections."""
 
+import html
 import os
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,7 @@ class Walk:
         self._panels = {name: Panel(self._act) for name in self._names}
         self._stale = set(self._names)
         self._verdict, self._overview, self._detail = Panel(self._act), Panel(self._act), Panel(self._act)
-        self._status = ipywidgets.Label()
+        self._status = ipywidgets.HTML()  # A Label would typeset an id with dollar signs as maths.
         self._clear = _control(ipywidgets.Button, "auto", description="Clear selection")
         self._clear.on_click(lambda _: self._reset())
         self._sections = ipywidgets.Accordion([self._section(name) for name in self._names], selected_index=0)
@@ -115,7 +116,7 @@ class Walk:
         try:
             targets = replace(self._study.targets, **{name: float(text) if text else None})
         except (ValueError, TracekitError):
-            self._status.value = f"A target is a number of milliseconds above 0, not {text!r}."
+            self._say(f"A target is a number of milliseconds above 0, not {text!r}.")
             return
         self._study.aim_at(targets)
         self._show_diagnosis()
@@ -130,13 +131,17 @@ class Walk:
             if request_id:
                 self._act(f"request:{find_requests(self._study.db, request_id)[0]}")
         except TracekitError as error:
-            self._status.value = str(error)
+            self._say(str(error))
 
     def _act(self, action: str) -> None:
         selection = self._selection.after(action)
         # A request is shown by its waterfall, and a step by whichever view that lists steps is open.
-        wanted = {"request": ["request"], "step": ["streams", "request"]}.get(action.partition(":")[0], [])
+        kind = action.partition(":")[0]
+        wanted = {"request": ["request"], "step": ["streams", "request"]}.get(kind, [])
         self._select(selection, None if not wanted or self._open_name in wanted else wanted[0])
+        if wanted:
+            shown = self._detail if self._detail.page.parts else self._panels[self._open_name or wanted[0]]
+            shown.reveal(".tk-step" if kind == "step" else "h4")
 
     def _reset(self) -> None:
         if not self._only:
@@ -146,7 +151,7 @@ class Walk:
 
     def _select(self, selection: Selection, open_view: str | None = None) -> None:
         self._selection = selection
-        self._status.value = self._describe()
+        self._say(self._describe())
         self._clear.disabled = selection == Selection()
         self._stale = set(self._names)
         if self._only:
@@ -172,6 +177,9 @@ class Walk:
             check = self._study.check(name)
             outcome = f" \u2003 {OUTCOME_LABELS[check.outcome]}" if check else ""
             self._sections.set_title(index, VIEWS[name].title + outcome)
+
+    def _say(self, text: str) -> None:
+        self._status.value = html.escape(text, quote=False)
 
     def _describe(self) -> str:
         selection, parts = self._selection, []

@@ -32,6 +32,9 @@ function render({ model, el }) {
   // One at a time, so that a slow drawing cannot land on top of a newer one.
   const redraw = () => (drawing = drawing.then(draw).catch((error) => (el.textContent = error.message)));
   model.on("change:content", redraw);
+  model.on("msg:custom", ({ reveal }) => {
+    if (reveal) drawing.then(() => el.querySelector(reveal)?.scrollIntoView({ block: "nearest" }));
+  });
   redraw();
   return () => takeDown();
 }

@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 
 from tracekit.errors import TracekitError
-from tracekit.workloads.request import Request, Workload
+from tracekit.workloads.request import MAX_TOKENS, Request, Workload
 
 _COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _MAX_TITLE_LINES = 20
@@ -55,11 +55,12 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _count(cell: str, column: str, number: int) -> int:
-    if _GROUPED_NUMBER.fullmatch(cell):
-        return int(re.sub(r"\D", "", cell))
-    if not _WHOLE_NUMBER.fullmatch(cell):
-        raise TracekitError(f"line {number}: {column} must be a whole number of tokens, not {cell[:40]!r}")
-    return int(float(cell))
+    digits = re.sub(r"\D", "", cell) if _GROUPED_NUMBER.fullmatch(cell) else cell
+    if not _WHOLE_NUMBER.fullmatch(digits) or float(digits) >= MAX_TOKENS:
+        raise TracekitError(
+            f"line {number}: {column} must be a whole number of tokens under {MAX_TOKENS:,}, not {cell[:40]!r}"
+        )
+    return int(float(digits))
 
 
 def _times_ns(cells: list[tuple[int, str]]) -> list[int]:

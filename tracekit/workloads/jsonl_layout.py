@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tracekit.errors import TracekitError
-from tracekit.workloads.request import Part, Request, Workload
+from tracekit.workloads.request import MAX_TOKENS, Part, Request, Workload
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _DEFAULT_OUTPUT_TOKENS = 64
 
 
 def _is_count(item: Any) -> bool:
-    return type(item) is int and 0 <= item < 10**9
+    return type(item) is int and 0 <= item < MAX_TOKENS
 
 
 def _is_number(item: Any) -> bool:
@@ -34,7 +34,7 @@ def _is_part(item: Any) -> bool:
     return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and _is_count(item[1])
 
 
-_COUNT = (_is_count, "a whole number of tokens")
+_COUNT = (_is_count, f"a whole number of tokens under {MAX_TOKENS:,}")
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "timestamp": (_is_number, "a number of milliseconds, 0 or more"),
     "input_length": _COUNT,

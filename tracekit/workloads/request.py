@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
 
+MAX_TOKENS = 10_000_000
+
 
 class Part(NamedTuple):
     """A stretch of a prompt. Parts with equal names hold equal tokens, in whichever request."""
