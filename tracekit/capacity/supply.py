@@ -114,8 +114,9 @@ def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
         SELECT
             sum(prefill_rate) AS prefill,
             sum(seen_batch * 1e9 / nullif(step_ns + seen_batch * seq_ns, 0)) AS decode,
-            -- With no cost found for a sequence, a larger batch would look free.
-            sum(full_batch * 1e9 / (step_ns + full_batch * nullif(seq_ns, 0))) AS decode_full,
+            -- A run with only tiny batches, or no cost found for a sequence, says nothing of larger ones.
+            if(bool_and(seen_batch >= 4 AND seq_ns > 0), sum(full_batch * 1e9 / (step_ns + full_batch * seq_ns)), NULL)
+                AS decode_full,
             max(seen_batch) AS seen_batch,
             max(full_batch) AS full_batch,
             (SELECT sum(input_tokens - coalesce(cached_tokens, 0)) FROM requests) AS prefill_tokens,

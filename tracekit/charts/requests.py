@@ -14,7 +14,7 @@ def waterfall(segments: pd.DataFrame, gaps: pd.DataFrame, milestones: pd.DataFra
     lanes = [phase for phase in PHASE_COLOURS if phase in set(segments.phase)]
     bars = (
         alt.Chart(_wide_enough_to_see(segments, total_ms))
-        .mark_bar(cursor="pointer", height=15)
+        .mark_bar(cursor="pointer", height=15, x2Offset=-0.7)
         .encode(
             x=x,
             x2="end_ms:Q",
@@ -55,7 +55,7 @@ def _wide_enough_to_see(segments: pd.DataFrame, total_ms: float) -> pd.DataFrame
     """At least two pixels, and no outline where it would hide the colour."""
     pixel_ms = total_ms / WIDTH
     return segments.assign(
-        end_ms=segments.start_ms + segments.ms.clip(lower=2 * pixel_ms),
+        end_ms=segments.start_ms + segments.ms.clip(lower=2.7 * pixel_ms),
         is_estimate=segments.is_estimate & (segments.ms > 4 * pixel_ms),
         basis=segments.is_estimate.map({True: "estimated", False: "measured"}),
     )
@@ -82,12 +82,22 @@ def phase_bars(bars: pd.DataFrame, title: str, unit: str) -> Chart:
 def heat_map(cells: pd.DataFrame, metric: str) -> Chart:
     base = alt.Chart(cells).encode(
         x=alt.X(
-            "prompt:N", sort=alt.SortField("input_from"), title="prompt length (tokens)", axis=alt.Axis(labelAngle=0)
+            "prompt:N",
+            sort=alt.SortField("input_from"),
+            title="prompt length (tokens)",
+            scale=alt.Scale(paddingInner=0.04),
+            axis=alt.Axis(labelAngle=0),
         ),
-        y=alt.Y("output:N", sort=alt.SortField("output_from", order="descending"), title="output length (tokens)"),
+        y=alt.Y(
+            "output:N",
+            sort=alt.SortField("output_from", order="descending"),
+            title="output length (tokens)",
+            scale=alt.Scale(paddingInner=0.06),
+        ),
         tooltip=["prompt:N", "output:N", number("ms", f"{metric} (ms)"), number("requests", "requests", ",d")],
     )
-    top_ms = float(cells.ms.max()) if cells.ms.notna().any() else 1.0
+    # Cells that are all alike stay pale: only one that stands out is dark.
+    top_ms = float(max(cells.ms.max(), 3 * cells.ms.min())) if cells.ms.notna().any() else 1.0
     tiles = base.mark_rect(cursor="pointer", strokeWidth=3, invalid="show", cornerRadius=3).encode(
         color=alt.when("isValid(datum.ms)")
         .then(alt.Color("ms:Q", scale=alt.Scale(scheme="purples", domain=[0, top_ms]), title=f"{metric} (ms)"))
@@ -98,17 +108,18 @@ def heat_map(cells: pd.DataFrame, metric: str) -> Chart:
     ink = alt.when(alt.datum.ms > 0.55 * top_ms).then(alt.value("white")).otherwise(alt.value("black"))
     values = base.mark_text(cursor="pointer", dy=-7, fontSize=13).encode(text="value:N", color=ink)
     counts = base.mark_text(cursor="pointer", dy=9).encode(text="count:N", color=ink)
-    return alt.layer(tiles, values, counts).properties(width=alt.Step(104), height=alt.Step(52))
+    return alt.layer(tiles, values, counts).properties(width=alt.Step(110), height=alt.Step(58))
 
 
 def culprits(blame: pd.DataFrame) -> Chart:
     return (
-        alt.Chart(blame, title="Whose prompts cost others most: click one to open it", width=WIDTH - 60)
+        alt.Chart(blame, title="Whose prompts cost streams most: click one to open it", width=WIDTH - 60)
         .mark_bar(cursor="pointer")
         .encode(
             x=alt.X("seconds:Q", title="time that other requests lost (s)"),
             y=alt.Y("label:N", sort=list(dict.fromkeys(blame.label)), title=None, axis=alt.Axis(labelLimit=230)),
-            color=phase_colour(["queue", "interference"]),
+            color=phase_colour(blame.phase),
+            order="phase:O",
             tooltip=["label:N", "phase:N", number("seconds", "seconds", ",.3f")],
             **estimate_outline(),
         )

@@ -30,7 +30,7 @@ def overview(peaks: pd.DataFrame, domain_s: Domain) -> Chart:
     )
 
 
-def step_tokens(steps: pd.DataFrame, budget: int | None, domain_s: Domain) -> Chart:
+def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, domain_s: Domain) -> Chart:
     """Each step as wide as it lasted, its prompt tokens stacked on its decodes."""
     top = max(int(steps.high.max()), budget or 0)
     ticks = [tick for tick in _POWERS_OF_FOUR if tick <= top]
@@ -40,6 +40,12 @@ def step_tokens(steps: pd.DataFrame, budget: int | None, domain_s: Domain) -> Ch
         scale=alt.Scale(type="symlog", domain=[0, top], nice=False),
         axis=alt.Axis(values=ticks),
     )
+    colour = phase_colour(["prefill", "decode", *pauses.phase])
+    held_up = (
+        alt.Chart(pauses)
+        .mark_rect(clip=True)
+        .encode(x="start_s:Q", x2="end_s:Q", color=colour, tooltip=["reason:N", number("ms", "paused (ms)")])
+    )
     bars = (
         alt.Chart(steps)
         .mark_bar(cursor="pointer", clip=True, minBandSize=1)
@@ -48,25 +54,30 @@ def step_tokens(steps: pd.DataFrame, budget: int | None, domain_s: Domain) -> Ch
             x2="end_s:Q",
             y=y,
             y2="low:Q",
-            color=phase_colour(["prefill", "decode"]),
+            color=colour,
             tooltip=[number("step_id", "step", "d"), "phase:N", number("tokens", "tokens", ",d"), number("ms", "ms")],
         )
     )
+    layers = [] if pauses.empty else [held_up]
     title = "The engine's steps: click one to see its members"
-    return alt.layer(bars, *_limit("high", budget, "token budget")).properties(width=WIDTH, height=170, title=title)
+    return alt.layer(bars, *layers, *_limit("high", budget, "token budget")).properties(
+        width=WIDTH, height=170, title=title
+    )
 
 
 def gaps_against_prompts(points: pd.DataFrame) -> Chart:
     ticks = [tick for tick in _POWERS_OF_FOUR if tick <= points.prompt_tokens.max()]
     return (
-        alt.Chart(points, width=WIDTH, height=150, title="Gaps against the prompt work in their step")
+        alt.Chart(
+            points, width=WIDTH, height=150, title="Gaps against the prompt work in their step, preemptions aside"
+        )
         .mark_point(filled=True, size=55, opacity=0.75, color=NEUTRAL, cursor="pointer")
         .encode(
             x=alt.X(
                 "prompt_tokens:Q",
                 title="prompt tokens in the step (log scale)",
                 scale=alt.Scale(type="symlog", domain=[-0.2, 1.2 * int(points.prompt_tokens.max()) + 1], nice=False),
-                axis=alt.Axis(values=ticks),
+                axis=alt.Axis(values=ticks, format=",d"),
             ),
             y=alt.Y("gap_ms:Q", title="worst gap (ms)"),
             tooltip=[number("prompt_tokens", "prompt tokens", ",d"), number("gap_ms", "gap (ms)")],

@@ -93,6 +93,7 @@ def uneven_streams(db: Connection, causes: set[str]) -> Check:
             count(gap_ns) FILTER (prompt_tokens > 0) / count(gap_ns) AS mixed_share,
             max(gap_ns) AS worst_ns,
             arg_max(prompt_tokens, gap_ns) AS worst_prompt_tokens,
+            arg_max(busy_ns, gap_ns) AS worst_step_ns,
             (SELECT coalesce(sum(ns) FILTER (phase = 'interference'), 0) / sum(ns) FROM ledger WHERE stage = 'stream')
                 AS lost_share,
             (SELECT max(token_budget) FROM instances) AS token_budget
@@ -106,7 +107,8 @@ def uneven_streams(db: Connection, causes: set[str]) -> Check:
         medians.append(f"{duration(gaps['mixed_ns'])} with one ({percent(gaps['mixed_share'])} of gaps)")
     budget = f" under a budget of {gaps['token_budget']:,}" if gaps["token_budget"] else ""
     summary = (
-        f"The median gap is {series(medians)}. The worst, {duration(gaps['worst_ns'])}, ended in a step with "
+        f"The median gap is {series(medians)}. The worst, {duration(gaps['worst_ns'])}, ended in a step of "
+        f"{duration(gaps['worst_step_ns'])} with "
         f"{count(gaps['worst_prompt_tokens'], 'prompt token')}{budget}. Prompts took about "
         f"{percent(gaps['lost_share'] or 0)} of stream time."
     )

@@ -96,55 +96,63 @@ GROUP BY ALL;
 
 CREATE TABLE _keys AS SELECT instance, key, min(request_no) AS request_no FROM _stays GROUP BY ALL;
 
+-- A table of its own, or the checks below would each parse the arrays again.
+CREATE TABLE _typed_steps AS
+SELECT
+    instance,
+    span_id,
+    start_ns,
+    end_ns,
+    _int(attributes, 'tracekit.step.id') AS step_id,
+    _int(attributes, 'tracekit.step.num_waiting') AS num_waiting,
+    _text(attributes, 'tracekit.step.wait_reason') AS wait_reason,
+    _int(attributes, 'tracekit.step.kv_blocks_used') AS kv_blocks_used,
+    _ints(attributes, 'tracekit.step.preempted') AS preempted_keys,
+    _ints(attributes, 'tracekit.step.requests') AS keys,
+    _texts(attributes, 'tracekit.step.kinds') AS kinds,
+    _ints(attributes, 'tracekit.step.new_tokens') AS new_tokens,
+    _ints(attributes, 'tracekit.step.context_tokens') AS context_tokens,
+    _ints(attributes, 'tracekit.step.output_tokens') AS output_tokens
+FROM _spans
+WHERE name = 'engine_step';
+
+CREATE MACRO _are_counts(items, length, most) AS
+    len(items) = length AND list_count(items) = length
+    AND (length = 0 OR list_min(items) >= 0 AND list_max(items) <= most);
+
 -- A step that is malformed, or repeats an id, is left out. It then counts as missing.
 CREATE TABLE _step_spans AS
-WITH typed AS MATERIALIZED (
-    SELECT
-        instance,
-        span_id,
-        start_ns,
-        end_ns,
-        _int(attributes, 'tracekit.step.id') AS step_id,
-        _int(attributes, 'tracekit.step.num_waiting') AS num_waiting,
-        _text(attributes, 'tracekit.step.wait_reason') AS wait_reason,
-        _int(attributes, 'tracekit.step.kv_blocks_used') AS kv_blocks_used,
-        _ints(attributes, 'tracekit.step.preempted') AS preempted_keys,
-        _ints(attributes, 'tracekit.step.requests') AS keys,
-        _texts(attributes, 'tracekit.step.kinds') AS kinds,
-        _ints(attributes, 'tracekit.step.new_tokens') AS new_tokens,
-        _ints(attributes, 'tracekit.step.context_tokens') AS context_tokens,
-        _ints(attributes, 'tracekit.step.output_tokens') AS output_tokens
-    FROM _spans
-    WHERE name = 'engine_step'
-),
-sound AS (
-    FROM typed
+WITH distinct_steps AS (
+    SELECT rowid AS typed_no, * EXCLUDE (keys, kinds, new_tokens, context_tokens, output_tokens)
+    FROM _typed_steps
     WHERE step_id >= 0
         AND end_ns >= start_ns
         AND list_unique(keys) = len(keys)
-        AND len([k FOR k IN kinds IF k IN ('prefill', 'decode', 'recompute')]) = len(keys)
-        AND len([n FOR n IN new_tokens IF n BETWEEN 0 AND 1e9]) = len(keys)
-        AND len([n FOR n IN context_tokens IF n BETWEEN 0 AND 1e9]) = len(keys)
-        AND len([n FOR n IN output_tokens IF n BETWEEN 0 AND 1e3]) = len(keys)
-        AND greatest(len(kinds), len(new_tokens), len(context_tokens), len(output_tokens)) = len(keys)
+        AND len(kinds) = len(keys) AND list_count(kinds) = len(keys)
+        AND list_has_all(['prefill', 'decode', 'recompute'], kinds)
+        AND _are_counts(new_tokens, len(keys), 1e9)
+        AND _are_counts(context_tokens, len(keys), 1e9)
+        AND _are_counts(output_tokens, len(keys), 1e3)
     QUALIFY row_number() OVER (PARTITION BY instance, step_id ORDER BY start_ns, span_id) = 1
 )
-SELECT row_number() OVER (ORDER BY instance, step_id) AS step_no, * FROM sound;
+SELECT row_number() OVER (ORDER BY instance, step_id) AS step_no, * FROM distinct_steps;
 
 CREATE TABLE _members AS
 WITH flat AS (
     SELECT
         step_no,
-        instance,
+        step.instance,
         unnest(keys) AS key,
         unnest(kinds) AS kind,
         unnest(new_tokens) AS new_tokens,
         unnest(context_tokens) AS context_tokens,
         unnest(output_tokens) AS output_tokens
-    FROM _step_spans
+    FROM _typed_steps AS typed JOIN _step_spans AS step ON typed.rowid = typed_no
 )
 SELECT step_no, request_no, key, kind, new_tokens, context_tokens, output_tokens
 FROM flat LEFT JOIN _keys USING (instance, key);
+
+DROP TABLE _typed_steps;
 
 CREATE TABLE _pauses AS
 SELECT instance, span_id, start_ns, end_ns, coalesce(_text(attributes, 'tracekit.pause.reason'), 'other') AS reason

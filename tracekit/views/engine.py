@@ -37,12 +37,23 @@ def streams(context: Context) -> None:
     if steps.empty:
         page.say_empty(NO_STEPS)
         return
-    page.draw(timeline.step_tokens(steps, _shared_setting(context, "token_budget"), scope.domain_s))
+    pauses = context.query(f"""
+        SELECT
+            'host' AS phase, reason, (end_ns - start_ns) / 1e6 AS ms,
+            {scope.seconds("start_ns")} AS start_s, {scope.seconds("end_ns")} AS end_s
+        FROM pauses
+        WHERE end_ns >= {scope.since_ns} AND start_ns <= {scope.until_ns}
+            AND end_ns - start_ns > {scope.bin_ns(_BINS) // 4}
+        QUALIFY row_number() OVER (PARTITION BY {scope.bin("start_ns", _BINS)} ORDER BY ms DESC) = 1
+    """)
+    page.draw(timeline.step_tokens(steps, pauses, _shared_setting(context, "token_budget"), scope.domain_s))
     step_slot(context)
     points = context.query("""
         WITH gaps AS (
             SELECT step_no, prompt_tokens, max(gap_ns) AS gap_ns
             FROM tokens SEMI JOIN chosen USING (request_no) JOIN chosen_steps USING (step_no)
+            ANTI JOIN preemptions AS p
+                ON p.request_no = tokens.request_no AND p.start_ns < time_ns AND p.end_ns > time_ns - gap_ns
             WHERE gap_ns > 0 GROUP BY ALL
         )
         SELECT
@@ -116,7 +127,7 @@ def kv_cache(context: Context) -> None:
     outcomes = context.query("""
         WITH reasons AS (
             SELECT
-                miss_reason || ' (' || count(*) || ')' AS label,
+                if(miss_reason = 'none', 'no miss', miss_reason) || ' (' || count(*) || ')' AS label,
                 sum(coalesce(cached_tokens, 0)) AS reused,
                 sum(coalesce(lost_tokens, 0)) AS lost,
                 sum(input_tokens) AS total

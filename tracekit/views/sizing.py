@@ -36,11 +36,13 @@ def capacity(context: Context) -> None:
                 FROM tokens SEMI JOIN chosen USING (request_no)
                 WHERE time_ns BETWEEN {scope.since_ns} AND {scope.until_ns} GROUP BY bin
             ),
+            spread AS (
+                SELECT *, unnest(range({scope.bin("start_ns", _WINDOWS)}, {scope.bin("end_ns", _WINDOWS)} + 1)) AS bin
+                FROM chosen_steps
+            ),
             held AS (
-                SELECT
-                    {scope.bin("start_ns", _WINDOWS)} AS bin, max(decode_seqs) AS decodes,
-                    100 * max(kv_blocks_used / nullif(num_blocks, 0)) AS kv_percent
-                FROM chosen_steps JOIN instances USING (instance) GROUP BY bin
+                SELECT bin, max(decode_seqs) AS decodes, 100 * max(kv_blocks_used / nullif(num_blocks, 0)) AS kv_percent
+                FROM spread JOIN instances USING (instance) WHERE bin < {_WINDOWS} GROUP BY bin
             )
         SELECT {scope.domain_s[0]} + bin * {width_s} AS start_s, start_s + {width_s} AS end_s, * EXCLUDE bin
         FROM arriving FULL JOIN produced USING (bin) FULL JOIN held USING (bin) ORDER BY bin
