@@ -27,7 +27,7 @@ def changes(metrics: pd.DataFrame) -> Chart:
         ),
         tooltip=["label:N", "outcome:N", number("before", "before"), number("after", "after")],
     )
-    axis = alt.Axis(values=[2.0**power for power in range(-8, 9)], format=".2~r", labelOverlap=False)
+    axis = alt.Axis(values=[2.0**power for power in range(-8, 9)], format=".2~r", tickCount=17)
     x = alt.X("ratio:Q", title="after / before, with the change's 95% interval (log scale)", axis=axis)
     points = base.mark_point(filled=True, size=70, opacity=1).encode(x=x.scale(type="log", nice=False, padding=25))
     intervals = base.mark_rule(strokeWidth=2).encode(x="low:Q", x2="high:Q")
