@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from instrumented_engine.attention.kv_cache import LayerShape
@@ -77,21 +78,25 @@ def load_model(
     if name == TINY_MODEL:
         return _prepare(name, off_thread(tiny_network)(precision), byte_tokenizer(), target)
     with _explaining_failures(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        check_config(config)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=precision,
-            attn_implementation=ATTENTION_NAME,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-        )
-        network, report = loaded
-        model = _prepare(name, network, _load_tokenizer(name, trust_remote_code), target)
+        options = {"trust_remote_code": trust_remote_code}
+        # With no network, asking the hub about a model that is already here takes minutes of retries.
+        if not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
+            with suppress(OSError):
+                return _prepare(name, *_read(name, precision, {**options, "local_files_only": True}), target)
+        return _prepare(name, *_read(name, precision, options), target)
+
+
+def _read(name: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The network and its tokenizer."""
+    config = AutoConfig.from_pretrained(name, **options)
+    check_config(config)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        name, config=config, dtype=dtype, attn_implementation=ATTENTION_NAME, output_loading_info=True, **options
+    )
+    network, report = loaded
     if report["missing_keys"]:
         raise EngineError(f"the checkpoint {name} has no weights for {min(report['missing_keys'])}")
-    return model
+    return network, _load_tokenizer(name, options)
 
 
 @off_thread
@@ -121,12 +126,12 @@ def _prepare(name: str, network: Any, tokenizer: Any, device: torch.device) -> M
     )
 
 
-def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
     # Given a folder with no vocabulary, transformers would build an empty tokenizer without a word.
     folder = Path(name)
     if folder.is_dir() and not any([*folder.glob("tokenizer*"), *folder.glob("vocab*")]):
         return None
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return AutoTokenizer.from_pretrained(name, **options)
 
 
 @contextmanager

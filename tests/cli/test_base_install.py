@@ -19,16 +19,20 @@ tracekit.cli.main()
 
 
 @pytest.fixture(scope="module")
-def base_install(tmp_path_factory):
+def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(folder.glob("tracekit_llm-*.whl"))) as wheel:
         wheel.extractall(folder / "site")
+    return folder / "site"
 
+
+@pytest.fixture
+def base_install(site, tmp_path):
     def run(*arguments):
-        command = [sys.executable, "-c", _LAUNCH, folder / "site", *arguments]
-        environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
-        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        command = [sys.executable, "-c", _LAUNCH, site, *arguments]
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     return run
 
@@ -44,10 +48,9 @@ def test_a_command_that_needs_the_engine_says_how_to_get_it(base_install):
     assert 'pip install ".[engine]"' in result.stderr
 
 
-def test_the_report_and_the_notebooks_ship_in_the_wheel(base_install, stall_file, tmp_path):
+def test_the_report_and_the_notebooks_ship_in_the_wheel(base_install, site, stall_file, tmp_path):
     assert base_install("report", stall_file, "--out", tmp_path / "report.html").returncode == 0
     assert "froze 1 stream" in (tmp_path / "report.html").read_text()
-    (site,) = tmp_path.parent.glob("wheel*/site")
     for folder in ("notebooks", "sample_traces"):
         shipped = {path.name for path in (site / "tracekit" / "bundled" / folder).iterdir()}
         assert shipped >= {path.name for path in (ROOT / folder).iterdir() if path.suffix in (".ipynb", ".gz")}

@@ -1,5 +1,7 @@
 import json
+import socket
 
+import huggingface_hub
 import pytest
 from transformers import AutoConfig
 
@@ -64,3 +66,12 @@ def test_long_rope_is_limited_to_the_length_at_which_it_is_exact(tmp_path):
 def test_a_pool_larger_than_memory_names_the_setting(tiny_model):
     with pytest.raises(ie.EngineError, match="lower num_blocks"):
         ie.Engine(tiny_model, ie.EngineConfig(num_blocks=10**10))
+
+
+def test_a_cached_model_is_loaded_without_the_network(default_model, monkeypatch):
+    def refuse(*arguments, **options):
+        pytest.fail("it tried to reach the hub")
+
+    huggingface_hub.close_session()  # A connection kept open would not show.
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    assert ie.load_model(device="cpu").num_parameters == default_model.num_parameters

@@ -26,10 +26,11 @@ def read_model_config(model: str) -> dict[str, Any]:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import hf_hub_download  # Slow to import, and `--help` has no use for it.
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Slow to import, and seldom needed.
 
     try:
-        return Path(hf_hub_download(model, "config.json"))
+        cached = try_to_load_from_cache(model, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(model, "config.json"))
     except Exception as error:  # The hub and its HTTP client each raise their own kinds.
         raise TracekitError(
             f"the model {model} is not a file or a folder, and its config could not be fetched from Hugging Face "
