@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from instrumented_engine import EngineConfig, SamplingParams, TraceConfig
 from instrumented_engine.config import Detail
-from instrumented_engine.loop import EngineLoop
+from instrumented_engine.loop import EngineLoop, Execution
 from instrumented_engine.records import Arrival, Departure, Pause, Record, Step
 from instrumented_engine.scheduling.limits import Limits
 from instrumented_engine.scheduling.plan import Member
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.writer import SpanWriter
+from instrumented_engine.telemetry.span_file import write_records
 from tracekit.experiments.calibration import Calibration
 from tracekit.workloads.request import Request, Workload, synthetic_prompt
 
@@ -88,7 +88,7 @@ class Simulation:
 
     def write(self, path: Path, detail: Detail = "steps", facts: dict[str, Any] | None = None) -> Path:
         trace = TraceConfig(path, detail=detail)
-        SpanWriter(trace, describe_run(trace, self.limits, facts or {})).write(self.records)
+        write_records(self.records, trace, describe_run(trace, self.limits, facts or {}))
         return path
 
     def _queued_ns(self, request: Request) -> int:
@@ -116,12 +116,12 @@ class Simulation:
                 loop.retire(seq)
         self._maybe_pause()
 
-    def _execute(self, members: list[Member]) -> list[int]:
+    def _execute(self, members: list[Member]) -> Execution:
         self.members = members
         slowdown = self.slow_steps.get(self.num_steps, 1) * self.rng.lognormvariate(0, self.costs.noise)
         self.now_ns += round(self.costs.total_ns(members) * slowdown)
         self._maybe_pause()
-        return [self.rng.randrange(50_000) for member in members if member.samples]
+        return Execution([self.rng.randrange(50_000) for member in members if member.samples])
 
     def _maybe_pause(self) -> None:
         if self.rng.random() < self.pause_chance:

@@ -12,7 +12,7 @@ import tracekit
 from benchmarks.reporting import OUT, describe_machine, markdown_table
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL
-from instrumented_engine.loop import EngineLoop
+from instrumented_engine.loop import EngineLoop, Execution
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model
 from instrumented_engine.records import Arrival, Record
@@ -20,7 +20,7 @@ from instrumented_engine.scheduling.plan import Member
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.writer import SpanWriter
+from instrumented_engine.telemetry.span_file import write_records
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly
 from tracekit.experiments.scenarios import SCENARIOS, Scenario
 from tracekit.experiments.traffic import Traffic
@@ -43,7 +43,7 @@ class ShadowExecutor:
     def clock(self) -> int:
         return now_ns() + self.offset_ns
 
-    def __call__(self, members: list[Member]) -> list[int]:
+    def __call__(self, members: list[Member]) -> Execution:
         sampled = self._execute(members)
         stopped_ns = now_ns()
         decodes = [member for member in members if member.kind == "decode"]
@@ -107,7 +107,7 @@ def _run(model: Model, scenario: Scenario, path: Path) -> dict[int, float]:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     trace = ie.TraceConfig(path, detail="steps")
-    SpanWriter(trace, describe_run(trace, limits, model.describe())).write(records)
+    write_records(records, trace, describe_run(trace, limits, model.describe()))
     return executor.alone_ns
 
 

@@ -12,6 +12,7 @@ from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams, TraceConfig
 from instrumented_engine.errors import EngineError, RequestRefused
 from instrumented_engine.loop import EngineLoop
+from instrumented_engine.model.compilation import watching_compilers
 from instrumented_engine.model.device import measure_peaks
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model, load_model
@@ -36,10 +37,14 @@ class Engine:
         trace: TraceConfig | None = None,
     ) -> None:
         self._model = model if isinstance(model, Model) else load_model(model)
+        # Before the pool is sized, as measuring takes memory.
+        peaks = measure_peaks(self._model.device, self._model.dtype).describe() if trace else {}
         self._limits = self._model.limits(config or EngineConfig())
         executor = ModelExecutor(self._model, self._limits)
-        self._tracer = self._start_tracer(trace) if trace else None
-        self._worker = Worker(EngineLoop(Scheduler(self._limits), executor, now_ns, self._record))
+        facts = {**self._model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
+        self._tracer = Tracer(trace, describe_run(trace, self._limits, facts)) if trace else None
+        loop = EngineLoop(Scheduler(self._limits), executor, now_ns, self._tracer.record if self._tracer else None)
+        self._worker = Worker(loop, watching_compilers(self._record))
         self._keys = itertools.count()
         self._closed = False
         self._closing = threading.Lock()
@@ -130,8 +135,3 @@ class Engine:
     def _record(self, record: Record) -> None:
         if self._tracer:
             self._tracer.record(record)
-
-    def _start_tracer(self, trace: TraceConfig) -> Tracer:
-        model = self._model
-        facts = {**model.describe(), **measure_peaks(model.device, model.dtype).describe()}
-        return Tracer(trace, describe_run(trace, self._limits, facts))

@@ -4,19 +4,26 @@ The executor and the clock are passed in, so the same loop runs a model or a cos
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from instrumented_engine.clock import Clock
-from instrumented_engine.records import Departure, Recorder, Status, Step
-from instrumented_engine.scheduling.plan import Member
+from instrumented_engine.records import Departure, Recorder, Status, Step, StepTimes
+from instrumented_engine.scheduling.plan import Member, Plan
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 
-Executor = Callable[[list[Member]], list[int]]
-"""Computes the members' new tokens; returns a sampled token for each member that `samples`."""
+
+class Execution(NamedTuple):
+    token_ids: list[int]
+    """One for each member that `samples`."""
+    times: StepTimes = StepTimes()
+
+
+Executor = Callable[[list[Member]], Execution]
 
 
 class EngineLoop:
-    def __init__(self, scheduler: Scheduler, execute: Executor, clock: Clock, record: Recorder) -> None:
+    def __init__(self, scheduler: Scheduler, execute: Executor, clock: Clock, record: Recorder | None) -> None:
         self.scheduler = scheduler
         self._execute = execute
         self._clock = clock
@@ -32,29 +39,35 @@ class EngineLoop:
         start_ns = self._clock()
         plan = self.scheduler.schedule()
         scheduled_ns = self._clock()
-        members = plan.members
-        advanced = self.scheduler.update(plan, self._execute(members))
-        self._record(
-            Step(
-                step_id=self._next_step_id,
-                start_ns=start_ns,
-                end_ns=self._clock(),
-                keys=[member.seq.key for member in members],
-                kinds=[member.kind for member in members],
-                new_tokens=[member.new_tokens for member in members],
-                context_tokens=[member.context_tokens for member in members],
-                output_tokens=[int(member.samples) for member in members],
-                preemptions=plan.preemptions,
-                num_waiting=len(self.scheduler.waiting),
-                wait_reason=plan.wait_reason,
-                kv_blocks_used=self.scheduler.kv.pool.num_used,
-                schedule_ns=scheduled_ns - start_ns,
-            )
-        )
+        token_ids, times = self._execute(plan.members)
+        advanced = self.scheduler.update(plan, token_ids)
+        if self._record:
+            self._record(self._describe(plan, start_ns, scheduled_ns, times))
         self._next_step_id += 1
         return advanced
 
     def retire(self, seq: Sequence, status: Status = "ok", error: str | None = None) -> None:
         """Take a sequence out between steps, whether it finished or not, and free its blocks."""
         self.scheduler.remove(seq)
-        self._record(Departure(seq.key, self._clock(), status, seq.finish_reason, seq.output, error))
+        if self._record:
+            self._record(Departure(seq.key, self._clock(), status, seq.finish_reason, seq.output, error))
+
+    def _describe(self, plan: Plan, start_ns: int, scheduled_ns: int, times: StepTimes) -> Step:
+        end_ns = self._clock()
+        _, keys, kinds, context_tokens, new_tokens, samples = zip(*plan.members, strict=True)
+        return Step(
+            step_id=self._next_step_id,
+            start_ns=start_ns,
+            end_ns=end_ns,
+            keys=keys,
+            kinds=kinds,
+            new_tokens=new_tokens,
+            context_tokens=context_tokens,
+            output_tokens=bytes(samples),
+            preemptions=plan.preemptions,
+            num_waiting=len(self.scheduler.waiting),
+            wait_reason=plan.wait_reason,
+            kv_blocks_used=self.scheduler.kv.pool.num_used,
+            schedule_ns=scheduled_ns - start_ns,
+            times=times,
+        )

@@ -3,7 +3,7 @@
 Token ids travel here so that cache misses can be explained; they never reach a span.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 Kind = Literal["prefill", "decode", "recompute"]
@@ -28,22 +28,31 @@ class Preemption(NamedTuple):
     discarded_tokens: int
 
 
+class StepTimes(NamedTuple):
+    """What the executor measured. Each is None where it cannot be known."""
+
+    device_ns: int | None = None
+    sample_ns: int | None = None
+    launch_ns: int | None = None
+
+
 class Step(NamedTuple):
-    """One iteration. The five lists from `keys` to `output_tokens` run in parallel over its members."""
+    """One iteration. The five fields from `keys` to `output_tokens` run in parallel over its members."""
 
     step_id: int
     start_ns: int
     end_ns: int
-    keys: list[int]
-    kinds: list[Kind]
-    new_tokens: list[int]
-    context_tokens: list[int]
-    output_tokens: list[int]
+    keys: Sequence[int]
+    kinds: Sequence[Kind]
+    new_tokens: Sequence[int]
+    context_tokens: Sequence[int]
+    output_tokens: Sequence[int]
     preemptions: list[Preemption]
     num_waiting: int
     wait_reason: WaitReason
     kv_blocks_used: int
     schedule_ns: int
+    times: StepTimes = StepTimes()
 
 
 class Departure(NamedTuple):
@@ -61,5 +70,12 @@ class Pause(NamedTuple):
     reason: Literal["gc", "compile", "other"]
 
 
-Record = Arrival | Step | Departure | Pause
+class Loss(NamedTuple):
+    """Stands where records were dropped."""
+
+    time_ns: int
+    num_records: int
+
+
+Record = Arrival | Step | Departure | Pause | Loss
 Recorder = Callable[[Record], None]

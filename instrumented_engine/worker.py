@@ -1,6 +1,7 @@
 """The engine thread: between steps it takes in new requests and aborts, and hands out tokens."""
 
 import threading
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -21,8 +22,10 @@ class _Abort(NamedTuple):
 
 
 class Worker:
-    def __init__(self, loop: EngineLoop) -> None:
+    def __init__(self, loop: EngineLoop, context: AbstractContextManager[None]) -> None:
+        """`context` is entered on the engine thread, for as long as it runs."""
         self._loop = loop
+        self._context = context
         self._inbox: SimpleQueue[_Submit | _Abort | None] = SimpleQueue()
         self._channels: dict[Sequence, Channel] = {}
         self._failure: str | None = None
@@ -45,11 +48,12 @@ class Worker:
             raise EngineError(self._failure)
 
     def _run(self) -> None:
-        while self._read_inbox():
-            if self._failure:
-                self._end_all("failed")
-            elif self._loop.has_work:
-                self._step()
+        with self._context:
+            while self._read_inbox():
+                if self._failure:
+                    self._end_all("failed")
+                elif self._loop.has_work:
+                    self._step()
         self._end_all("failed" if self._failure else "aborted")
 
     def _read_inbox(self) -> bool:
@@ -72,7 +76,8 @@ class Worker:
             advanced = self._loop.step()
         except Exception as error:
             # The failed step's blocks were published but not written, so nothing more can be served.
-            self._failure = f"the engine stopped on {type(error).__name__}: {first_line(error)}"
+            kind = "" if isinstance(error, EngineError) else f" on {type(error).__name__}"
+            self._failure = f"the engine stopped{kind}: {first_line(error)}"
             self._end_all("failed")
             return
         for seq in advanced:

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,25 @@ from tracekit.cli import main
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="Where the engine's tests run: cpu, or cuda.")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = ROOT.parent / "shared" / "data"
@@ -20,21 +40,21 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def default_model():
+def default_model(device):
     import instrumented_engine as ie
     from instrumented_engine.errors import ModelUnavailable
 
     try:
-        return ie.load_model(device="cpu")
+        return ie.load_model(device=device, dtype="float32")
     except ModelUnavailable as error:
         pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
-def tiny_model():
+def tiny_model(device):
     import instrumented_engine as ie
 
-    return ie.load_model("tiny-random", device="cpu")
+    return ie.load_model("tiny-random", device=device, dtype="float32")
 
 
 @pytest.fixture

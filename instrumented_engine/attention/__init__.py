@@ -1,1 +1,1 @@
-"""Attention over a paged KV cache: a plain reference, and the batched path that the engine uses."""
+"""Attention over a paged KV cache: a plain reference, PyTorch's fused attention, a C kernel and a Triton kernel."""

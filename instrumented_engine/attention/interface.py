@@ -1,21 +1,12 @@
 """What every attention backend is given and must return."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
-
-class Segment(NamedTuple):
-    """One sequence's part of a packed batch. Segments lie end to end, in order."""
-
-    context_tokens: int
-    new_tokens: int
-    block_table: list[int]
-
-    @property
-    def kv_tokens(self) -> int:
-        return self.context_tokens + self.new_tokens
+from instrumented_engine.attention.batch import Batch
 
 
 class LayerOptions(NamedTuple):
@@ -25,11 +16,26 @@ class LayerOptions(NamedTuple):
     softcap: float | None = None
 
 
-class Backend(Protocol):
-    """Built once a step and called once a layer, after the step's keys and values are in the cache."""
+class Backend(ABC):
+    """Built once a step. Each layer stores all of the step's keys and values, and then attends.
 
-    def __init__(self, segments: list[Segment], block_size: int, device: torch.device) -> None: ...
+    A cache is (blocks, KV heads, block size, dim). Every other tensor is (tokens, heads, dim).
+    """
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
-        """`query` and the result: (tokens, heads, dim). `keys`, `values`: (blocks, block size, KV heads, dim)."""
-        ...
+    name: ClassVar[str]
+    can_replay: ClassVar[bool] = False
+    """Whether it takes only the batch's shape from `segments`, so that a captured step can run on new contents."""
+
+    def __init__(self, batch: Batch, block_size: int) -> None:
+        self.batch = batch
+        self.block_size = block_size
+
+    def store(self, cache: Tensor, new: Tensor) -> None:
+        cache.transpose(1, 2).index_put_(self._blocks_and_offsets, new)
+
+    @cached_property
+    def _blocks_and_offsets(self) -> tuple[Tensor, Tensor]:
+        return self.batch.slots // self.block_size, self.batch.slots % self.block_size
+
+    @abstractmethod
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor: ...

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from instrumented_engine.attention.interface import Backend, LayerOptions, Segment
+from instrumented_engine.attention.batch import Batch
+from instrumented_engine.attention.interface import Backend, LayerOptions
 
 
 class LayerShape(NamedTuple):
@@ -15,14 +16,13 @@ class LayerShape(NamedTuple):
 
 
 class KVCache:
-    """Per layer, keys and values as (blocks, block size, KV heads, head dim)."""
+    """Per layer, keys and values as (blocks, KV heads, block size, head dim), so that one head reads whole runs."""
 
     def __init__(
         self, layers: list[LayerShape], num_blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.block_size = block_size
-        self.device = device
-        shapes = [(num_blocks, block_size, layer.num_kv_heads, layer.head_dim) for layer in layers]
+        shapes = [(num_blocks, layer.num_kv_heads, block_size, layer.head_dim) for layer in layers]
         # Zeros, not `empty`: a NaN in masked padding would still spoil the result.
         self.keys = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         self.values = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
@@ -31,20 +31,13 @@ class KVCache:
 class PagedStep:
     """Stands in for a model's attention during one forward pass over a packed batch."""
 
-    def __init__(self, cache: KVCache, segments: list[Segment], backend: type[Backend]) -> None:
-        size = cache.block_size
-        slots = [
-            segment.block_table[position // size] * size + position % size
-            for segment in segments
-            for position in range(segment.context_tokens, segment.kv_tokens)
-        ]
+    def __init__(self, cache: KVCache, batch: Batch, backend: type[Backend]) -> None:
         self._cache = cache
-        self._slots = torch.tensor(slots, device=cache.device)
-        self._backend = backend(segments, size, cache.device)
+        self._backend = backend(batch, cache.block_size)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         """`query`, `key` and `value` are (tokens, heads, dim)."""
         keys, values = self._cache.keys[layer], self._cache.values[layer]
-        keys.flatten(0, 1).index_copy_(0, self._slots, key)
-        values.flatten(0, 1).index_copy_(0, self._slots, value)
-        return self._backend(query, keys, values, options)
+        self._backend.store(keys, key)
+        self._backend.store(values, value)
+        return self._backend.attend(query, keys, values, options)

@@ -3,19 +3,20 @@
 import torch
 from torch import Tensor
 
-from instrumented_engine.attention.interface import LayerOptions, Segment
+from instrumented_engine.attention.interface import Backend, LayerOptions
 
 
-class ReferenceAttention:
-    def __init__(self, segments: list[Segment], block_size: int, device: torch.device) -> None:
-        self._segments = segments
+class ReferenceAttention(Backend):
+    name = "reference"
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
-        group_size = query.shape[1] // keys.shape[2]
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
+        group_size = query.shape[1] // keys.shape[1]
         rows: list[Tensor] = []
-        for segment in self._segments:
-            own_keys = keys[segment.block_table].flatten(0, 1).repeat_interleave(group_size, dim=1)
-            own_values = values[segment.block_table].flatten(0, 1).repeat_interleave(group_size, dim=1)
+        for segment in self.batch.segments:
+            own_keys, own_values = (
+                cache[list(segment.block_table)].transpose(1, 2).flatten(0, 1).repeat_interleave(group_size, dim=1)
+                for cache in (keys, values)
+            )
             for position in range(segment.context_tokens, segment.kv_tokens):
                 seen = slice(max(0, position + 1 - options.window) if options.window else 0, position + 1)
                 scores = torch.einsum("hd,khd->hk", query[len(rows)].float(), own_keys[seen].float())

@@ -7,35 +7,40 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from instrumented_engine.attention.interface import LayerOptions, Segment
+from instrumented_engine.attention.batch import Batch, Segment
+from instrumented_engine.attention.interface import Backend, LayerOptions
 
 # Below this, padding a decode costs less than a call of its own.
 _SHORT_CONTEXT_TOKENS = 128
 
 
-class SdpaAttention:
+class SdpaAttention(Backend):
     """Each prompt chunk is one call. Decodes of like length share a call, padded by less than half."""
 
-    def __init__(self, segments: list[Segment], block_size: int, device: torch.device) -> None:
-        batches: dict[tuple[str, int], list[tuple[int, Segment]]] = defaultdict(list)
+    name = "sdpa"
+
+    def __init__(self, batch: Batch, block_size: int) -> None:
+        super().__init__(batch, block_size)
+        segments, device = batch.segments, batch.slots.device
+        calls: dict[tuple[str, int], list[tuple[int, Segment]]] = defaultdict(list)
         first_rows = accumulate((segment.new_tokens for segment in segments), initial=0)
         for row, segment in zip(first_rows, segments, strict=False):
             length_class = (max(segment.kv_tokens, _SHORT_CONTEXT_TOKENS) - 1).bit_length()
-            batch = ("decode", length_class) if segment.new_tokens == 1 else ("chunk", row)
-            batches[batch].append((row, segment))
-        self._batches = [_Batch(members, block_size, device) for members in batches.values()]
+            call = ("decode", length_class) if segment.new_tokens == 1 else ("chunk", row)
+            calls[call].append((row, segment))
+        self._calls = [_Call(members, block_size, device) for members in calls.values()]
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
-        if len(self._batches) == 1:
-            return self._batches[0].attend(query, keys, values, options)
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
+        if len(self._calls) == 1:
+            return self._calls[0].attend(query, keys, values, options)
         output = query.new_empty(query.shape)
-        for batch in self._batches:
-            result = batch.attend(query.index_select(0, batch.rows), keys, values, options)
-            output.index_copy_(0, batch.rows, result)
+        for call in self._calls:
+            result = call.attend(query.index_select(0, call.rows), keys, values, options)
+            output.index_copy_(0, call.rows, result)
         return output
 
 
-class _Batch:
+class _Call:
     """Sequences with the same number of new tokens, padded to the longest context."""
 
     def __init__(self, members: list[tuple[int, Segment]], block_size: int, device: torch.device) -> None:
@@ -45,7 +50,7 @@ class _Batch:
         self._kv_tokens = max(segment.kv_tokens for segment in segments)
         width = -(-self._kv_tokens // block_size)
         # Padding points at block 0, whose contents the mask hides.
-        tables = [(segment.block_table + [0] * width)[:width] for segment in segments]
+        tables = [([*segment.block_table, *[0] * width])[:width] for segment in segments]
         self._blocks = torch.tensor(tables, device=device).flatten()
         offsets = torch.arange(self._new_tokens, device=device)
         self.rows = (torch.tensor([[row] for row, _ in members], device=device) + offsets).flatten()
@@ -64,8 +69,8 @@ class _Batch:
 
     def _gather(self, cache: Tensor) -> Tensor:
         """Returns (sequences, KV heads, KV tokens, dim)."""
-        own = cache.index_select(0, self._blocks).view(self._size, -1, *cache.shape[2:])
-        return own[:, : self._kv_tokens].transpose(1, 2)
+        own = cache.transpose(0, 1).index_select(1, self._blocks).view(cache.shape[1], self._size, -1, cache.shape[3])
+        return own[:, :, : self._kv_tokens].transpose(0, 1)
 
     def _softmax_attention(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
         if options.softcap:

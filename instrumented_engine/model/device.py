@@ -6,13 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, ParamSpec, TypeVar
 
-import psutil
 import torch
 
 from instrumented_engine.errors import EngineError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_CPU_KV_BYTES = 2 * 2**30
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,24 +58,20 @@ def pick_device(name: str) -> torch.device:
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         if device.type == "cpu":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
+            return torch.bfloat16 if cpu_has_bf16() else torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if name not in _DTYPES:
         raise EngineError(f"dtype must be one of auto, {', '.join(_DTYPES)}, not {name!r}")
     return _DTYPES[name]
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available)
-
-
-def spare_kv_bytes(device: torch.device) -> int:
-    """The default size of the KV pool. Half of what is free is left for activations."""
-    half = free_bytes(device) // 2
-    return half if device.type == "cuda" else min(half, _CPU_KV_BYTES)
+@functools.cache
+def cpu_has_bf16() -> bool:
+    """Whether it multiplies in bf16. oneDNN alone also says yes where it only emulates that."""
+    try:
+        return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    except (AttributeError, RuntimeError):
+        return False
 
 
 @functools.cache
@@ -86,7 +80,8 @@ def measure_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
     """The best of a few large matrix products, and of a few sums over more memory than any cache."""
     on_gpu = device.type == "cuda"
     side = 8192 if on_gpu else 1024
-    matrix = torch.randn(side, side, device=device).to(dtype)
+    # Without bf16 instructions, our kernels multiply in fp32.
+    matrix = torch.randn(side, side, device=device).to(dtype if on_gpu or cpu_has_bf16() else torch.float32)
     memory = torch.ones(2**28 if on_gpu else 2**26, device=device)
     return Peaks(
         name=torch.cuda.get_device_name(device) if on_gpu else f"cpu, {torch.get_num_threads()} threads",

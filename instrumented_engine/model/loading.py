@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,19 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from instrumented_engine.attention.choice import fastest_backend
+from instrumented_engine.attention.interface import Backend
 from instrumented_engine.attention.kv_cache import LayerShape
+from instrumented_engine.attention.sdpa import SdpaAttention
 from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL, EngineConfig
 from instrumented_engine.errors import EngineError, ModelUnavailable, first_line
 from instrumented_engine.model.allocator import keep_freed_memory
-from instrumented_engine.model.device import off_thread, pick_device, pick_dtype, spare_kv_bytes
+from instrumented_engine.model.compilation import compile_layers
+from instrumented_engine.model.device import off_thread, pick_device, pick_dtype
 from instrumented_engine.model.forward import ATTENTION_NAME
-from instrumented_engine.model.packed_linear import pack_linear_layers
+from instrumented_engine.model.fusion import fuse_modules, is_wholly_fused
+from instrumented_engine.model.memory import explaining_shortage, spare_kv_bytes, step_bytes
+from instrumented_engine.model.packed_linear import pack_linear_layers, saved_bytes
 from instrumented_engine.model.support import check_config, examine
 from instrumented_engine.model.text import TextCodec
 from instrumented_engine.model.tiny import byte_tokenizer, tiny_network
@@ -33,21 +40,28 @@ class Model:
     text: TextCodec
     device: torch.device
     dtype: torch.dtype
+    attention: type[Backend]
+    can_replay: bool
+    """Whether to try capturing its decode steps."""
     layers: list[LayerShape]
+    widest_layer: int
     max_context_tokens: int
     vocab_size: int
     eos_token_ids: frozenset[int]
     num_parameters: int
     num_layer_parameters: int
     num_head_parameters: int
+    weight_bytes: int
 
     @property
     def kv_bytes_per_token(self) -> int:
         return sum(2 * layer.num_kv_heads * layer.head_dim for layer in self.layers) * self.dtype.itemsize
 
     def limits(self, config: EngineConfig) -> Limits:
-        spare_kv_tokens = spare_kv_bytes(self.device) // self.kv_bytes_per_token
-        return Limits.resolve(config, max_context_tokens=self.max_context_tokens, spare_kv_tokens=spare_kv_tokens)
+        resolve = partial(Limits.resolve, config, max_context_tokens=self.max_context_tokens)
+        tokens, seqs = resolve(spare_kv_tokens=0).token_budget, config.max_seqs
+        largest_step = step_bytes(tokens=tokens, widest_layer=self.widest_layer, seqs=seqs, vocab_size=self.vocab_size)
+        return resolve(spare_kv_tokens=spare_kv_bytes(self.device, largest_step) // self.kv_bytes_per_token)
 
     def describe(self) -> dict[str, str | int]:
         return {
@@ -56,7 +70,8 @@ class Model:
             "tracekit.model.parameters": self.num_parameters,
             "tracekit.model.layer_parameters": self.num_layer_parameters,
             "tracekit.model.head_parameters": self.num_head_parameters,
-            "tracekit.model.weight_bytes": self.num_parameters * self.dtype.itemsize,
+            "tracekit.model.weight_bytes": self.weight_bytes,
+            "tracekit.model.attention": self.attention.name,
             "tracekit.model.kv_bytes_per_token": self.kv_bytes_per_token,
             "tracekit.model.attention_width": sum(layer.num_heads * layer.head_dim for layer in self.layers),
         }
@@ -68,22 +83,28 @@ def load_model(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    compile: bool = False,
+    fast_paths: bool = True,
 ) -> Model:
-    """Load a Hugging Face decoder, or `tiny-random`. `auto` is 16-bit on CUDA if present, else fp32 on CPU."""
+    """Load a Hugging Face decoder, or `tiny-random`. `auto` is CUDA if present, and bf16 if the device has it.
+
+    `compile` passes the layers through torch.compile. Without `fast_paths`, only stock PyTorch runs.
+    """
     name = os.fspath(name)
     target = pick_device(device)
     precision = pick_dtype(dtype, target)
+    prepare = partial(_prepare, name, device=target, compile=compile, fast_paths=fast_paths)
     if target.type == "cpu":
         keep_freed_memory()
     if name == TINY_MODEL:
-        return _prepare(name, off_thread(tiny_network)(precision), byte_tokenizer(), target)
+        return prepare(off_thread(tiny_network)(precision), byte_tokenizer())
     with _explaining_failures(name):
         options = {"trust_remote_code": trust_remote_code}
         # With no network, asking the hub about a model that is already here takes minutes of retries.
         if not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
             with suppress(OSError):
-                return _prepare(name, *_read(name, precision, {**options, "local_files_only": True}), target)
-        return _prepare(name, *_read(name, precision, options), target)
+                return prepare(*_read(name, precision, {**options, "local_files_only": True}))
+        return prepare(*_read(name, precision, options))
 
 
 def _read(name: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -100,15 +121,25 @@ def _read(name: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, 
 
 
 @off_thread
-def _prepare(name: str, network: Any, tokenizer: Any, device: torch.device) -> Model:
-    network.to(device).eval().requires_grad_(False)
+def _prepare(
+    name: str, network: Any, tokenizer: Any, *, device: torch.device, compile: bool, fast_paths: bool
+) -> Model:
+    with explaining_shortage(device, f"loading {name}", "choose a narrower dtype, a smaller model or another device"):
+        network.to(device).eval().requires_grad_(False)
     vocab_size = network.get_input_embeddings().num_embeddings
     head = network.get_output_embeddings().weight
     tables = [module.weight for module in network.modules() if isinstance(module, torch.nn.Embedding)]
     num_parameters = network.num_parameters()
     num_table_parameters = sum(table.numel() for table in {head, *tables})
-    pack_linear_layers(network)
+    widest_layer = max(max(weight.shape, default=1) for weight in set(network.parameters()) - {head, *tables})
     anatomy = examine(network)
+    if fast_paths and device.type == "cpu":
+        if not compile:  # The compiler fuses for itself.
+            fuse_modules(network, network.dtype)
+        pack_linear_layers(network)
+    if compile:
+        compile_layers(network)
+    attention = fastest_backend(anatomy.layers, device, network.dtype) if fast_paths else SdpaAttention
     eos = network.generation_config.eos_token_id
     return Model(
         name=name,
@@ -116,13 +147,18 @@ def _prepare(name: str, network: Any, tokenizer: Any, device: torch.device) -> M
         text=TextCodec(tokenizer, vocab_size),
         device=device,
         dtype=network.dtype,
+        attention=attention,
+        # CUDA notices a model that looks at its own values. On the CPU only known modules can be trusted not to.
+        can_replay=attention.can_replay and (device.type == "cuda" or is_wholly_fused(network)),
         layers=anatomy.layers,
+        widest_layer=widest_layer,
         max_context_tokens=anatomy.max_context_tokens,
         vocab_size=vocab_size,
         eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
         num_parameters=num_parameters,
         num_layer_parameters=num_parameters - num_table_parameters,
         num_head_parameters=head.numel(),
+        weight_bytes=num_parameters * network.dtype.itemsize - saved_bytes(network),
     )
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from instrumented_engine.attention.interface import LayerOptions, Segment
+from instrumented_engine.attention.batch import Batch, Segment
+from instrumented_engine.attention.interface import LayerOptions
 from instrumented_engine.attention.kv_cache import KVCache, LayerShape, PagedStep
 from instrumented_engine.attention.sdpa import SdpaAttention
 from instrumented_engine.errors import EngineError, first_line
@@ -48,7 +49,7 @@ def examine(network: Any) -> Anatomy:
         return torch.zeros_like(query)
 
     try:
-        packed_logits(network, [0], [0], [0], watch)
+        packed_logits(network, Batch.build([Segment(0, [0], [0])], 1, network.device), watch)
         if [layer for layer, _, _ in calls] != list(range(config.num_hidden_layers)):
             raise UnsupportedAttention("it does not call attention once in every layer")
         layers = [shape for _, shape, _ in calls]
@@ -63,14 +64,13 @@ def _check_packing(network: Any, layers: list[LayerShape]) -> None:
     cache = KVCache(layers, num_blocks=3, block_size=8, dtype=network.dtype, device=network.device)
     prompt = [1, 2, 3, 4, 5, 6]
 
-    def last_logits(token_ids: list[int], segments: list[Segment]) -> Tensor:
-        positions = [p for segment in segments for p in range(segment.context_tokens, segment.kv_tokens)]
-        step = PagedStep(cache, segments, SdpaAttention)
-        return packed_logits(network, token_ids, positions, [len(token_ids) - 1], step).float()
+    def last_logits(*segments: Segment) -> Tensor:
+        batch = Batch.build(list(segments), cache.block_size, network.device)
+        return packed_logits(network, batch, PagedStep(cache, batch, SdpaAttention))[-1].float()
 
-    whole = last_logits(prompt, [Segment(0, 6, [0])])
-    last_logits(prompt[:5], [Segment(0, 5, [1])])
-    chunked = last_logits([7, 0, prompt[5]], [Segment(0, 2, [2]), Segment(5, 1, [1])])
+    whole = last_logits(Segment(0, prompt, [0]))
+    last_logits(Segment(0, prompt[:5], [1]))
+    chunked = last_logits(Segment(0, [7, 0], [2]), Segment(5, prompt[5:], [1]))
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.2
     if not (whole - chunked).norm() <= tolerance * whole.norm():
         raise UnsupportedAttention("its output changes when a prompt is split or shares a batch")

@@ -23,7 +23,10 @@ def tiny_network(dtype: torch.dtype) -> Any:
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION_NAME, dtype=dtype)
+        network = AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION_NAME, dtype=dtype)
+    for weight in network.parameters():
+        weight.data.copy_(weight.bfloat16())  # Like a real checkpoint's, so that it takes the same paths.
+    return network
 
 
 def byte_tokenizer() -> Any:

@@ -33,7 +33,7 @@ class KVManager:
     def adopt(self, seq: Sequence, cached: list[int]) -> None:
         for block in cached:
             self.pool.share(block)
-        seq.block_table = list(cached)
+        seq.block_table = array("q", cached)
         seq.num_computed_tokens = len(cached) * self._limits.block_size
 
     def try_grow(self, seq: Sequence, num_new_tokens: int) -> bool:
@@ -55,7 +55,7 @@ class KVManager:
         # Tail first: a prefix is useless without its head, so the head is evicted last.
         for block in reversed(seq.block_table):
             self.pool.release(block)
-        seq.block_table = []
+        seq.block_table = array("q")
 
     def _block_hash(self, seq: Sequence, index: int) -> bytes:
         """Chained, so it stands for the salt and every token up to the block's end."""

@@ -9,6 +9,7 @@ from instrumented_engine.scheduling.sequence import Sequence
 
 class Member(NamedTuple):
     seq: Sequence
+    key: int
     kind: Kind
     context_tokens: int
     new_tokens: int
@@ -27,4 +28,4 @@ class Plan:
         assert 0 < new_tokens <= self.budget_left
         self.budget_left -= new_tokens
         samples = new_tokens == seq.num_pending_tokens
-        self.members.append(Member(seq, seq.kind, seq.num_computed_tokens, new_tokens, samples))
+        self.members.append(Member(seq, seq.key, seq.kind, seq.num_computed_tokens, new_tokens, samples))

@@ -1,6 +1,7 @@
 """One request as the scheduler sees it: tokens that are known, and tokens whose KV is computed."""
 
 import random
+from array import array
 
 from instrumented_engine.config import SamplingParams
 from instrumented_engine.records import Kind
@@ -26,7 +27,8 @@ class Sequence:
         """Prompt tokens that the prefix cache supplied at first admission."""
         self.num_tokens_before_preemption = 0
         """The furthest it had computed when it lost its blocks: work below this mark is repeated."""
-        self.block_table: list[int] = []
+        self.block_table = array("q")
+        """An array, so that a step copies it to the device without visiting each block."""
         self.block_hashes: list[bytes] = []
         self.finish_reason: str | None = None
         # Its own generator, so that a seed gives the same text whoever shares the batch.

@@ -1,7 +1,8 @@
 """Derives the spans of schema version 1 from the engine's records. See docs/spans.md."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
@@ -9,10 +10,15 @@ from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from instrumented_engine.config import Detail
-from instrumented_engine.records import Arrival, Departure, Pause, Preemption, Record, Step
+from instrumented_engine.records import Arrival, Departure, Loss, Pause, Preemption, Record, Step
 from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
 
+SCOPE = "instrumented_engine"
+
 _STEPS_PER_TRACE = 100
+_SPANS_PER_BATCH = 1000
+_KIND_INTERNAL = 1
+_KINDS = {"request": 2, "client_request": 3}
 
 
 class SpanId(NamedTuple):
@@ -30,6 +36,18 @@ class Span(NamedTuple):
     link: SpanId | None = None
     error: str | None = None
 
+    @property
+    def kind(self) -> int:
+        return _KINDS.get(self.name, _KIND_INTERNAL)
+
+
+def loss_span(time_ns: int, **counts: int) -> Span:
+    ids = RandomIdGenerator()
+    attributes = {f"tracekit.lost.{unit}": count for unit, count in counts.items()}
+    return Span(
+        "spans_lost", SpanId(ids.generate_trace_id(), ids.generate_span_id()), None, time_ns, time_ns, attributes
+    )
+
 
 @dataclass
 class _OpenRequest:
@@ -39,7 +57,8 @@ class _OpenRequest:
     cached_tokens: int = 0
     computed_tokens: int = 0
     cache: CacheVerdict | None = None
-    """None until it is first admitted."""
+    is_waiting: bool = True
+    """False also if the record of its admission may have been lost, so that no wait is made up."""
     eviction: tuple[Step, Preemption] | None = None
 
 
@@ -55,17 +74,26 @@ class SpanBuilder:
         self._open: dict[int, _OpenRequest] = {}
         self._timeline_trace_id = self._ids.generate_trace_id()
 
+    def batches(self, records: Iterable[Record]) -> Iterator[list[Span]]:
+        spans = (span for record in records for span in self.build(record))
+        while batch := list(islice(spans, _SPANS_PER_BATCH)):
+            yield batch
+
     def build(self, record: Record) -> Iterator[Span]:
         match record:
             case Arrival():
                 yield from self._arrive(record)
             case Step():
                 yield from self._step(record)
-            case Departure():
+            case Departure() if record.key in self._open:
                 yield from self._depart(record)
             case Pause(start_ns, end_ns, reason):
                 attributes = {"tracekit.pause.reason": reason}
                 yield Span("host_pause", self._new_id(self._timeline_trace_id), None, start_ns, end_ns, attributes)
+            case Loss(time_ns, num_records):
+                for request in self._open.values():
+                    request.is_waiting = False
+                yield loss_span(time_ns, records=num_records)
 
     def _arrive(self, arrival: Arrival) -> Iterator[Span]:
         carrier = {"traceparent": arrival.traceparent} if arrival.traceparent else {}
@@ -81,14 +109,17 @@ class SpanBuilder:
         step_id = self._new_id(self._timeline_trace_id)
         yield Span("engine_step", step_id, None, step.start_ns, step.end_ns, _step_attributes(step))
         for preemption in step.preemptions:
-            self._open[preemption.key].eviction = step, preemption
+            if victim := self._open.get(preemption.key):
+                victim.eviction, victim.is_waiting = (step, preemption), True
         members = zip(step.keys, step.kinds, step.new_tokens, step.context_tokens, strict=True)
         for key, kind, new_tokens, context_tokens in members:
-            request = self._open[key]
-            if request.cache is None or request.eviction:
+            request = self._open.get(key)
+            if request is None:  # Its arrival was lost.
+                continue
+            if request.is_waiting:
+                if request.eviction is None:
+                    self._admit(request, cached_tokens=context_tokens)
                 yield self._end_wait(request, step.start_ns)
-            if request.cache is None:
-                self._admit(request, cached_tokens=context_tokens)
             request.computed_tokens = max(request.computed_tokens, context_tokens + new_tokens)
             if self._detail == "full":
                 attributes = {
@@ -108,6 +139,7 @@ class SpanBuilder:
         self._history.remember(arrival.key, arrival.prompt, arrival.cache_salt)
 
     def _end_wait(self, request: _OpenRequest, end_ns: int) -> Span:
+        request.is_waiting = False
         if request.eviction is None:
             return self._child(request, "queue", request.arrival.queued_ns, end_ns, {})
         (step, preemption), request.eviction = request.eviction, None
@@ -121,7 +153,7 @@ class SpanBuilder:
     def _depart(self, departure: Departure) -> Iterator[Span]:
         request = self._open.pop(departure.key)
         arrival = request.arrival
-        if departure.status != "refused" and (request.cache is None or request.eviction):
+        if departure.status != "refused" and request.is_waiting:
             yield self._end_wait(request, departure.end_ns)
         attributes = {
             **_identity(arrival),
@@ -169,11 +201,12 @@ def _step_attributes(step: Step) -> dict[str, Any]:
         "tracekit.step.kinds": step.kinds,
         "tracekit.step.new_tokens": step.new_tokens,
         "tracekit.step.context_tokens": step.context_tokens,
-        "tracekit.step.output_tokens": step.output_tokens,
+        "tracekit.step.output_tokens": list(step.output_tokens),
         "tracekit.step.num_waiting": step.num_waiting,
         "tracekit.step.wait_reason": step.wait_reason,
         "tracekit.step.kv_blocks_used": step.kv_blocks_used,
         "tracekit.step.schedule_ns": step.schedule_ns,
+        **{f"tracekit.step.{name}": ns for name, ns in step.times._asdict().items() if ns is not None},
     }
     if step.preemptions:
         # A `preempted` span is written when the wait ends; this shows the waits that never did.

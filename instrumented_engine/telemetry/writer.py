@@ -1,49 +1,55 @@
-"""Builds spans and appends them to a file. Run as a module, it does so for the records on its input."""
+"""The process that builds spans from the records on its input, and hands them to their destinations."""
 
-import gzip
+import gc
+import logging
+import os
 import pickle
 import signal
 import sys
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-from instrumented_engine.config import TraceConfig
 from instrumented_engine.records import Record
-from instrumented_engine.telemetry.otlp_json import encode_line
+from instrumented_engine.telemetry.outbox import Outbox
+from instrumented_engine.telemetry.span_file import SpanFile
 from instrumented_engine.telemetry.spans import SpanBuilder
-
-_SPANS_PER_LINE = 1000
-
-
-class SpanWriter:
-    def __init__(self, trace: TraceConfig, resource: Mapping[str, Any]) -> None:
-        self._path = Path(trace.path)
-        self._resource = resource
-        self._builder = SpanBuilder(resource, trace.detail)
-
-    def write(self, records: Iterable[Record]) -> None:
-        spans = (span for record in records for span in self._builder.build(record))
-        with self._path.open("ab") as file:
-            while batch := list(islice(spans, _SPANS_PER_LINE)):
-                line = encode_line(self._resource, batch)
-                # Each line is a whole gzip member, so the file is readable at any moment.
-                file.write(gzip.compress(line, compresslevel=6) if self._path.suffix == ".gz" else line)
 
 
 def main() -> None:
     # The end of the input is the only signal to stop, so that an interrupted engine keeps its spans.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    writer = SpanWriter(*pickle.load(sys.stdin.buffer))
+    logging.basicConfig(format="warning: %(message)s")
+    trace, resource = pickle.load(sys.stdin.buffer)
+    builder = SpanBuilder(resource, trace.detail)
+    outboxes = [Outbox(SpanFile(Path(trace.path), resource), resource)]
+    gc.freeze()
+    gc.set_threshold(100_000)  # Spans hold no cycles, and looking for some would double the work.
     print("ready", flush=True)
+    for records in _messages(sys.stdin.buffer):
+        for spans in builder.batches(records):
+            for outbox in outboxes:
+                outbox.put(spans)
+    if problems := [problem for outbox in outboxes if (problem := outbox.close())]:
+        _report("; ".join(problems))
+        sys.exit(1)
+
+
+def _messages(pipe: BinaryIO) -> Iterator[Iterator[Record]]:
     while True:
         try:
-            records = pickle.load(sys.stdin.buffer)
+            yield map(pickle.loads, pickle.load(pipe))
         except (EOFError, pickle.UnpicklingError):  # The engine closed the pipe, or died mid-message.
             return
-        writer.write(records)
+
+
+def _report(problem: str) -> None:
+    """To the engine, which raises it; or if the engine is gone, to its terminal."""
+    try:
+        os.write(sys.stdout.fileno(), problem.encode(errors="replace"))
+    except OSError:
+        logging.warning("spans are missing: %s", problem)
 
 
 if __name__ == "__main__":

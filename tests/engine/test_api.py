@@ -70,11 +70,11 @@ def test_closing_aborts_what_is_open(engine, tmp_path):
 
 
 def test_a_failing_step_fails_its_requests_instead_of_hanging(engine, tmp_path, monkeypatch):
-    def run_out_of_memory(self, members):
-        raise MemoryError("no room")
+    def fail(self, members):
+        raise ValueError("no room")
 
-    monkeypatch.setattr(ModelExecutor, "__call__", run_out_of_memory)
-    with pytest.raises(ie.EngineError, match="MemoryError: no room"):
+    monkeypatch.setattr(ModelExecutor, "__call__", fail)
+    with pytest.raises(ie.EngineError, match="ValueError: no room"):
         engine.submit("hello").result()
     with pytest.raises(ie.EngineError, match="no room"):
         engine.submit("again")

@@ -1,5 +1,6 @@
 """Greedy output equals transformers' own `generate`, token for token, however it was scheduled."""
 
+import dataclasses
 import random
 
 import pytest
@@ -62,14 +63,14 @@ def tight_pool(prompts):
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
-def tiny_case(request, tmp_path_factory):
+def tiny_case(request, tmp_path_factory, load):
     folder = save_tiny(tmp_path_factory.mktemp(request.param), request.param)
     rng = random.Random(0)
     shared = rng.choices(range(128), k=13)
     prompts = [shared + rng.choices(range(128), k=length) for length in (9, 1, 4)] + [[5], shared[:12]]
     expected = stock_outputs(folder, prompts)
     assert len({token for output in expected for token in output}) > 10, "too dull a model to prove anything"
-    return ie.load_model(folder, device="cpu"), prompts, expected
+    return load(folder), prompts, expected
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -84,6 +85,23 @@ def test_tiny_models_with_none(tiny_case):
     model, prompts, expected = tiny_case
     outputs, met = engine_outputs(model, prompts, chunked_prefill=False, prefix_caching=False, num_blocks=100)
     assert met == set()
+    assert outputs == expected
+
+
+def test_tiny_models_with_no_fast_path(tiny_case, load):
+    model, prompts, expected = tiny_case
+    plain = load(model.name, fast_paths=False)
+    assert (plain.attention.name, plain.can_replay) == ("sdpa", False)
+    assert engine_outputs(plain, prompts, token_budget=7, num_blocks=tight_pool(prompts))[0] == expected
+
+
+@pytest.mark.parametrize("tiny_case", ["llama", "gemma2"], indirect=True)
+def test_tiny_models_through_the_triton_kernel(tiny_case, triton_backend, monkeypatch):
+    monkeypatch.setattr("instrumented_engine.attention.triton_kernel._MAX_SPLITS", 2)  # The interpreter is slow.
+    model, prompts, expected = tiny_case
+    model = dataclasses.replace(model, attention=triton_backend, can_replay=False)
+    outputs, met = engine_outputs(model, prompts, token_budget=7, num_blocks=tight_pool(prompts))
+    assert met == {"chunking", "hits", "preemption", "recompute"}
     assert outputs == expected
 
 

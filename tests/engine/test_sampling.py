@@ -24,7 +24,7 @@ DRAWS = 4000
 )
 def test_tokens_are_drawn_with_the_right_probabilities(temperature, top_p, expected):
     params = [ie.SamplingParams(temperature=temperature, top_p=top_p, seed=seed) for seed in range(DRAWS)]
-    counts = Counter(sample(LOGITS.expand(DRAWS, -1), [Sequence(0, [0], one) for one in params]))
+    counts = Counter(sample(LOGITS.expand(DRAWS, -1), [Sequence(0, [0], one) for one in params]).tolist())
     assert {token: number / DRAWS for token, number in counts.items()} == pytest.approx(expected, abs=0.025)
 
 

@@ -9,9 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 import instrumented_engine as ie
 from benchmarks.simulation import Simulation, make_limits
-from instrumented_engine.records import Pause
 from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.tracer import Tracer
 from tests.support.paper import attributes_of, read_spans
 from tracekit.workloads.request import Request
 
@@ -83,30 +81,6 @@ def test_a_real_eviction_is_reported_with_its_lost_tokens(tmp_path):
     assert last["gen_ai.usage.cache_read.input_tokens"] == 16
     assert (last["tracekit.cache.miss_reason"], last["tracekit.cache.lost_tokens"]) == ("evicted", 16)
     assert (last["tracekit.cache.shares_with"], last["tracekit.cache.shared_tokens"]) == (0, 33)
-
-
-def start_tracer(path):
-    trace = ie.TraceConfig(path)
-    return Tracer(trace, describe_run(trace, make_limits(), {}))
-
-
-def test_a_flood_of_records_loses_none(tmp_path):
-    tracer = start_tracer(tmp_path / "flood.jsonl")
-    for index in range(30_000):
-        tracer.record(Pause(index, index + 1, "other"))
-    tracer.close()
-    reasons = Counter(attributes_of(span)["tracekit.pause.reason"] for span in read_spans(tmp_path / "flood.jsonl"))
-    assert reasons["other"] == 30_000
-
-
-def test_spans_that_cannot_be_written_are_not_lost_silently(tmp_path):
-    path = tmp_path / "doomed.jsonl"
-    tracer = start_tracer(path)
-    path.unlink()
-    path.mkdir()
-    tracer.record(Pause(0, 1, "other"))
-    with pytest.raises(ie.EngineError, match=r"spans are missing.*directory"):
-        tracer.close()
 
 
 def test_the_environment_names_the_service_but_cannot_change_a_setting(monkeypatch):

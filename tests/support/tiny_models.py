@@ -32,5 +32,10 @@ def save_tiny(folder, model_type, **overrides):
     settings = {**ARCHITECTURES.get(model_type, _COMMON), "initializer_range": 0.3, "tie_word_embeddings": False}
     settings |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None} | overrides
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
+    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    for name, weight in network.named_parameters():
+        if "norm" in name or "bias" in name:  # They start as all ones or zeros, which would hide their misuse.
+            weight.data += 0.2 * torch.randn_like(weight)
+    # Qwen 2 stays in fp32, for the path of weights that cannot be narrowed.
+    network.to(torch.float32 if model_type == "qwen2" else torch.bfloat16).save_pretrained(folder)
     return folder

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracekit.database import Connection, row, rows, run_script
-from tracekit.diagnosis import checks, integrity, load_contrast, pools
+from tracekit.diagnosis import checks, device, integrity, load_contrast, pools
 from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.causes import EXPLAINERS
 from tracekit.diagnosis.results import Check, Diagnosis, Finding
@@ -47,7 +47,7 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     return Diagnosis(
         verdict=_unserved(figures) + _verdict(findings, unexplained_share, report),
         findings=findings,
-        checks=[checks.whole_trace(problems), checks.inside_engine(db, causes), *steps],
+        checks=[checks.whole_trace(problems), checks.inside_engine(db, causes), device.check(db), *steps],
         metrics=figures,
         targets=report,
         problems=problems,

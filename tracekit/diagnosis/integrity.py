@@ -7,7 +7,10 @@ from tracekit.wording import count, duration, percent
 # Fewer decode-only steps than this pin the cost model down too loosely to trust.
 _MIN_DECODE_STEPS = 10
 
+_LOST = "SELECT sum(_int(attributes, 'tracekit.lost.{}')) FROM spans WHERE name = 'spans_lost'"
 _DAMAGE = {
+    "span": (_LOST.format("spans"), "dropped on the way here, by the engine's own count"),
+    "engine record": (_LOST.format("records"), "dropped before they became spans, by the engine's own count"),
     "step": (
         """
         SELECT coalesce(sum(n), 0) FROM (

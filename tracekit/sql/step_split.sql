@@ -8,6 +8,10 @@ SELECT
     num_waiting,
     wait_reason,
     kv_blocks_used,
+    schedule_ns,
+    device_ns,
+    sample_ns,
+    launch_ns,
     -- What the step would have cost with no prompt in it. For a step of prompts alone, its overhead.
     least(busy_ns, round(coalesce(
         step_ns + decode_seq_ns * decode_seqs + decode_context_ns * decode_context_tokens, 0

@@ -42,7 +42,8 @@ SELECT request_no, token_no, step_no, time_ns, gap_ns FROM _tokens SEMI JOIN _se
 CREATE VIEW steps AS
 SELECT
     step_no, instance, step_id, span_id, start_ns, end_ns, busy_ns, decode_ns, prompt_ns, is_estimate,
-    decode_seqs, decode_tokens, prompt_seqs, prompt_tokens, num_waiting, wait_reason, kv_blocks_used
+    decode_seqs, decode_tokens, prompt_seqs, prompt_tokens, num_waiting, wait_reason, kv_blocks_used,
+    schedule_ns, device_ns, sample_ns, launch_ns
 FROM _steps
 WHERE _is_selected(instance, start_ns);
 

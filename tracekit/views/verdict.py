@@ -31,7 +31,7 @@ def verdict(context: Context) -> None:
         tiles.append(_tile(percent(diagnosis.targets["attainment"]), missed))
     page.add(element("div", *tiles, css_class="tk-tiles"))
     page.say("A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint")
-    preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:2]]
+    preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
     if diagnosis.cannot_tell:
         summary = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell"
         page.add(folded(summary, bullets([*diagnosis.cannot_tell, *preliminaries])))

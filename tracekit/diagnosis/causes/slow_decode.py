@@ -1,6 +1,7 @@
 """Decode steps themselves break the target on a stream."""
 
 from tracekit.diagnosis.case import REPLICA_COST, Case, span_ids
+from tracekit.diagnosis.device import device_use
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import count, duration
 
@@ -39,6 +40,12 @@ def explain(case: Case) -> Finding:
             f"{duration(slow['ns'])} for {slow['seqs']:.0f} sequences of {slow['context_tokens']:,.0f} tokens."
         )
         evidence.append(Evidence(text, span_ids(slowest)))
+
+    if use := device_use(case.db):
+        evidence.append(Evidence(use.summary))
+        if use.starved_advice:
+            advice = f"A faster device would not help. {use.starved_advice}"
+            return case.finding(summary, evidence, [], advice, "Graphs and compilation lengthen start-up and take memory.")
 
     seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
     fitting_seqs = int((target_ns - engine["step_ns"]) / seq_ns) if seq_ns else 0

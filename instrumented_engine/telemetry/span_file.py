@@ -1,0 +1,57 @@
+"""Appends spans to a file of OTLP JSON lines."""
+
+import gzip
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from instrumented_engine.config import TraceConfig
+from instrumented_engine.records import Record
+from instrumented_engine.telemetry.otlp_json import encode_line
+from instrumented_engine.telemetry.spans import Span, SpanBuilder
+
+
+def write_records(records: Iterable[Record], trace: TraceConfig, resource: Mapping[str, Any]) -> None:
+    """For records that are already complete, and so need no process of their own."""
+    file = SpanFile(Path(trace.path), resource)
+    for spans in SpanBuilder(resource, trace.detail).batches(records):
+        file.send(spans)
+
+
+class SpanFile:
+    patience_s = 3.0
+
+    def __init__(self, path: Path, resource: Mapping[str, Any]) -> None:
+        self.name = str(path)
+        self._path = path
+        self._resource = resource
+        self._pipe: BinaryIO | None = None
+
+    def send(self, spans: list[Span]) -> None:
+        line = encode_line(self._resource, spans)
+        if self._path.suffix == ".gz":
+            line = gzip.compress(line, compresslevel=4)  # A whole member, so the file is readable at any moment.
+        if self._path.is_fifo():
+            self._write_to_pipe(line)
+        else:
+            self._append(line)
+
+    def _append(self, line: bytes) -> None:
+        """By name each time, so that the file can be rotated."""
+        with self._path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(size)  # Half a line would spoil the next.
+                raise
+
+    def _write_to_pipe(self, line: bytes) -> None:
+        """Kept open, since closing would tell its reader that the trace has ended."""
+        pipe, self._pipe = self._pipe or self._path.open("wb"), None
+        pipe.write(line)
+        pipe.flush()
+        self._pipe = pipe

@@ -1,0 +1,38 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tracekit
+
+pytest.importorskip("triton")
+
+# What the smallest GPUs of sm_80 and later give one program.
+SHARED_MEMORY_BYTES = 99 * 1024
+
+
+def without_a_gpu(*arguments):
+    command = [sys.executable, "-m", "tests.support.absent_gpu", *map(str, arguments)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_variant_compiles_and_fits(architecture):
+    kernels = without_a_gpu(architecture)
+    assert len(kernels) == 9
+    assert {kernel["architecture"] for kernel in kernels} == {architecture}
+    assert min(kernel["cubin_bytes"] for kernel in kernels) > 0
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_BYTES
+    assert sum(kernel["tensor_cores"] for kernel in kernels) == 6, "all but fp32 should use them"
+
+
+def test_the_warm_up_compiles_all_that_serving_needs_and_a_later_compilation_is_a_pause(tmp_path):
+    forgot_ns = without_a_gpu(80, tmp_path / "trace.jsonl")["forgot_ns"]
+    pauses = tracekit.open(tmp_path / "trace.jsonl").sql("FROM pauses WHERE reason = 'compile'")
+    assert len(pauses) == 2
+    assert pauses.start_ns.min() > forgot_ns
