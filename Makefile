@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench-diagnosis bench-split bench-walk samples
+.PHONY: install demo test test-gpu lint bench bench-diagnosis bench-split bench-walk samples
 
 install: $(INSTALLED)
 
@@ -18,11 +18,22 @@ demo: install
 test: install
 	$(BIN)/python -m pytest
 
+test-gpu: install
+	$(BIN)/python -m pytest --device cuda tests/engine
+	$(BIN)/python -m benchmarks.engine_speed
+	$(BIN)/python -m benchmarks.tracing_cost
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.engine_speed
+	$(BIN)/python -m benchmarks.step_profile
+	$(BIN)/python -m benchmarks.tracing_cost
+	$(BIN)/python -m benchmarks.analysis_speed
 
 bench-diagnosis: install
 	$(BIN)/python -m benchmarks.diagnosis_accuracy

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-
 OUT = Path(__file__).parent / "out"
 
 
@@ -16,6 +14,8 @@ def markdown_table(headers: Sequence[str], body: Iterable[Sequence[object]]) -> 
 
 
 def describe_machine() -> str:
+    import torch  # Not at the top, or it would count toward the time of whatever imports this.
+
     if torch.cuda.is_available():
         device = torch.cuda.get_device_name()
     else:

@@ -12,7 +12,7 @@ from instrumented_engine.config import Detail
 from instrumented_engine.loop import EngineLoop, Execution
 from instrumented_engine.records import Arrival, Departure, Pause, Record, Step
 from instrumented_engine.scheduling.limits import Limits
-from instrumented_engine.scheduling.plan import Member
+from instrumented_engine.scheduling.plan import Member, Plan
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
@@ -116,8 +116,8 @@ class Simulation:
                 loop.retire(seq)
         self._maybe_pause()
 
-    def _execute(self, members: list[Member]) -> Execution:
-        self.members = members
+    def _execute(self, plan: Plan) -> Execution:
+        members = self.members = plan.members
         slowdown = self.slow_steps.get(self.num_steps, 1) * self.rng.lognormvariate(0, self.costs.noise)
         self.now_ns += round(self.costs.total_ns(members) * slowdown)
         self._maybe_pause()

@@ -16,7 +16,7 @@ from instrumented_engine.loop import EngineLoop, Execution
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model
 from instrumented_engine.records import Arrival, Record
-from instrumented_engine.scheduling.plan import Member
+from instrumented_engine.scheduling.plan import Plan
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
@@ -43,17 +43,20 @@ class ShadowExecutor:
     def clock(self) -> int:
         return now_ns() + self.offset_ns
 
-    def __call__(self, members: list[Member]) -> Execution:
-        sampled = self._execute(members)
+    def __call__(self, plan: Plan) -> Execution:
+        sampled = self._execute(plan)
         stopped_ns = now_ns()
-        decodes = [member for member in members if member.kind == "decode"]
-        if decodes and (len(decodes) < len(members) or self._step_id % _CONTROL_EVERY == 0):
+        decodes = Plan(budget_left=len(plan.seqs))
+        for member in plan.members:
+            if member.kind == "decode":
+                decodes.add(member.seq, 1)
+        if decodes.seqs and (len(decodes.seqs) < len(plan.seqs) or self._step_id % _CONTROL_EVERY == 0):
             self.alone_ns[self._step_id] = statistics.median(self._time(decodes) for _ in range(_REPEATS))
         self._step_id += 1
         self.offset_ns -= now_ns() - stopped_ns
         return sampled
 
-    def _time(self, decodes: list[Member]) -> int:
+    def _time(self, decodes: Plan) -> int:
         start_ns = now_ns()
         self._execute(decodes)
         return now_ns() - start_ns

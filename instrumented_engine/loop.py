@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from instrumented_engine.clock import Clock
 from instrumented_engine.records import Departure, Recorder, Status, Step, StepTimes
-from instrumented_engine.scheduling.plan import Member, Plan
+from instrumented_engine.scheduling.plan import Plan
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 
@@ -19,7 +19,7 @@ class Execution(NamedTuple):
     times: StepTimes = StepTimes()
 
 
-Executor = Callable[[list[Member]], Execution]
+Executor = Callable[[Plan], Execution]
 
 
 class EngineLoop:
@@ -39,7 +39,7 @@ class EngineLoop:
         start_ns = self._clock()
         plan = self.scheduler.schedule()
         scheduled_ns = self._clock()
-        token_ids, times = self._execute(plan.members)
+        token_ids, times = self._execute(plan)
         advanced = self.scheduler.update(plan, token_ids)
         if self._record:
             self._record(self._describe(plan, start_ns, scheduled_ns, times))
@@ -53,17 +53,15 @@ class EngineLoop:
             self._record(Departure(seq.key, self._clock(), status, seq.finish_reason, seq.output, error))
 
     def _describe(self, plan: Plan, start_ns: int, scheduled_ns: int, times: StepTimes) -> Step:
-        end_ns = self._clock()
-        _, keys, kinds, context_tokens, new_tokens, samples = zip(*plan.members, strict=True)
         return Step(
             step_id=self._next_step_id,
             start_ns=start_ns,
-            end_ns=end_ns,
-            keys=keys,
-            kinds=kinds,
-            new_tokens=new_tokens,
-            context_tokens=context_tokens,
-            output_tokens=bytes(samples),
+            end_ns=self._clock(),
+            keys=[seq.key for seq in plan.seqs],
+            kinds=plan.kinds,
+            new_tokens=plan.new_tokens,
+            context_tokens=plan.context_tokens,
+            output_tokens=plan.samples,
             preemptions=plan.preemptions,
             num_waiting=len(self.scheduler.waiting),
             wait_reason=plan.wait_reason,

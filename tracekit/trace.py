@@ -10,7 +10,7 @@ import duckdb
 
 from tracekit.capacity.supply import trace_capacity
 from tracekit.comparison import Comparison, compare
-from tracekit.database import Connection, connect, rows, value
+from tracekit.database import Connection, connect, explaining_shortage, rows, value
 from tracekit.diagnosis import story
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.results import Diagnosis
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _MAX_OFFSET_S = 1e9
 
 
+@explaining_shortage()
 def open(trace: PathLike, *, run: str | None = None) -> "Trace":
     """Open a span file, a folder of them, or a store. `run` is needed only if it holds several."""
     db = connect()
@@ -156,7 +157,7 @@ class Trace:
         self._db.close()
 
     def _diagnose(self, targets: Targets, baseline: "Trace | None") -> Diagnosis:
-        with closing(self._db.cursor()) as db:
+        with closing(self._db.cursor()) as db, explaining_shortage():
             _apply(db, self._selection)
             return diagnose(db, targets, baseline._db if baseline else None)
 

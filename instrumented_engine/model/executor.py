@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from instrumented_engine.model.memory import explaining_shortage, free_bytes
 from instrumented_engine.model.sampling import sample
 from instrumented_engine.model.timing import CpuTimer, CudaTimer, StepTimer
 from instrumented_engine.scheduling.limits import Limits
-from instrumented_engine.scheduling.plan import Member
+from instrumented_engine.scheduling.plan import Plan
 from instrumented_engine.scheduling.sequence import Sequence
 
 _WARM_UP_PROMPT_TOKENS = {"cpu": 8, "cuda": 2048}
@@ -47,13 +48,14 @@ class ModelExecutor:
     def uses_graphs(self) -> bool:
         return self._graphs is not None
 
-    def __call__(self, members: list[Member]) -> Execution:
+    def __call__(self, plan: Plan) -> Execution:
+        members = zip(plan.seqs, plan.context_tokens, plan.new_tokens, plan.samples, strict=True)
         segments = [
             Segment(context, seq.token_ids[context : context + new_tokens], seq.block_table, samples)
-            for seq, _, _, context, new_tokens, samples in members
+            for seq, context, new_tokens, samples in members
         ]
         with explaining_shortage(self._model.device, "in a step", self._advice), self._on_device():
-            return self._execute(segments, [member.seq for member in members if member.samples])
+            return self._execute(segments, list(compress(plan.seqs, plan.samples)))
 
     @torch.inference_mode()
     def _execute(self, segments: list[Segment], sampling: list[Sequence]) -> Execution:

@@ -39,6 +39,8 @@ class KVManager:
     def try_grow(self, seq: Sequence, num_new_tokens: int) -> bool:
         """Give `seq` blocks for its next tokens, or return False and change nothing."""
         end = seq.num_computed_tokens + num_new_tokens
+        if end % self._limits.block_size > num_new_tokens:  # Most decodes neither start a block nor fill one.
+            return True
         num_needed = self._limits.blocks_for(end) - len(seq.block_table)
         if num_needed > self.pool.num_free:
             return False

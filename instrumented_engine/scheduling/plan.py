@@ -9,7 +9,6 @@ from instrumented_engine.scheduling.sequence import Sequence
 
 class Member(NamedTuple):
     seq: Sequence
-    key: int
     kind: Kind
     context_tokens: int
     new_tokens: int
@@ -19,13 +18,26 @@ class Member(NamedTuple):
 
 @dataclass
 class Plan:
+    """Its members are kept as columns, which a step's record can share without copying."""
+
     budget_left: int
-    members: list[Member] = field(default_factory=list)
+    seqs: list[Sequence] = field(default_factory=list)
+    kinds: list[Kind] = field(default_factory=list)
+    context_tokens: list[int] = field(default_factory=list)
+    new_tokens: list[int] = field(default_factory=list)
+    samples: list[bool] = field(default_factory=list)
     preemptions: list[Preemption] = field(default_factory=list)
     wait_reason: WaitReason = "none"
+
+    @property
+    def members(self) -> list[Member]:
+        return list(map(Member, self.seqs, self.kinds, self.context_tokens, self.new_tokens, self.samples))
 
     def add(self, seq: Sequence, new_tokens: int) -> None:
         assert 0 < new_tokens <= self.budget_left
         self.budget_left -= new_tokens
-        samples = new_tokens == seq.num_pending_tokens
-        self.members.append(Member(seq, seq.key, seq.kind, seq.num_computed_tokens, new_tokens, samples))
+        self.seqs.append(seq)
+        self.kinds.append(seq.kind)
+        self.context_tokens.append(seq.num_computed_tokens)
+        self.new_tokens.append(new_tokens)
+        self.samples.append(new_tokens == seq.num_pending_tokens)

@@ -1,7 +1,7 @@
 """Continuous batching: each step spends one token budget on the tokens that still lack KV."""
 
 from collections import deque
-from itertools import islice
+from itertools import compress, islice
 
 from instrumented_engine.records import Preemption, WaitReason
 from instrumented_engine.scheduling.kv_manager import KVManager
@@ -43,14 +43,14 @@ class Scheduler:
             self._schedule_prompts_or_decodes(plan)
         if plan.preemptions:
             plan.wait_reason = "kv_blocks"
-        assert plan.members or not (self.running or self.waiting), "there is work, and the step is empty"
+        assert plan.seqs or not (self.running or self.waiting), "there is work, and the step is empty"
         return plan
 
     def update(self, plan: Plan, sampled: list[int]) -> list[Sequence]:
         """Apply an executed plan. Returns the sequences that gained a token, in the order of `sampled`."""
-        for member in plan.members:
-            member.seq.num_computed_tokens += member.new_tokens
-        advanced = [member.seq for member in plan.members if member.samples]
+        for seq, new_tokens in zip(plan.seqs, plan.new_tokens, strict=True):
+            seq.num_computed_tokens += new_tokens
+        advanced = list(compress(plan.seqs, plan.samples))
         for seq, token_id in zip(advanced, sampled, strict=True):
             seq.append(token_id)
         return advanced
@@ -61,7 +61,7 @@ class Scheduler:
             self._static_batch = set(islice(self.waiting, self.limits.max_seqs))
         self._continue_running(plan, [seq for seq in self.running if seq.kind != "decode"])
         self._admit(plan)
-        if not plan.members:
+        if not plan.seqs:
             self._static_batch.clear()
             self._continue_running(plan, self.running)
 

@@ -201,7 +201,7 @@ def _step_attributes(step: Step) -> dict[str, Any]:
         "tracekit.step.kinds": step.kinds,
         "tracekit.step.new_tokens": step.new_tokens,
         "tracekit.step.context_tokens": step.context_tokens,
-        "tracekit.step.output_tokens": list(step.output_tokens),
+        "tracekit.step.output_tokens": list(map(int, step.output_tokens)),
         "tracekit.step.num_waiting": step.num_waiting,
         "tracekit.step.wait_reason": step.wait_reason,
         "tracekit.step.kv_blocks_used": step.kv_blocks_used,

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,8 +23,8 @@ from instrumented_engine.records import Loss, Record
 from instrumented_engine.telemetry.gc_watch import GcWatch
 
 _FLUSH_INTERVAL_S = 0.25
-# Minutes of steps at a GPU's pace. Only a writer that is itself stopped lets so many wait.
-_MAX_PENDING_RECORDS = 50_000
+# Over a minute of steps at a GPU's pace. Only a writer that is itself held up lets so many wait.
+_MAX_PENDING_RECORDS = 20_000
 
 _logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _logger = logging.getLogger(__name__)
 class Tracer:
     def __init__(self, trace: TraceConfig, resource: Mapping[str, Any]) -> None:
         self._path = _create_empty(Path(trace.path))
-        self._pending: deque[bytes] = deque()
+        self._pending: deque[Record] = deque()
         self._num_dropped = 0
         self._broken = False
         self._stopping = threading.Event()
@@ -52,8 +53,7 @@ class Tracer:
     def record(self, record: Record) -> None:
         """All that the engine thread ever does for tracing. It takes no lock, since a collection may call it."""
         if len(self._pending) < _MAX_PENDING_RECORDS and not self._num_dropped:
-            # As bytes, so that the pump needs the GIL only for an instant and the collector has nothing to walk.
-            self._pending.append(pickle.dumps(record, pickle.HIGHEST_PROTOCOL))
+            self._pending.append(record)
         else:
             self._num_dropped += 1
 
@@ -73,7 +73,10 @@ class Tracer:
 
     def _flush(self) -> None:
         was_dropping = bool(self._num_dropped)
-        records = [self._pending.popleft() for _ in range(len(self._pending))]
+        records = []
+        for _ in range(len(self._pending)):
+            records.append(pickle.dumps(self._pending.popleft()))
+            time.sleep(0)  # Lets go of the GIL, so that the engine never waits for more than one record.
         if was_dropping:  # Nothing has been appended since the first drop, so the loss goes here.
             num_dropped, self._num_dropped = self._num_dropped, 0
             records.append(pickle.dumps(Loss(now_ns(), num_dropped)))

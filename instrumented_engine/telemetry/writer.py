@@ -24,6 +24,8 @@ def main() -> None:
     trace, resource = pickle.load(sys.stdin.buffer)
     builder = SpanBuilder(resource, trace.detail)
     outboxes = [Outbox(SpanFile(Path(trace.path), resource), resource)]
+    if hasattr(os, "nice"):
+        os.nice(10)  # Where cores are few, the engine goes first.
     gc.freeze()
     gc.set_threshold(100_000)  # Spans hold no cycles, and looking for some would double the work.
     print("ready", flush=True)

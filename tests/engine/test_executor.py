@@ -30,7 +30,7 @@ def logits_by_step(model, monkeypatch, num_seqs, **params):
         patch.setattr(executors, "sample", lambda logits, seqs: seen.append(logits.clone()) or sample(logits, seqs))
         while scheduler.running or scheduler.waiting:
             plan = scheduler.schedule()
-            for seq in scheduler.update(plan, executor(plan.members).token_ids):
+            for seq in scheduler.update(plan, executor(plan).token_ids):
                 if seq.finish_reason:
                     scheduler.remove(seq)
     return executor, seen
@@ -106,7 +106,7 @@ def test_a_step_waits_for_the_gpu_once(gpu, load):
         try:
             for _ in range(5):
                 plan = scheduler.schedule()
-                scheduler.update(plan, executor(plan.members).token_ids)
+                scheduler.update(plan, executor(plan).token_ids)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 5

@@ -1,5 +1,6 @@
 import gzip
 import json
+import weakref
 from pathlib import Path
 
 import duckdb
@@ -7,6 +8,7 @@ import pytest
 
 import tracekit
 from tests.support.paper import Paper, one_stall, phases_ms
+from tracekit.store import otlp_json
 
 SPANS = len(one_stall().spans)
 FORMATS = Path(__file__).parent.parent / "formats"
@@ -129,3 +131,33 @@ def test_every_released_format_opens_whole(name, tmp_path):
     trace = tracekit.open(path)
     assert len(trace.sql("FROM spans")) == SPANS
     assert phases_ms(trace, "r0")["interference"] == 90
+
+
+def test_a_file_of_several_batches_is_read_whole_and_none_is_kept_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(otlp_json, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(otlp_json, "_BATCH_BYTES", 2)
+    texts, as_arrow, most_alive = [], otlp_json._as_arrow, 0
+
+    def watched(numbers, offsets, text):
+        nonlocal most_alive
+        texts.append(weakref.ref(numbers))
+        most_alive = max(most_alive, sum(text() is not None for text in texts))
+        return as_arrow(numbers, offsets, text)
+
+    monkeypatch.setattr(otlp_json, "_as_arrow", watched)
+    papers = [one_stall(run=f"run-{number}") for number in range(20)]
+    (path,) = {paper.write(tmp_path / "many.jsonl") for paper in papers}
+    assert tracekit.ingest(path, db=tmp_path / "store.duckdb") == sum(len(paper.spans) for paper in papers)
+    assert most_alive <= 4
+
+
+def test_the_memory_limit_can_be_set_and_running_out_names_it(stall_file, monkeypatch):
+    monkeypatch.setenv("TRACEKIT_MEMORY_GB", "lots")
+    with pytest.raises(tracekit.TracekitError, match="TRACEKIT_MEMORY_GB must be a number"):
+        tracekit.open(stall_file)
+    monkeypatch.setenv("TRACEKIT_MEMORY_GB", "0.1")
+    monkeypatch.setattr(
+        "tracekit.trace.build_run", lambda db, *_: db.sql("SELECT list(range) FROM range(1e8::INT)").df()
+    )
+    with pytest.raises(tracekit.TracekitError, match=r"more than 0\.1 GB.*raise TRACEKIT_MEMORY_GB"):
+        tracekit.open(stall_file)

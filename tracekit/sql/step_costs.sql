@@ -71,15 +71,18 @@ WITH
         SELECT
             *,
             decode_seqs = 0 AND coalesce(streaming_ns, 0) > 0 AS skips_streams,
-            if(skips_streams, -count(*) FILTER (NOT skips_streams) OVER (ORDER BY step_no), step_no) AS gap_no
+            sum((NOT skips_streams)::INT) OVER (ORDER BY step_no) AS gap_no
         FROM _steps JOIN _step_overheads USING (step_no) JOIN totals USING (step_no)
         LEFT JOIN _step_audience USING (step_no)
+    ),
+    skipping AS (
+        SELECT step_no, sum(fresh_ns) OVER (PARTITION BY gap_no ORDER BY step_no) AS gap_fresh_ns
+        FROM gaps WHERE skips_streams
     )
 SELECT
-    * EXCLUDE (gap_no),
+    * EXCLUDE (gap_no, gap_fresh_ns),
     -- The part of `fresh_ns` beyond what streams tolerate.
-    least(fresh_ns, greatest(sum(fresh_ns) OVER (PARTITION BY gap_no ORDER BY step_no) - tolerated_ns, 0))::BIGINT
-        AS stall_ns,
+    least(fresh_ns, greatest(coalesce(gap_fresh_ns, fresh_ns) - tolerated_ns, 0))::BIGINT AS stall_ns,
     -- The budget stopped it while its fixed cost still outweighed its prompt work.
     (cuts_prompt OR wait_reason = 'token_budget') AND overhead_ns > work_ns AS is_starved
-FROM gaps;
+FROM gaps LEFT JOIN skipping USING (step_no);

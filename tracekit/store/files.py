@@ -7,7 +7,7 @@ from pathlib import Path
 
 import duckdb
 
-from tracekit.database import Connection, connect, quote, run_script, value
+from tracekit.database import Connection, connect, explaining_shortage, quote, run_script, value
 from tracekit.errors import TracekitError
 from tracekit.store.lines import holds_spans, span_files
 from tracekit.store.otlp_json import load_file
@@ -18,6 +18,7 @@ SPAN_SCHEMA = 1
 PathLike = str | os.PathLike[str]
 
 
+@explaining_shortage()
 def ingest(*traces: PathLike, db: PathLike) -> int:
     """Add span files, folders or other stores to the store `db`, creating it if need be.
 
@@ -81,6 +82,7 @@ def _add(db: Connection, files: list[Path]) -> None:
     sources = {file.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file)}
     for path, alias in sources.items():
         _attach_existing(db, path, alias, read_only=True)
+    db.execute("SET preserve_insertion_order = false")
     db.begin()
     for file in files:
         if file.resolve() in sources:
@@ -90,13 +92,16 @@ def _add(db: Connection, files: list[Path]) -> None:
             load_file(db, file)
         _refuse_newer_schema(db, file)
     for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
+        # Hashes first: they find the few repeats without sorting every span's id.
         db.execute(f"""
             DELETE FROM store.{table} WHERE rowid IN (
-                SELECT rowid FROM store.{table} QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
+                SELECT rowid FROM store.{table}
+                WHERE hash({identity}) IN (SELECT hash({identity}) FROM store.{table} GROUP BY 1 HAVING count(*) > 1)
+                QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
             )
         """)
     db.commit()
-    db.execute("DROP TABLE IF EXISTS parsed_lines")
+    db.execute("RESET preserve_insertion_order")
 
 
 def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool) -> None:

@@ -1,4 +1,4 @@
--- Flattens `parsed_lines`, one OTLP export request a row, into the store's columns.
+-- Flattens OTLP export requests, one a row, into the store's columns.
 
 -- An AnyValue becomes the plain JSON it stands for. Nested ones stay in OTLP's own form.
 CREATE OR REPLACE TEMP MACRO _scalar_json(v) AS coalesce(
@@ -21,43 +21,39 @@ CREATE OR REPLACE TEMP MACRO _value_json(v) AS coalesce(
 CREATE OR REPLACE TEMP MACRO _attribute_map(attributes) AS
     map_from_entries([(coalesce(a.key, ''), _value_json(a.value)) FOR a IN coalesce(attributes, [])]);
 
-CREATE OR REPLACE TEMP VIEW parsed_resources AS
-WITH entries AS (SELECT line, unnest(request.resourceSpans) AS entry FROM parsed_lines)
+-- Stops the load if a span lacks what identifies it.
+CREATE OR REPLACE TEMP MACRO _required(field, is_valid, lacks, line, name) AS
+    CASE WHEN is_valid THEN field ELSE error('Span fault: ' || to_json({'line': line, 'name': name, 'lacks': lacks})) END;
+
+CREATE OR REPLACE TEMP MACRO _entries_of(requests) AS TABLE
+WITH entries AS (SELECT line, unnest(request.resourceSpans) AS entry FROM query_table(requests))
 SELECT
     line,
+    entry,
     _attribute_map(list_sort(entry.resource.attributes)) AS attributes,
-    md5_number_lower(to_json(attributes)::VARCHAR) AS resource_id,
-    entry.scopeSpans AS scopes
+    md5_number_lower(to_json(attributes)::VARCHAR) AS resource_id
 FROM entries;
 
-CREATE OR REPLACE TEMP VIEW parsed_spans AS
+-- From text to rows in one pipeline, so that every stage runs on all threads.
+CREATE OR REPLACE TEMP MACRO _spans_of(lines) AS TABLE
 WITH
-    scopes AS (SELECT line, resource_id, unnest(scopes) AS entry FROM parsed_resources),
-    spans AS (SELECT line, resource_id, entry.scope.name AS scope, unnest(entry.spans) AS span FROM scopes)
+    requests AS (SELECT line, _parse_request(text) AS request FROM query_table(lines)),
+    scopes AS (SELECT line, resource_id, unnest(entry.scopeSpans) AS scoped FROM _entries_of(requests)),
+    spans AS (SELECT line, resource_id, scoped.scope.name AS scope, unnest(scoped.spans) AS span FROM scopes),
+    named AS (SELECT *, coalesce(span.name, '') AS name FROM spans)
 SELECT
-    line,
-    lower(span.traceId) AS trace_id,
-    lower(span.spanId) AS span_id,
+    _required(lower(span.traceId), span.traceId ~ '[0-9a-fA-F]{32}', 'traceId of 32 hex digits', line, name) AS trace_id,
+    _required(lower(span.spanId), span.spanId ~ '[0-9a-fA-F]{16}', 'spanId of 16 hex digits', line, name) AS span_id,
     nullif(lower(span.parentSpanId), '') AS parent_span_id,
     resource_id,
     scope,
-    coalesce(span.name, '') AS name,
+    name,
     span.kind AS kind,
-    span.startTimeUnixNano AS start_ns,
-    span.endTimeUnixNano AS end_ns,
+    _required(span.startTimeUnixNano, span.startTimeUnixNano >= 0, 'valid startTimeUnixNano', line, name) AS start_ns,
+    _required(span.endTimeUnixNano, span.endTimeUnixNano >= 0, 'valid endTimeUnixNano', line, name) AS end_ns,
     _attribute_map(span.attributes) AS attributes,
     [(e.timeUnixNano, e.name, _attribute_map(e.attributes)) FOR e IN span.events] AS events,
     [(lower(l.traceId), lower(l.spanId), _attribute_map(l.attributes)) FOR l IN span.links] AS links,
     span.status.code AS status_code,
     span.status.message AS status_message
-FROM spans;
-
-CREATE OR REPLACE TEMP VIEW span_faults AS
-SELECT line, name, CASE
-    WHEN NOT coalesce(regexp_full_match(trace_id, '[0-9a-f]{32}'), false) THEN 'has no traceId of 32 hex digits'
-    WHEN NOT coalesce(regexp_full_match(span_id, '[0-9a-f]{16}'), false) THEN 'has no spanId of 16 hex digits'
-    WHEN NOT coalesce(start_ns >= 0, false) THEN 'has no valid startTimeUnixNano'
-    WHEN NOT coalesce(end_ns >= 0, false) THEN 'has no valid endTimeUnixNano'
-END AS fault
-FROM parsed_spans
-WHERE fault IS NOT NULL;
+FROM named;

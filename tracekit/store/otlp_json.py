@@ -1,7 +1,10 @@
 """Loads OTLP JSON lines. Python only splits the lines; DuckDB parses them, a batch at a time."""
 
 import json
+import weakref
+from array import array
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import duckdb
@@ -11,8 +14,10 @@ from tracekit.database import Connection, quote, rows, run_script, value
 from tracekit.errors import TracekitError
 from tracekit.store.lines import Line, LineReader
 
-_BATCH_BYTES = 32 * 2**20
-_PIECES_PER_BATCH = 16  # DuckDB gives each piece to one thread.
+# Enough spans that each thread fills and compresses row groups of its own.
+_BATCH_BYTES = 160 * 2**20
+_PIECE_BYTES = 2**20  # DuckDB gives each piece to one thread.
+_FAULT_MARK = "Span fault: "  # As in otlp.sql.
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
 
 _SCALAR = {
@@ -38,25 +43,44 @@ _SPAN = {
     "status": {"code": "INTEGER", "message": "VARCHAR"},
 }
 _SCOPE_SPANS = [{"scope": {"name": "VARCHAR"}, "spans": [_SPAN]}]
-_REQUEST = {"resourceSpans": [{"resource": {"attributes": _ATTRIBUTES}, "scopeSpans": _SCOPE_SPANS}]}
+_RESOURCE = {"attributes": _ATTRIBUTES}
+_SHAPES = {
+    "_parse_resources": {"resourceSpans": [{"resource": _RESOURCE}]},
+    "_parse_request": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": _SCOPE_SPANS}]},
+}
+
+
+class _Lent:
+    """DuckDB keeps whatever is registered until the transaction ends, so it must not own the text."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = weakref.proxy(table)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._table.__arrow_c_stream__(requested_schema)
 
 
 def load_file(db: Connection, path: Path) -> None:
     """Append the file's spans to `store`, repeats included."""
+    for macro, shape in _SHAPES.items():
+        db.execute(f"CREATE OR REPLACE TEMP MACRO {macro}(text) AS from_json(text, {quote(json.dumps(shape))})")
+    run_script(db, "tracekit.store", "otlp")
     reader = LineReader(path)
     resource_ids: set[int] = set()
     num_spans = 0
-    for batch in _batches(reader):
+    pieces = _pieces(reader)
+    while batch := list(islice(pieces, _BATCH_BYTES // _PIECE_BYTES)):
+        lines = pa.Table.from_batches(batch)
         try:
-            _parse(db, path, batch)
-            resources = rows(db, "SELECT DISTINCT resource_id FROM parsed_resources")
-            resource_ids.update(resource["resource_id"] for resource in resources)
-            db.execute("INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM parsed_resources")
-            num_spans += value(db, "INSERT INTO store.spans SELECT * EXCLUDE line FROM parsed_spans")
+            lines.validate(full=True)
+            db.register("raw_lines", _Lent(lines))
+            resource_ids.update(_load_resources(db, path, lines))
+            num_spans += value(db, "INSERT INTO store.spans FROM _spans_of(raw_lines)")
         except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowInvalid) as error:
-            for line in batch:
-                _check_line(path, line)
-            raise TracekitError(f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}") from error
+            raise _explain(path, lines, error) from error
+        batch.clear()
+        del lines
+    db.execute("DROP VIEW IF EXISTS raw_lines")
     if num_spans == 0:
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
     # A file that was still being written last time may be whole now.
@@ -68,37 +92,50 @@ def load_file(db: Connection, path: Path) -> None:
         )
 
 
-def _batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    batch: list[Line] = []
-    num_bytes = 0
+def _pieces(lines: Iterable[Line]) -> Iterator[pa.RecordBatch]:
+    numbers, offsets, text = array("q"), array("q", [0]), bytearray()
     for line in lines:
-        batch.append(line)
-        num_bytes += len(line.text)
-        if num_bytes >= _BATCH_BYTES:
-            yield batch
-            batch, num_bytes = [], 0
-    if batch:
-        yield batch
+        text += line.text
+        numbers.append(line.number)
+        offsets.append(len(text))
+        if len(text) >= _PIECE_BYTES:
+            yield _as_arrow(numbers, offsets, text)
+            numbers, offsets, text = array("q"), array("q", [0]), bytearray()
+    if numbers:
+        yield _as_arrow(numbers, offsets, text)
 
 
-def _parse(db: Connection, path: Path, batch: list[Line]) -> None:
-    texts = pa.array([line.text for line in batch], pa.large_binary()).cast(pa.large_string())
-    table = pa.table({"line": [line.number for line in batch], "text": texts})
-    db.register("raw_lines", pa.Table.from_batches(table.to_batches(len(batch) // _PIECES_PER_BATCH + 1)))
-    db.execute(f"""
-        CREATE OR REPLACE TEMP TABLE parsed_lines AS
-        SELECT line, from_json(text, {quote(json.dumps(_REQUEST))}) AS request FROM raw_lines
-    """)
-    db.unregister("raw_lines")
-    run_script(db, "tracekit.store", "otlp")
+def _as_arrow(numbers: "array[int]", offsets: "array[int]", text: bytearray) -> pa.RecordBatch:
+    line = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+    texts = pa.Array.from_buffers(pa.large_string(), len(numbers), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+    return pa.RecordBatch.from_arrays([line, texts], ["line", "text"])
 
-    spanless = rows(db, "SELECT line FROM parsed_lines WHERE request.resourceSpans IS NULL")
-    spanless_numbers = {found["line"] for found in spanless}
-    for line in batch:
-        if line.number in spanless_numbers:
-            _check_line(path, line)
-    for span in rows(db, "FROM span_faults ORDER BY line LIMIT 1"):
-        raise TracekitError(f"{path}, line {span['line']}: the span {span['name']!r} {span['fault']}")
+
+def _load_resources(db: Connection, path: Path, lines: pa.Table) -> list[int]:
+    db.execute("CREATE OR REPLACE TEMP TABLE parsed AS SELECT line, _parse_resources(text) AS request FROM raw_lines")
+    if spanless := {found["line"] for found in rows(db, "SELECT line FROM parsed WHERE request.resourceSpans IS NULL")}:
+        for line in _lines_of(lines):
+            if line.number in spanless:
+                _check_line(path, line)
+    added = rows(
+        db, "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM _entries_of(parsed) RETURNING *"
+    )
+    db.execute("DROP TABLE parsed")
+    return [resource["resource_id"] for resource in added]
+
+
+def _lines_of(lines: pa.Table) -> Iterator[Line]:
+    for piece in lines.to_batches():
+        yield from map(Line, piece["line"].to_pylist(), piece["text"].view(pa.large_binary()).to_pylist())
+
+
+def _explain(path: Path, lines: pa.Table, error: Exception) -> TracekitError:
+    if _FAULT_MARK in str(error):
+        span, _ = json.JSONDecoder().raw_decode(str(error).partition(_FAULT_MARK)[2])
+        return TracekitError(f"{path}, line {span['line']}: the span {span['name']!r} has no {span['lacks']}")
+    for line in _lines_of(lines):
+        _check_line(path, line)
+    return TracekitError(f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}")
 
 
 def _check_line(path: Path, line: Line) -> None:

@@ -45,7 +45,9 @@ def explain(case: Case) -> Finding:
         evidence.append(Evidence(use.summary))
         if use.starved_advice:
             advice = f"A faster device would not help. {use.starved_advice}"
-            return case.finding(summary, evidence, [], advice, "Graphs and compilation lengthen start-up and take memory.")
+            return case.finding(
+                summary, evidence, [], advice, "Graphs and compilation lengthen start-up and take memory."
+            )
 
     seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
     fitting_seqs = int((target_ns - engine["step_ns"]) / seq_ns) if seq_ns else 0

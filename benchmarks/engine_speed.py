@@ -1,0 +1,91 @@
+"""The engine beside transformers' `generate`, and beside vLLM if `VLLM_PYTHON` names an environment that has it."""
+
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import typer
+
+from benchmarks import contenders
+from benchmarks.models import model_or_its_shape
+from benchmarks.reporting import OUT, describe_machine, markdown_table
+from instrumented_engine.config import DEFAULT_MODEL
+from instrumented_engine.model.device import pick_device, pick_dtype
+
+_LOADS = ((32, 256), (1, 512))
+
+
+class Contender:
+    """Stopped between its turns, since an idle engine may spin."""
+
+    def __init__(self, name: str, python: str, model: str, dtype: str) -> None:
+        self.name = name
+        self._log = OUT / f"{name.replace(' ', '-')}.log"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [python, "-P", contenders.__file__, name, model, dtype],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+
+    def seconds(self, num_prompts: int, prompt_tokens: int, seed: int) -> float:
+        assert self._process.stdin and self._process.stdout
+        rng = random.Random(seed)
+        prompts = [rng.choices(range(100, 20_000), k=prompt_tokens) for _ in range(num_prompts)]
+        os.killpg(self._process.pid, signal.SIGCONT)
+        print(json.dumps(prompts), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith(contenders.ANSWER_MARK):
+                os.killpg(self._process.pid, signal.SIGSTOP)
+                return float(line.removeprefix(contenders.ANSWER_MARK))
+        sys.exit(f"{self.name} failed; see {self._log}")
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGCONT)
+            self._process.communicate()
+
+
+def main(model: str = DEFAULT_MODEL, dtype: str = "auto", rounds: int = 3) -> None:
+    OUT.mkdir(exist_ok=True)
+    model = model_or_its_shape(model)
+    dtype = str(pick_dtype(dtype, pick_device("auto"))).removeprefix("torch.")
+    pythons = dict.fromkeys(("generate", "tracekit", "tracekit compiled"), sys.executable)
+    if vllm_python := os.environ.get("VLLM_PYTHON"):
+        pythons |= dict.fromkeys(("vLLM eager", "vLLM compiled"), vllm_python)
+    rates: dict[tuple[str, tuple[int, int]], list[float]] = {(name, load): [] for name in pythons for load in _LOADS}
+    with ExitStack() as stack:
+        field = []
+        for name, python in pythons.items():
+            field.append(stack.enter_context(closing(Contender(name, python, model, dtype))))
+            field[-1].seconds(4, 64, seed=-1)
+        for turn in range(rounds):
+            for load in _LOADS:
+                # New prompts each time, so that no prefix cache helps; and no contender is always first.
+                for contender in field[turn % len(field) :] + field[: turn % len(field)]:
+                    seconds = contender.seconds(*load, seed=1000 * turn + load[0] + 1)
+                    rates[contender.name, load].append(load[0] * contenders.OUTPUT_TOKENS / seconds)
+
+    def cells(name: str, load: tuple[int, int]) -> tuple[str, str]:
+        ratios = [own / base for own, base in zip(rates[name, load], rates["generate", load], strict=True)]
+        spread = "" if name == "generate" else f" ({min(ratios):.2f} to {max(ratios):.2f})"
+        return f"{statistics.median(rates[name, load]):.1f}", f"{statistics.median(ratios):.2f}{spread}"
+
+    headers = [text for count, tokens in _LOADS for text in (f"{count} of {tokens}: tokens/s", "times `generate`")]
+    body = ([name, *(cell for load in _LOADS for cell in cells(name, load))] for name in pythons)
+    print(f"{model} in {dtype} on {describe_machine()}; medians of {rounds} rounds\n")
+    print(markdown_table(["", *headers], body))
+    if not vllm_python:
+        print("\nvLLM was not run: VLLM_PYTHON is not set.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
