@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-gpu lint bench bench-diagnosis bench-split bench-walk samples
+.PHONY: install demo test test-backend test-gpu lint bench bench-diagnosis bench-split bench-walk samples
 
 install: $(INSTALLED)
 
@@ -17,6 +18,14 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# MLflow pins other versions of our dependencies, so it has an environment of its own.
+$(MLFLOW):
+	$(PYTHON) -m venv .venv-mlflow
+	.venv-mlflow/bin/python -m pip install --quiet --no-compile "mlflow==3.18.*"
+
+test-backend: install $(MLFLOW)
+	MLFLOW_PROGRAM="$(abspath $(MLFLOW))" $(BIN)/python -m pytest tests/stack/test_real_backend.py
 
 test-gpu: install
 	$(BIN)/python -m pytest --device cuda tests/engine

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
-from instrumented_engine.errors import EngineError, RequestRefused
+from instrumented_engine.errors import EngineError, RequestRefused, explaining_missing_extra
 from instrumented_engine.stream import Completion, Stream, Token
 
 if TYPE_CHECKING:
@@ -31,12 +31,5 @@ _LAZY_MODULES = {"Engine": "engine", "load_model": "model.loading"}
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
+    with explaining_missing_extra():
         return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
-    except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers", "tokenizers", "psutil"):
-            raise
-        raise EngineError(
-            "running a model needs torch and transformers, which the base install leaves out: "
-            'run pip install ".[engine]" in a clone of tracekit'
-        ) from error

@@ -2,8 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from instrumented_engine.errors import EngineError
 
@@ -56,17 +56,22 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class TraceConfig:
-    """Where the spans go: OTLP JSON lines, gzipped if `path` ends in `.gz`."""
+    """Where the spans go, besides any backend that the `OTEL_EXPORTER_OTLP_*` variables name."""
 
-    path: str | os.PathLike[str]
+    path: str | os.PathLike[str] | None = None
+    """OTLP JSON lines, gzipped if the name ends in `.gz`."""
     run_name: str | None = None
-    """None names the run after the file."""
+    """None names the run after the file, or else after the time."""
     detail: Detail = "full"
+    tracer_provider: Any = field(default=None, kw_only=True)
+    """A host program's OpenTelemetry `TracerProvider`, to use in place of those variables."""
 
     def __post_init__(self) -> None:
         _require_choice("detail", self.detail, get_args(Detail))
-        if not os.fspath(self.path).endswith((".jsonl", ".jsonl.gz")):
+        if self.path is not None and not os.fspath(self.path).endswith((".jsonl", ".jsonl.gz")):
             raise EngineError(f"cannot write spans to {self.path}: the name must end in .jsonl or .jsonl.gz")
+        if self.tracer_provider is not None and not hasattr(self.tracer_provider, "get_tracer"):
+            raise EngineError(f"tracer_provider must be a TracerProvider, not a {type(self.tracer_provider).__name__}")
 
 
 def _require_count(name: str, value: object) -> None:

@@ -10,20 +10,14 @@ from typing import Self
 
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.core import Core
 from instrumented_engine.errors import EngineError, RequestRefused
-from instrumented_engine.loop import EngineLoop
-from instrumented_engine.model.compilation import watching_compilers
-from instrumented_engine.model.device import measure_peaks
-from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model, load_model
 from instrumented_engine.model.text import Prompt
-from instrumented_engine.records import Arrival, Departure, Record
-from instrumented_engine.scheduling.scheduler import Scheduler
-from instrumented_engine.scheduling.sequence import Sequence
+from instrumented_engine.records import Arrival
 from instrumented_engine.stream import Channel, Completion, Stream
-from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.tracer import Tracer
-from instrumented_engine.worker import Worker
+from instrumented_engine.telemetry.provider_bridge import current_traceparent
+from instrumented_engine.updates import Update
 
 
 class Engine:
@@ -37,14 +31,9 @@ class Engine:
         trace: TraceConfig | None = None,
     ) -> None:
         self._model = model if isinstance(model, Model) else load_model(model)
-        # Before the pool is sized, as measuring takes memory.
-        peaks = measure_peaks(self._model.device, self._model.dtype).describe() if trace else {}
-        self._limits = self._model.limits(config or EngineConfig())
-        executor = ModelExecutor(self._model, self._limits)
-        facts = {**self._model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
-        self._tracer = Tracer(trace, describe_run(trace, self._limits, facts)) if trace else None
-        loop = EngineLoop(Scheduler(self._limits), executor, now_ns, self._tracer.record if self._tracer else None)
-        self._worker = Worker(loop, watching_compilers(self._record))
+        self._channels: dict[int, Channel] = {}
+        self._core = Core(self._model, config or EngineConfig(), trace, self._hand_out)
+        self._joins_current_span = bool(trace and trace.tracer_provider)
         self._keys = itertools.count()
         self._closed = False
         self._closing = threading.Lock()
@@ -73,28 +62,26 @@ class Engine:
         refusal: str | None
         try:
             token_ids = self._model.text.encode(prompt, keep_last_tokens)
-            refusal = reason = self._limits.why_never_fits(len(token_ids), params.max_tokens)
+            refusal = reason = self._core.limits.why_never_fits(len(token_ids), params.max_tokens)
         except RequestRefused as error:
             # The message may quote the prompt, which no span may hold.
             token_ids, refusal, reason = [], str(error), "the prompt could not be tokenized"
 
-        seq = Sequence(
-            next(self._keys), token_ids, params, eos_token_ids=self._model.eos_token_ids, cache_salt=cache_salt
-        )
-        channel = Channel()
+        key, channel = next(self._keys), Channel()
         arrival_ns = min(arrival_ns or start_ns, start_ns)
+        traceparent = traceparent or (current_traceparent() if self._joins_current_span else None)
         with self._closing:
             if self._closed:
                 raise EngineError("the engine is closed")
-            self._worker.raise_if_failed()
-            end_ns = now_ns()
-            self._record(Arrival(seq.key, request_id, arrival_ns, start_ns, end_ns, token_ids, cache_salt, traceparent))
+            self._core.worker.raise_if_failed()
+            arrival = Arrival(key, request_id, arrival_ns, start_ns, now_ns(), token_ids, cache_salt, traceparent)
             if refusal:
-                self._record(Departure(seq.key, end_ns, "refused", None, [], reason))
+                self._core.refuse(arrival, reason or refusal)
                 raise RequestRefused(refusal)
-            self._worker.submit(seq, channel)
+            self._channels[key] = channel
+            self._core.submit(arrival, params)
         to_text = self._model.text.stream_decoder(token_ids)
-        return Stream(request_id, channel, to_text, lambda: self._worker.abort(seq))
+        return Stream(request_id, channel, to_text, lambda: self._core.worker.abort(key))
 
     def generate(self, prompts: Iterable[Prompt], params: SamplingParams | None = None) -> list[Completion]:
         """Run several prompts together and wait for all of them."""
@@ -120,11 +107,7 @@ class Engine:
                 return
             self._closed = True
         atexit.unregister(self.close)
-        try:
-            self._worker.stop()
-        finally:
-            if self._tracer:
-                self._tracer.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,6 +115,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _record(self, record: Record) -> None:
-        if self._tracer:
-            self._tracer.record(record)
+    def _hand_out(self, update: Update) -> None:
+        for key, token_id, _, _ in update.tokens:
+            self._channels[key].put(token_id)
+        for key, ending in update.endings.items():
+            self._channels.pop(key).put(ending)

@@ -1,5 +1,17 @@
 """Errors whose message is written for the user: one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ENGINE_EXTRA = {
+    "torch",
+    "transformers",
+    "tokenizers",
+    "psutil",
+    "prometheus_client",
+    "opentelemetry.exporter.prometheus",
+}
+
 
 class EngineError(Exception):
     """A setting, model or request that the engine cannot work with."""
@@ -16,3 +28,16 @@ class RequestRefused(EngineError):
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def explaining_missing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _ENGINE_EXTRA:
+            raise
+        raise EngineError(
+            "running a model needs torch and transformers, which the base install leaves out: "
+            'run pip install ".[engine]" in a clone of tracekit'
+        ) from error

@@ -57,7 +57,7 @@ class EngineLoop:
             step_id=self._next_step_id,
             start_ns=start_ns,
             end_ns=self._clock(),
-            keys=[seq.key for seq in plan.seqs],
+            keys=plan.keys,
             kinds=plan.kinds,
             new_tokens=plan.new_tokens,
             context_tokens=plan.context_tokens,

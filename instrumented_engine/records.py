@@ -20,6 +20,8 @@ class Arrival(NamedTuple):
     prompt: list[int]
     cache_salt: str | None = None
     traceparent: str | None = None
+    awaits_delivery: bool = False
+    """Whether its span ends with a `Delivery`, rather than when it leaves the engine."""
 
 
 class Preemption(NamedTuple):
@@ -64,6 +66,17 @@ class Departure(NamedTuple):
     error: str | None = None
 
 
+class Delivery(NamedTuple):
+    """A server has sent a request's last byte, or lost its client. This may come before its `Departure`."""
+
+    key: int
+    end_ns: int
+    status: Status
+    finish_reason: str | None
+    output_tokens: int | None
+    """How many were sent, if it ended well. At a stop string, the engine may have made a few more."""
+
+
 class Pause(NamedTuple):
     start_ns: int
     end_ns: int
@@ -77,5 +90,5 @@ class Loss(NamedTuple):
     num_records: int
 
 
-Record = Arrival | Step | Departure | Pause | Loss
+Record = Arrival | Step | Departure | Delivery | Pause | Loss
 Recorder = Callable[[Record], None]

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from instrumented_engine.errors import EngineError
-from instrumented_engine.records import Status
+from instrumented_engine.updates import Ending
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,6 @@ class Completion:
     """`length`, `stop` or `aborted`. A stop token is the last of `token_ids`."""
     input_tokens: int
     cached_tokens: int
-
-
-class Ending(NamedTuple):
-    status: Status
-    finish_reason: str
-    input_tokens: int
-    cached_tokens: int
-    error: str | None
 
 
 class Channel:

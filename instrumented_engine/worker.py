@@ -1,42 +1,35 @@
 """The engine thread: between steps it takes in new requests and aborts, and hands out tokens."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from instrumented_engine.errors import EngineError, first_line
 from instrumented_engine.loop import EngineLoop
 from instrumented_engine.records import Status
 from instrumented_engine.scheduling.sequence import Sequence
-from instrumented_engine.stream import Channel, Ending
-
-
-class _Submit(NamedTuple):
-    seq: Sequence
-    channel: Channel
-
-
-class _Abort(NamedTuple):
-    seq: Sequence
+from instrumented_engine.updates import Ending, Load, Update
 
 
 class Worker:
-    def __init__(self, loop: EngineLoop, context: AbstractContextManager[None]) -> None:
-        """`context` is entered on the engine thread, for as long as it runs."""
+    def __init__(self, loop: EngineLoop, emit: Callable[[Update], None], context: AbstractContextManager[None]) -> None:
+        """`emit` is called on the engine thread, and `context` is entered there for as long as it runs."""
         self._loop = loop
+        self._emit = emit
         self._context = context
-        self._inbox: SimpleQueue[_Submit | _Abort | None] = SimpleQueue()
-        self._channels: dict[Sequence, Channel] = {}
+        self._inbox: SimpleQueue[Sequence | int | None] = SimpleQueue()
+        """A request to add, the key of one to abort, or None to stop."""
+        self._open: dict[int, Sequence] = {}
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, seq: Sequence, channel: Channel) -> None:
-        self._inbox.put(_Submit(seq, channel))
+    def submit(self, seq: Sequence) -> None:
+        self._inbox.put(seq)
 
-    def abort(self, seq: Sequence) -> None:
-        self._inbox.put(_Abort(seq))
+    def abort(self, key: int) -> None:
+        self._inbox.put(key)
 
     def stop(self) -> None:
         """Finish the current step, then abort whatever is still open."""
@@ -51,10 +44,10 @@ class Worker:
         with self._context:
             while self._read_inbox():
                 if self._failure:
-                    self._end_all("failed")
+                    self._end_all()
                 elif self._loop.has_work:
                     self._step()
-        self._end_all("failed" if self._failure else "aborted")
+        self._end_all()
 
     def _read_inbox(self) -> bool:
         """Apply every message, waiting for one if idle. Returns False when told to stop."""
@@ -64,11 +57,11 @@ class Worker:
             match self._inbox.get():
                 case None:
                     return False
-                case _Submit(seq, channel):
-                    self._channels[seq] = channel
+                case Sequence() as seq:
+                    self._open[seq.key] = seq
                     self._loop.scheduler.add(seq)
-                case _Abort(seq) if seq in self._channels:
-                    self._end(seq, "aborted")
+                case int(key) if key in self._open:
+                    self._report([], [self._open[key]], "aborted")
         return True
 
     def _step(self) -> None:
@@ -78,19 +71,22 @@ class Worker:
             # The failed step's blocks were published but not written, so nothing more can be served.
             kind = "" if isinstance(error, EngineError) else f" on {type(error).__name__}"
             self._failure = f"the engine stopped{kind}: {first_line(error)}"
-            self._end_all("failed")
+            self._end_all()
             return
-        for seq in advanced:
-            self._channels[seq].put(seq.token_ids[-1])
-            if seq.finish_reason:
-                self._end(seq, "ok")
+        self._report(advanced, [seq for seq in advanced if seq.finish_reason], "ok")
 
-    def _end(self, seq: Sequence, status: Status) -> None:
-        self._loop.retire(seq, status, self._failure)
-        reason = seq.finish_reason or status
-        ending = Ending(status, reason, seq.num_prompt_tokens, seq.num_cached_tokens, self._failure)
-        self._channels.pop(seq).put(ending)
+    def _end_all(self) -> None:
+        self._report([], list(self._open.values()), "failed" if self._failure else "aborted")
 
-    def _end_all(self, status: Status) -> None:
-        for seq in list(self._channels):
-            self._end(seq, status)
+    def _report(self, advanced: list[Sequence], ended: list[Sequence], status: Status) -> None:
+        endings = {}
+        for seq in ended:
+            self._loop.retire(self._open.pop(seq.key), status, self._failure)
+            reason = seq.finish_reason or status
+            endings[seq.key] = Ending(status, reason, seq.num_prompt_tokens, seq.num_cached_tokens, self._failure)
+        scheduler = self._loop.scheduler
+        load = Load(
+            len(scheduler.running), len(scheduler.waiting), scheduler.kv.pool.num_used, scheduler.num_preemptions
+        )
+        tokens = [(seq.key, seq.token_ids[-1], seq.num_cached_tokens, seq.finish_reason) for seq in advanced]
+        self._emit(Update(tokens, endings, load, self._failure))

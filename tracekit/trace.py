@@ -34,7 +34,7 @@ def open(trace: PathLike, *, run: str | None = None) -> "Trace":
     db = connect()
     try:
         attach_trace(db, Path(trace))
-        return Trace(db, build_run(db, str(trace), run), {})
+        return Trace(db, build_run(db, str(trace), run), {}, Path(trace).absolute())
     except BaseException:
         db.close()
         raise
@@ -43,8 +43,9 @@ def open(trace: PathLike, *, run: str | None = None) -> "Trace":
 class Trace:
     """One run. Get one from `tracekit.open`. Times are integer nanoseconds unless a name says otherwise."""
 
-    def __init__(self, db: Connection, run: str, selection: dict[str, object]) -> None:
+    def __init__(self, db: Connection, run: str, selection: dict[str, object], path: Path) -> None:
         self.run = run
+        self._path = path
         self._db = db
         self._selection = selection
         _apply(db, selection)
@@ -68,22 +69,19 @@ class Trace:
                 if not abs(offset_s) < _MAX_OFFSET_S:
                     raise TracekitError(f"a window is in seconds from the run's first arrival, not {offset_s}")
                 selection[name] = origin_ns + round(offset_s * 1e9)
-        selected = Trace(self._db.cursor(), self.run, selection)
+        selected = Trace(self._db.cursor(), self.run, selection, self._path)
         if not value(selected._db, "SELECT count(*) FROM requests"):
             last_s = value(self._db, "SELECT (max(start_ns) - min(start_ns)) / 1e9 FROM _requests")
             raise TracekitError(f"the selection holds no request; arrivals run from 0 to {last_s:.2f} s")
         return selected
 
+    def refresh(self) -> "Trace":
+        """The same run and selection, read again: for a file or folder that is still being written."""
+        return Trace(open(self._path, run=self.run)._db, self.run, self._selection, self._path)
+
     def requests(self) -> "pd.DataFrame":
         """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""
-        phases = [found["phase"] for found in rows(self._db, "FROM _phases ORDER BY position")]
-        sums = ", ".join(f"sum(ns) FILTER (phase = '{phase}') AS {phase}_ns" for phase in phases)
-        columns = ", ".join(f"coalesce({phase}_ns, 0)::BIGINT AS {phase}_ns" for phase in phases)
-        return self.sql(f"""
-            SELECT requests.*, {columns}
-            FROM requests LEFT JOIN (SELECT request_no, {sums} FROM ledger GROUP BY request_no) USING (request_no)
-            ORDER BY request_no
-        """)
+        return self.sql("FROM _requests_with_phases ORDER BY request_no")
 
     def story(self, request_id: str) -> str:
         """What happened to a request, in words. If several have this id, a paragraph for each."""
@@ -164,7 +162,13 @@ class Trace:
     def _study(self, targets: Targets, baseline: "Trace | None") -> "Study":
         from tracekit.views.catalog import Study
 
-        return Study(self._db, baseline._db if baseline else None, targets, partial(self._diagnose, baseline=baseline))
+        return Study(
+            self._db,
+            baseline._db if baseline else None,
+            targets,
+            partial(self._diagnose, baseline=baseline),
+            lambda targets: self.refresh()._study(targets, baseline),
+        )
 
     def __enter__(self) -> Self:
         return self

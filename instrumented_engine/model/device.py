@@ -8,6 +8,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from instrumented_engine.cpu_kernels import ops
+from instrumented_engine.cpu_kernels.build import library
 from instrumented_engine.errors import EngineError
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -83,9 +85,12 @@ def measure_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
     # Without bf16 instructions, our kernels multiply in fp32.
     matrix = torch.randn(side, side, device=device).to(dtype if on_gpu or cpu_has_bf16() else torch.float32)
     memory = torch.ones(2**28 if on_gpu else 2**26, device=device)
+    products: list[Callable[[], torch.Tensor]] = [lambda: matrix @ matrix]
+    if not on_gpu and library(matrix.dtype):  # Ours can be the faster, and no step should seem to beat the peak.
+        products.append(functools.partial(ops.linear, matrix, ops.pack_weights(matrix), side))
     return Peaks(
         name=torch.cuda.get_device_name(device) if on_gpu else f"cpu, {torch.get_num_threads()} threads",
-        flops=2 * side**3 / _best_seconds(lambda: matrix @ matrix),
+        flops=2 * side**3 / min(map(_best_seconds, products)),
         bytes_per_s=memory.nbytes / _best_seconds(memory.sum),
     )
 

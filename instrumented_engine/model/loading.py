@@ -1,12 +1,12 @@
 """Loads a model by hub name or folder, and says in one line why when it cannot."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -29,6 +29,8 @@ from instrumented_engine.model.support import check_config, examine
 from instrumented_engine.model.text import TextCodec
 from instrumented_engine.model.tiny import byte_tokenizer, tiny_network
 from instrumented_engine.scheduling.limits import Limits
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -98,13 +100,24 @@ def load_model(
         keep_freed_memory()
     if name == TINY_MODEL:
         return prepare(off_thread(tiny_network)(precision), byte_tokenizer())
+    return _from_hub_or_folder(name, trust_remote_code, lambda options: prepare(*_read(name, precision, options)))
+
+
+def load_codec(name: str, vocab_size: int, *, trust_remote_code: bool) -> TextCodec:
+    """The tokenizer alone, for a process that does not run the model."""
+    if name == TINY_MODEL:
+        return TextCodec(byte_tokenizer(), vocab_size)
+    return TextCodec(_from_hub_or_folder(name, trust_remote_code, partial(_load_tokenizer, name)), vocab_size)
+
+
+def _from_hub_or_folder(name: str, trust_remote_code: bool, read: Callable[[dict[str, Any]], T]) -> T:
     with _explaining_failures(name):
         options = {"trust_remote_code": trust_remote_code}
         # With no network, asking the hub about a model that is already here takes minutes of retries.
         if not Path(name).is_dir() and isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
             with suppress(OSError):
-                return prepare(*_read(name, precision, {**options, "local_files_only": True}))
-        return prepare(*_read(name, precision, options))
+                return read({**options, "local_files_only": True})
+        return read(options)
 
 
 def _read(name: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -38,6 +38,9 @@ class TextCodec:
                 raise RequestRefused(f"{token_id} is not a token id from 0 to {self._vocab_size - 1}")
         return token_ids
 
+    def longest_token_characters(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab())) if self._tokenizer else 1
+
     def stream_decoder(self, prompt: list[int]) -> Callable[[int], str]:
         """Turns each next token into the text it completes, never into part of a character."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)

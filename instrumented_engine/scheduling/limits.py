@@ -39,6 +39,10 @@ class Limits:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
+    def room_after(self, prompt_tokens: int) -> int:
+        """The most tokens that could follow such a prompt, and at least 1."""
+        return max(min(self.max_context_tokens, self.num_blocks * self.block_size + 1) - prompt_tokens, 1)
+
     def why_never_fits(self, prompt_tokens: int, max_tokens: int) -> str | None:
         """Why a request could not finish even with the engine to itself; None if it could."""
         if prompt_tokens == 0:

@@ -22,6 +22,7 @@ class Plan:
 
     budget_left: int
     seqs: list[Sequence] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
     kinds: list[Kind] = field(default_factory=list)
     context_tokens: list[int] = field(default_factory=list)
     new_tokens: list[int] = field(default_factory=list)
@@ -37,6 +38,7 @@ class Plan:
         assert 0 < new_tokens <= self.budget_left
         self.budget_left -= new_tokens
         self.seqs.append(seq)
+        self.keys.append(seq.key)
         self.kinds.append(seq.kind)
         self.context_tokens.append(seq.num_computed_tokens)
         self.new_tokens.append(new_tokens)

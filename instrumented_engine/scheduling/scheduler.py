@@ -23,6 +23,7 @@ class Scheduler:
         self.kv = KVManager(limits)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.num_preemptions = 0
         self._static_batch: set[Sequence] = set()
 
     def add(self, seq: Sequence) -> None:
@@ -78,6 +79,7 @@ class Scheduler:
 
     def _preempt_youngest(self, plan: Plan, by: Sequence) -> Sequence:
         victim = self.running.pop()
+        self.num_preemptions += 1
         plan.preemptions.append(Preemption(victim.key, by.key, victim.num_computed_tokens))
         self.kv.release(victim)
         victim.num_tokens_before_preemption = max(victim.num_tokens_before_preemption, victim.num_computed_tokens)

@@ -1,8 +1,8 @@
 """Delivers spans to one destination on a thread of its own, so that a slow one holds up nothing else."""
 
+import itertools
 import logging
 import os
-import random
 import tempfile
 import threading
 import time
@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from instrumented_engine.telemetry.backlog import Backlog
+from instrumented_engine.telemetry.retries import seconds_before_retry
 from instrumented_engine.telemetry.span_file import SpanFile
 from instrumented_engine.telemetry.spans import Span, loss_span
-
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 5.0
 
 _logger = logging.getLogger(__name__)
 
@@ -48,7 +47,6 @@ class Outbox:
         self._num_lost = self._num_lost_and_counted = 0
         self._last_end_ns = 0
         self._progress_s = time.monotonic()
-        self._hurry = threading.Event()
         threading.Thread(target=self._deliver_forever, daemon=True).start()
 
     def put(self, spans: list[Span]) -> None:
@@ -65,7 +63,6 @@ class Outbox:
     def close(self) -> str | None:
         """Waits for as long as the destination keeps taking spans. Returns what went missing, if anything."""
         name, problems = self._destination.name, []
-        self._hurry.set()
         with self._changed:
             self._progress_s = time.monotonic()
             if self._drain() and (count := self._with_count_of_lost([])):
@@ -82,7 +79,7 @@ class Outbox:
         while self._sending or self._backlog:
             if time.monotonic() - self._progress_s > self._destination.patience_s:
                 return False
-            self._changed.wait(_FIRST_RETRY_S)
+            self._changed.wait(0.1)
         return True
 
     def _rescue(self) -> str:
@@ -117,8 +114,7 @@ class Outbox:
             self._deliver(self._sending)
 
     def _deliver(self, spans: list[Span]) -> None:
-        wait_s = _FIRST_RETRY_S
-        while True:
+        for num_failures in itertools.count(1):
             try:
                 self._destination.send(spans)
             except Undelivered as refusal:
@@ -128,9 +124,7 @@ class Outbox:
                 if self._trouble is None:
                     _logger.warning("%s is failing, so its spans are kept for later: %s", self._destination.name, error)
                 self._trouble = f"is failing with {error}"
-                time.sleep(getattr(error, "retry_after_s", None) or _FIRST_RETRY_S)
-                self._hurry.wait(wait_s * random.uniform(0.5, 1))
-                wait_s = min(2 * wait_s, _LONGEST_RETRY_S)
+                time.sleep(seconds_before_retry(error, num_failures))
                 continue
             self._trouble = None
             return

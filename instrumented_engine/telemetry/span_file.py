@@ -7,13 +7,25 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from instrumented_engine.config import TraceConfig
+from instrumented_engine.errors import EngineError
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.otlp_json import encode_line
 from instrumented_engine.telemetry.spans import Span, SpanBuilder
 
 
+def create_empty(path: Path) -> Path:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_fifo():  # Opening a pipe would wait for its reader.
+            path.write_bytes(b"")
+    except OSError as error:
+        raise EngineError(f"cannot write spans to {path}: {error.strerror}") from error
+    return path.absolute()
+
+
 def write_records(records: Iterable[Record], trace: TraceConfig, resource: Mapping[str, Any]) -> None:
     """For records that are already complete, and so need no process of their own."""
+    assert trace.path is not None
     file = SpanFile(Path(trace.path), resource)
     for spans in SpanBuilder(resource, trace.detail).batches(records):
         file.send(spans)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import Sampler
 from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from instrumented_engine.config import Detail
-from instrumented_engine.records import Arrival, Departure, Loss, Pause, Preemption, Record, Step
+from instrumented_engine.records import Arrival, Delivery, Departure, Loss, Pause, Preemption, Record, Step
 from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
 
 SCOPE = "instrumented_engine"
@@ -35,10 +37,16 @@ class Span(NamedTuple):
     attributes: Mapping[str, Any]
     link: SpanId | None = None
     error: str | None = None
+    is_sampled: bool = True
+    """Whether it goes to a backend. A file gets it either way."""
 
     @property
     def kind(self) -> int:
         return _KINDS.get(self.name, _KIND_INTERNAL)
+
+
+def caller_context(traceparent: str | None) -> Context:
+    return TraceContextTextMapPropagator().extract({"traceparent": traceparent} if traceparent else {})
 
 
 def loss_span(time_ns: int, **counts: int) -> Span:
@@ -54,25 +62,29 @@ class _OpenRequest:
     arrival: Arrival
     id: SpanId
     caller_span_id: int | None
+    is_sampled: bool
     cached_tokens: int = 0
     computed_tokens: int = 0
     cache: CacheVerdict | None = None
     is_waiting: bool = True
     """False also if the record of its admission may have been lost, so that no wait is made up."""
     eviction: tuple[Step, Preemption] | None = None
+    departure: Departure | None = None
+    delivery: Delivery | None = None
 
 
 class SpanBuilder:
     """Feed it one engine's records in order. Each span comes out as soon as its end is known."""
 
-    def __init__(self, resource: Mapping[str, Any], detail: Detail) -> None:
+    def __init__(self, resource: Mapping[str, Any], detail: Detail, sampler: Sampler | None = None) -> None:
+        self._sampler = sampler
         self._detail = detail
         self._ids = RandomIdGenerator()
         self._history = PrefixHistory(
             resource["tracekit.engine.block_size"], resource["tracekit.engine.prefix_caching"]
         )
         self._open: dict[int, _OpenRequest] = {}
-        self._timeline_trace_id = self._ids.generate_trace_id()
+        self._start_timeline_trace()
 
     def batches(self, records: Iterable[Record]) -> Iterator[list[Span]]:
         spans = (span for record in records for span in self.build(record))
@@ -87,27 +99,32 @@ class SpanBuilder:
                 yield from self._step(record)
             case Departure() if record.key in self._open:
                 yield from self._depart(record)
+            case Delivery() if record.key in self._open:
+                self._open[record.key].delivery = record
+                yield from self._close_if_ended(self._open[record.key])
             case Pause(start_ns, end_ns, reason):
-                attributes = {"tracekit.pause.reason": reason}
-                yield Span("host_pause", self._new_id(self._timeline_trace_id), None, start_ns, end_ns, attributes)
+                yield self._on_timeline("host_pause", start_ns, end_ns, {"tracekit.pause.reason": reason})
             case Loss(time_ns, num_records):
                 for request in self._open.values():
                     request.is_waiting = False
                 yield loss_span(time_ns, records=num_records)
 
     def _arrive(self, arrival: Arrival) -> Iterator[Span]:
-        carrier = {"traceparent": arrival.traceparent} if arrival.traceparent else {}
-        caller = get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
+        context = caller_context(arrival.traceparent)
+        caller = get_current_span(context).get_span_context()
         trace_id = caller.trace_id or self._ids.generate_trace_id()
-        request = self._open[arrival.key] = _OpenRequest(arrival, self._new_id(trace_id), caller.span_id or None)
+        request = _OpenRequest(
+            arrival, self._new_id(trace_id), caller.span_id or None, self._samples(context, trace_id)
+        )
+        self._open[arrival.key] = request
         yield self._child(request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, _identity(arrival))
         yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
 
     def _step(self, step: Step) -> Iterator[Span]:
         if step.step_id % _STEPS_PER_TRACE == 0:
-            self._timeline_trace_id = self._ids.generate_trace_id()
-        step_id = self._new_id(self._timeline_trace_id)
-        yield Span("engine_step", step_id, None, step.start_ns, step.end_ns, _step_attributes(step))
+            self._start_timeline_trace()
+        step_span = self._on_timeline("engine_step", step.start_ns, step.end_ns, _step_attributes(step))
+        yield step_span
         for preemption in step.preemptions:
             if victim := self._open.get(preemption.key):
                 victim.eviction, victim.is_waiting = (step, preemption), True
@@ -130,7 +147,7 @@ class SpanBuilder:
                 if kind == "recompute":
                     attributes["tracekit.recompute"] = True
                 name = "decode_step" if kind == "decode" else "prefill_chunk"
-                yield self._child(request, name, step.start_ns, step.end_ns, attributes, link=step_id)
+                yield self._child(request, name, step.start_ns, step.end_ns, attributes, link=step_span.id)
 
     def _admit(self, request: _OpenRequest, cached_tokens: int) -> None:
         arrival = request.arrival
@@ -151,25 +168,47 @@ class SpanBuilder:
         return self._child(request, "preempted", step.start_ns, end_ns, attributes)
 
     def _depart(self, departure: Departure) -> Iterator[Span]:
-        request = self._open.pop(departure.key)
-        arrival = request.arrival
+        request = self._open[departure.key]
+        request.departure, arrival = departure, request.arrival
         if departure.status != "refused" and request.is_waiting:
             yield self._end_wait(request, departure.end_ns)
+        if request.cache:
+            # A later turn of the conversation can reuse the answer as well as the prompt.
+            computed = (arrival.prompt + departure.output)[: request.computed_tokens]
+            self._history.remember(arrival.key, computed, arrival.cache_salt)
+        yield from self._close_if_ended(request)
+
+    def _close_if_ended(self, request: _OpenRequest) -> Iterator[Span]:
+        arrival, departure, delivery = request.arrival, request.departure, request.delivery
+        if departure is None or (arrival.awaits_delivery and delivery is None):
+            return
+        del self._open[arrival.key]
+        ending = delivery or departure
         attributes = {
             **_identity(arrival),
-            "tracekit.request.status": departure.status,
-            "gen_ai.usage.output_tokens": len(departure.output),
+            "tracekit.request.status": ending.status,
+            "gen_ai.usage.output_tokens": (delivery and delivery.output_tokens) or len(departure.output),
             "gen_ai.usage.cache_read.input_tokens": request.cached_tokens,
-            "gen_ai.response.finish_reasons": [departure.finish_reason or departure.status],
+            "gen_ai.response.finish_reasons": [ending.finish_reason or ending.status],
         }
         if request.cache:
             verdict = request.cache._asdict().items()
             attributes.update({f"tracekit.cache.{name}": value for name, value in verdict if value is not None})
-            # A later turn of the conversation can reuse the answer as well as the prompt.
-            computed = (arrival.prompt + departure.output)[: request.computed_tokens]
-            self._history.remember(arrival.key, computed, arrival.cache_salt)
-        start_ns, end_ns = arrival.arrival_ns, departure.end_ns
-        yield Span("request", request.id, request.caller_span_id, start_ns, end_ns, attributes, None, departure.error)
+        # One whose client has gone is the engine's until its blocks are freed.
+        end_ns = ending.end_ns if ending.status == "ok" else max(ending.end_ns, departure.end_ns)
+        extent = (request.caller_span_id, arrival.arrival_ns, end_ns)
+        yield Span("request", request.id, *extent, attributes, None, departure.error, request.is_sampled)
+
+    def _start_timeline_trace(self) -> None:
+        self._timeline_trace_id = self._ids.generate_trace_id()
+        self._timeline_is_sampled = self._samples(Context(), self._timeline_trace_id)
+
+    def _on_timeline(self, name: str, start_ns: int, end_ns: int, attributes: Mapping[str, Any]) -> Span:
+        span_id = self._new_id(self._timeline_trace_id)
+        return Span(name, span_id, None, start_ns, end_ns, attributes, is_sampled=self._timeline_is_sampled)
+
+    def _samples(self, context: Context, trace_id: int) -> bool:
+        return self._sampler is None or self._sampler.should_sample(context, trace_id, "request").decision.is_sampled()
 
     def _new_id(self, trace_id: int) -> SpanId:
         return SpanId(trace_id, self._ids.generate_span_id())
@@ -183,7 +222,8 @@ class SpanBuilder:
         attributes: Mapping[str, Any],
         link: SpanId | None = None,
     ) -> Span:
-        return Span(name, self._new_id(request.id.trace_id), request.id.span_id, start_ns, end_ns, attributes, link)
+        span_id = self._new_id(request.id.trace_id)
+        return Span(name, span_id, request.id.span_id, start_ns, end_ns, attributes, link, None, request.is_sampled)
 
 
 def _identity(arrival: Arrival) -> dict[str, Any]:

@@ -4,26 +4,24 @@ import gc
 import logging
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
+from opentelemetry.sdk.trace import TracerProvider
+
+from instrumented_engine.errors import EngineError
+from instrumented_engine.processes import become_child
 from instrumented_engine.records import Record
-from instrumented_engine.telemetry.outbox import Outbox
-from instrumented_engine.telemetry.span_file import SpanFile
+from instrumented_engine.telemetry.destinations import Destinations
 from instrumented_engine.telemetry.spans import SpanBuilder
 
 
 def main() -> None:
-    # The end of the input is the only signal to stop, so that an interrupted engine keeps its spans.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    logging.basicConfig(format="warning: %(message)s")
-    trace, resource = pickle.load(sys.stdin.buffer)
-    builder = SpanBuilder(resource, trace.detail)
-    outboxes = [Outbox(SpanFile(Path(trace.path), resource), resource)]
+    become_child()
+    path, backend, detail, resource = pickle.load(sys.stdin.buffer)
+    builder = SpanBuilder(resource, detail, TracerProvider().sampler if backend else None)
+    destinations = Destinations(path, backend, resource)
     if hasattr(os, "nice"):
         os.nice(10)  # Where cores are few, the engine goes first.
     gc.freeze()
@@ -31,10 +29,11 @@ def main() -> None:
     print("ready", flush=True)
     for records in _messages(sys.stdin.buffer):
         for spans in builder.batches(records):
-            for outbox in outboxes:
-                outbox.put(spans)
-    if problems := [problem for outbox in outboxes if (problem := outbox.close())]:
-        _report("; ".join(problems))
+            destinations.put(spans)
+    try:
+        destinations.close()
+    except EngineError as error:
+        _report(str(error))
         sys.exit(1)
 
 

@@ -76,9 +76,9 @@ def test_what_the_disk_cannot_hold_is_counted_in_the_trace(monkeypatch):
     put_numbered(outbox, range(500))
     gate.is_open = True
     problem = outbox.close()
-    *kept, count = gate.received
-    assert count.attributes == {"tracekit.lost.spans": 500 - len(kept)}
-    assert f"{500 - len(kept)} did not reach the gate" in problem
+    num_lost = 500 - sum(span.name == "numbered" for span in gate.received)
+    assert 0 < num_lost == sum(span.attributes.get("tracekit.lost.spans", 0) for span in gate.received)
+    assert f"{num_lost} did not reach the gate" in problem
 
 
 def test_spans_for_a_file_that_cannot_be_written_are_saved_elsewhere(tmp_path, monkeypatch):
@@ -107,12 +107,13 @@ def test_a_pipe_that_nobody_reads_does_not_hold_up_the_engine(tiny_model, tmp_pa
 def test_a_stopped_writer_costs_bounded_memory_and_the_loss_is_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(tracer, "_MAX_PENDING_RECORDS", 5000)
     recording = start_tracer(tmp_path / "trace.jsonl")
+    (pump,) = recording._pumps
     recording._gc_watch._record = lambda _: None
-    recording._writer.send_signal(signal.SIGSTOP)
+    pump.sink.process.send_signal(signal.SIGSTOP)
     for index in range(30_000):
         recording.record(Pause(index, index + 1, "other"))
-        assert len(recording._pending) <= 5000
-    recording._writer.send_signal(signal.SIGCONT)
+        assert len(pump.pending) <= 5000
+    pump.sink.process.send_signal(signal.SIGCONT)
     recording.close()
     spans = read_spans(tmp_path / "trace.jsonl")
     lost = sum(attributes_of(span).get("tracekit.lost.records", 0) for span in spans)

@@ -31,6 +31,8 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
     cannot_tell = (
         [] if roofline else ["Compute-bound or bandwidth-bound: the trace records no device peaks or model size."]
     )
+    if not row(db, "SELECT count(*) AS n FROM steps")["n"]:
+        cannot_tell.append("How full the engine was, or its headroom: the trace holds no engine steps.")
     if row(db, "SELECT count(*) AS n FROM requests WHERE status != 'ok'")["n"]:
         cannot_tell.append(
             "The output that was asked for: requests that did not finish count only the tokens they got."

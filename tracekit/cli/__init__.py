@@ -6,7 +6,7 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, run, sizing, viewing
+from tracekit.cli import analyse, demo, load, run, serve, sizing, transport, viewing
 from tracekit.cli.terminal import warn
 from tracekit.errors import TracekitError
 
@@ -20,6 +20,8 @@ app = typer.Typer(
 for command in (
     demo.demo,
     run.run,
+    serve.serve,
+    load.load,
     run.scenarios,
     analyse.diagnose,
     analyse.requests,
@@ -30,6 +32,8 @@ for command in (
     sizing.capacity,
     sizing.kv,
     analyse.ingest,
+    transport.export,
+    transport.collect,
 ):
     app.command()(command)
 

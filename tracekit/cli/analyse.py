@@ -11,7 +11,8 @@ from tracekit.cli.options import AsJson, Instance, Run, Since, Top, TracePath, U
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.database import rows
 from tracekit.diagnosis import story
-from tracekit.diagnosis.integrity import problems
+from tracekit.diagnosis.client_only import GET_SERVER_SPANS
+from tracekit.diagnosis.integrity import problems, source
 from tracekit.errors import TracekitError
 from tracekit.trace import connection
 from tracekit.wording import count
@@ -92,7 +93,10 @@ def blame(
     as_json: AsJson = False,
 ) -> None:
     """Rank requests by the time that their prompts cost the others."""
-    found = rows(connection(_open_and_warn(trace, run, instance, since_s, until_s)), "FROM blame")
+    db = connection(_open_and_warn(trace, run, instance, since_s, until_s))
+    if source(db) == "client":
+        raise TracekitError(f"client spans alone cannot show who is to blame. {GET_SERVER_SPANS}")
+    found = rows(db, "FROM blame")
     if as_json:
         show_json(found)
     else:

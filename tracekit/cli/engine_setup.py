@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
@@ -24,8 +24,13 @@ if TYPE_CHECKING:
 _LOG_INTERVAL_S = 10
 
 
-def load_quietly(name: str, *, device: str = "auto", dtype: str = "auto", trust_remote_code: bool = False) -> "Model":
-    """Without the libraries' notices, so that a failure is one line. Downloads still show on a terminal."""
+def load_quietly(name: str, **options: Any) -> "Model":
+    quieten_libraries(name)
+    return ie.load_model(name, **options)
+
+
+def quieten_libraries(name: str) -> None:
+    """So that a failure to load is one line. Downloads still show on a terminal."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -33,13 +38,15 @@ def load_quietly(name: str, *, device: str = "auto", dtype: str = "auto", trust_
         warn(f"Loading {name}")
     else:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return ie.load_model(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
 def calibrate_aloud(model: "Model") -> Calibration:
-    calibration = calibrate(model)
+    return describe_pace(f"On {model.device}", calibrate(model))
+
+
+def describe_pace(where: str, calibration: Calibration) -> Calibration:
     warn(
-        f"On {model.device}, a decode step takes {duration(calibration.step_ns)}, "
+        f"{where}, a decode step takes {duration(calibration.step_ns)}, "
         f"as long as {calibration.tokens_worth(1):,} prompt tokens. The load is set from that."
     )
     return calibration

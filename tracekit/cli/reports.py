@@ -34,7 +34,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
     rate = "" if metrics["output_tokens_per_s"] is None else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
-    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, as the engine saw them")
+    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, as the {metrics['source']} saw them")
     show_latencies(metrics)
     if diagnosis.targets:
         _show_targets(diagnosis.targets)
@@ -87,7 +87,8 @@ def _shares(phases_ns: dict[str, int]) -> str:
 
 def show_requests(requests: list[dict[str, Any]], top: int) -> None:
     def largest_phases(request: dict[str, Any]) -> str:
-        largest = sorted(request["phases_ns"].items(), key=lambda phase: -phase[1])[:_LARGEST_PHASES]
+        known = (phase for phase in request["phases_ns"].items() if phase[1])
+        largest = sorted(known, key=lambda phase: -phase[1])[:_LARGEST_PHASES]
         return ", ".join(
             f"{phase} {'~' * (phase in request['estimated_phases'])}{duration(ns)}" for phase, ns in largest if ns
         )

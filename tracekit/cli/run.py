@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,78 +10,56 @@ import typer
 
 import instrumented_engine as ie
 from instrumented_engine.config import DEFAULT_MODEL
+from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from tracekit.cli import engine_options as flags
+from tracekit.cli import workload_options as load_flags
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
 from tracekit.cli.options import AsJson
 from tracekit.cli.terminal import say, show_command, show_json, show_table, warn
-from tracekit.errors import TracekitError
-from tracekit.experiments.replay import Outcome, replay
-from tracekit.experiments.scenarios import SCENARIOS, Scenario
-from tracekit.experiments.traffic import Traffic
-from tracekit.workloads.files import read_workload
-from tracekit.workloads.jsonl_layout import write_workload
-from tracekit.workloads.request import reshape
+from tracekit.experiments.replay import replay
+from tracekit.experiments.scenarios import SCENARIOS
 
-_INTERRUPTED = 130
-
-
-def _option(panel: str, help_text: str, *names: str) -> Any:
-    return typer.Option(*names, help=help_text, rich_help_panel=panel)
+INTERRUPTED = 130
 
 
 def run(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The trace to write: .jsonl or .jsonl.gz.")],
-    scenario: Annotated[str | None, _option("Load", "A name from: tracekit scenarios.")] = None,
-    workload: Annotated[Path | None, _option("Load", "Azure CSV, Mooncake JSONL, or JSONL of prompts.")] = None,
-    seed: Annotated[int, _option("Load", "Varies a scenario's lengths and arrivals.")] = 0,
-    first: Annotated[int | None, _option("Load", "Take only the first N requests.")] = None,
-    time_scale: Annotated[float, _option("Load", "Multiply arrival times; 2 halves the rate.")] = 1.0,
-    length_scale: Annotated[float, _option("Load", "Multiply prompt and output lengths.")] = 1.0,
-    output_scale: Annotated[float | None, _option("Load", "Multiply output lengths by this instead.")] = None,
-    save_workload: Annotated[Path | None, _option("Load", "Write the resulting workload, to replay it.")] = None,
-    model: Annotated[str, _option("Model", "A Hugging Face name, a folder, or tiny-random.")] = DEFAULT_MODEL,
-    device: Annotated[str, _option("Model", "auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[str, _option("Model", "auto, float32, bfloat16 or float16.")] = "auto",
-    trust_remote_code: Annotated[bool, _option("Model", "Run the model's own code.", "--trust-remote-code")] = False,
-    policy: Annotated[str | None, _option("Engine", "decode_first (default), prefill_first or static.")] = None,
-    token_budget: Annotated[int | None, _option("Engine", "Tokens a step: 512, or any prompt if unchunked.")] = None,
-    max_seqs: Annotated[int | None, _option("Engine", "Requests running at once: 64.")] = None,
-    block_size: Annotated[int | None, _option("Engine", "Tokens in a KV block: 16.")] = None,
-    num_blocks: Annotated[int | None, _option("Engine", "KV blocks: by default, from free memory.")] = None,
-    chunked_prefill: Annotated[bool | None, _option("Engine", "Split prompts to fit the budget: on.")] = None,
-    prefix_caching: Annotated[bool | None, _option("Engine", "Reuse the KV of shared prefixes: on.")] = None,
-    detail: Annotated[str, typer.Option(help="full, or steps for no per-token spans.")] = "full",
-    run_name: Annotated[str | None, typer.Option(help="Default: the trace's file name.")] = None,
+    scenario: load_flags.ScenarioName = None,
+    workload: load_flags.WorkloadFile = None,
+    seed: load_flags.Seed = 0,
+    first: load_flags.First = None,
+    time_scale: load_flags.TimeScale = 1.0,
+    length_scale: load_flags.LengthScale = 1.0,
+    output_scale: load_flags.OutputScale = None,
+    save_workload: load_flags.SaveWorkload = None,
+    model: flags.ModelName = DEFAULT_MODEL,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
+    compile: flags.Compile = False,
+    fast_paths: flags.FastPaths = True,
+    policy: flags.Policy = None,
+    token_budget: flags.TokenBudget = None,
+    max_seqs: flags.MaxSeqs = None,
+    block_size: flags.BlockSize = None,
+    num_blocks: flags.NumBlocks = None,
+    chunked_prefill: flags.ChunkedPrefill = None,
+    prefix_caching: flags.PrefixCaching = None,
+    detail: flags.Detail = "full",
+    run_name: flags.RunName = None,
     as_json: AsJson = False,
 ) -> None:
     """Run the engine on a scenario or a workload file, and record its spans."""
-    flags: dict[str, Any] = {
-        "policy": policy,
-        "token_budget": token_budget,
-        "max_seqs": max_seqs,
-        "block_size": block_size,
-        "num_blocks": num_blocks,
-        "chunked_prefill": chunked_prefill,
-        "prefix_caching": prefix_caching,
-    }
-    chosen = {name: setting for name, setting in flags.items() if setting is not None}
-    shape: dict[str, Any] = {
-        "first": first,
-        "time_scale": time_scale,
-        "input_scale": length_scale,
-        "output_scale": length_scale if output_scale is None else output_scale,
-    }
+    arguments = dict(locals())
     # Everything that can be wrong without a model is found before one is loaded.
-    ie.EngineConfig(**chosen)
+    chosen = flags.chosen_settings(arguments)
     trace = ie.TraceConfig(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
-    _check_sources(scenario, workload, out, save_workload)
-    from_file = reshape(read_workload(workload) if workload else [], **shape)
+    OtlpSettings.from_environment()
+    choice = load_flags.WorkloadChoice(arguments)
 
-    loaded = load_quietly(model, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
-    plan = SCENARIOS[scenario](Traffic(calibrate_aloud(loaded), seed)) if scenario else Scenario(from_file, {})
-    requests = reshape(plan.workload, **shape) if scenario else from_file
-    settings = _combine(plan.settings, chosen)
-    if save_workload:
-        write_workload(requests, save_workload)
+    loaded = load_quietly(model, **flags.load_options(arguments))
+    plan = choice.plan(lambda: calibrate_aloud(loaded))
+    requests, settings = plan.workload, _combine(plan.settings, chosen)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with showing_progress(len(requests)) as progress:
         config = ie.EngineConfig(**settings)
@@ -92,17 +71,17 @@ def run(
         report = {"statuses": outcome.statuses, "interrupted": outcome.interrupted, "settings": settings}
         show_json({"trace": str(out), **report, "targets": plan.targets_ms})
     else:
-        _show_outcome(outcome, out, plan.targets_ms)
+        show_outcome(outcome.statuses, outcome.interrupted, out, plan.targets_ms)
         if save_workload:
             say("To run the same load again, with settings to vary:")
             replay_flags = {"model": model, "workload": save_workload, **settings}
             show_command(f"tracekit run {as_flags(replay_flags)} --out again.jsonl")
     if outcome.interrupted:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)
 
 
 def scenarios() -> None:
-    """List the scenarios that `run` takes."""
+    """List the scenarios that `run` and `load` take."""
     body = ((name, (build.__doc__ or "").replace("`", "")) for name, build in SCENARIOS.items())
     show_table(["scenario", "load"], body, left=(0, 1))
 
@@ -117,16 +96,6 @@ def as_flags(settings: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _check_sources(scenario: str | None, workload: Path | None, out: Path, save_workload: Path | None) -> None:
-    if (scenario is None) == (workload is None):
-        raise TracekitError("give either --scenario or --workload; for the scenarios, run: tracekit scenarios")
-    if scenario is not None and scenario not in SCENARIOS:
-        raise TracekitError(f"there is no scenario {scenario!r}; there are {', '.join(SCENARIOS)}")
-    paths = [path.resolve() for path in (workload, out, save_workload) if path]
-    if len(set(paths)) < len(paths):
-        raise TracekitError("--workload, --out and --save-workload must be different files")
-
-
 def _combine(scenario_settings: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
     """A scenario's budget was set for its own chunking mode, and would defeat a switch to the other."""
     settings = dict(scenario_settings)
@@ -136,7 +105,7 @@ def _combine(scenario_settings: dict[str, Any], chosen: dict[str, Any]) -> dict[
     return settings | chosen
 
 
-def _show_outcome(outcome: Outcome, out: Path, targets_ms: dict[str, float]) -> None:
-    statuses = ", ".join(f"{number:,} {status}" for status, number in outcome.statuses.items()) or "no requests"
-    say(f"{'Interrupted. ' * outcome.interrupted}Wrote {out} ({statuses}). Next:")
+def show_outcome(statuses: Mapping[str, int], interrupted: bool, out: Path, targets_ms: dict[str, float]) -> None:
+    counts = ", ".join(f"{number:,} {status}" for status, number in statuses.items()) or "no requests"
+    say(f"{'Interrupted. ' * interrupted}Wrote {out} ({counts}). Next:")
     show_command(f"tracekit diagnose {shlex.quote(str(out))} {as_flags(targets_ms)}".rstrip())

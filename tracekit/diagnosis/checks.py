@@ -6,6 +6,7 @@ from tracekit.diagnosis.results import Check
 from tracekit.diagnosis.story import breakdown
 from tracekit.wording import count, duration, percent, series
 
+INSIDE = "Inside the engine"
 _COHORT_RATIO = 3
 _NOTABLE_STEPS = 5
 
@@ -17,18 +18,24 @@ def whole_trace(problems: list[str]) -> Check:
 
 
 def inside_engine(db: Connection, causes: set[str]) -> Check:
-    name = "Inside the engine"
     seen = row(
         db,
         """
-        SELECT count(*) AS joined, median(client.ttft_ns - request.ttft_ns) AS lag_ns
-        FROM _clients AS client JOIN requests AS request USING (request_no)
+        SELECT
+            count(ttft_ns) AS joined, median(ttft_ns) AS ttft_ns,
+            median(network_ttft_ns) AS network_ns, median(network_ttft_ns / nullif(ttft_ns, 0)) AS network_share,
+            median(send_delay_ns) AS send_delay_ns
+        FROM clients WHERE network_ttft_ns IS NOT NULL
         """,
     )
     if not seen["joined"]:
-        return Check(name, "cannot_tell", "There are no client spans, so only the engine's side is known.")
-    summary = f"Clients saw the first token a median {duration(seen['lag_ns'])} later than the engine made it."
-    return Check(name, "found" if "outside_engine" in causes else "clear", summary)
+        return Check(INSIDE, "cannot_tell", "No client span has a first token, so only the engine's side is known.")
+    summary = (
+        f"Clients' median TTFT is {duration(seen['ttft_ns'])}. Between client and engine, the first token took a "
+        f"median {duration(seen['network_ns'])} ({percent(seen['network_share'] or 0)}); sending was "
+        f"{duration(seen['send_delay_ns'] or 0)} late."
+    )
+    return Check(INSIDE, "found" if "outside_engine" in causes else "clear", summary)
 
 
 def worst_request_query(requests: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracekit.database import Connection, row, rows, run_script
-from tracekit.diagnosis import checks, device, integrity, load_contrast, pools
+from tracekit.diagnosis import checks, client_only, device, integrity, load_contrast, pools
 from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.causes import EXPLAINERS
 from tracekit.diagnosis.results import Check, Diagnosis, Finding
@@ -23,16 +23,46 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     run_script(db, "tracekit.sql", "charges")
 
     costs = significant_costs(db)
-    findings = [
-        EXPLAINERS[cause](Case(db, targets, cause, cost_ns, frozenset(costs))) for cause, cost_ns in costs.items()
-    ]
+    is_client_only = integrity.source(db) == "client"
+    explainers = client_only.EXPLAINERS if is_client_only else EXPLAINERS
+    findings = [explainers[cause](Case(db, targets, cause, ns, frozenset(costs))) for cause, ns in costs.items()]
     contrast = load_contrast.against_baseline(db, baseline) if baseline else load_contrast.within_run(db)
     if baseline and (slowdown := load_contrast.slowdown_finding(db, contrast)):
         findings = sorted([*findings, slowdown], key=lambda finding: -finding.cost_ns)
 
     causes = {finding.cause for finding in findings}
-    problems = integrity.problems(db)
-    unexplained_share = integrity.unexplained_share(db)
+    problems, report, figures = integrity.problems(db), attainment(db, targets), metrics(db)
+    if is_client_only:
+        steps, cannot_tell = client_only.all_checks(db, causes), client_only.cannot_tell(db)
+        verdict = findings[0].summary if findings else client_only.NOTHING_FOUND
+    else:
+        unexplained_share = integrity.unexplained_share(db)
+        steps = [checks.inside_engine(db, causes), device.check(db)]
+        steps += _six_steps(db, targets, causes, contrast, is_blind=unexplained_share > _BLIND_SHARE)
+        verdict, cannot_tell = _verdict(findings, unexplained_share, report), integrity.cannot_tell(db, targets)
+    return Diagnosis(
+        verdict=_unserved(figures) + verdict,
+        findings=findings,
+        checks=[checks.whole_trace(problems), *steps],
+        metrics=figures,
+        targets=report,
+        problems=problems,
+        cannot_tell=cannot_tell,
+    )
+
+
+def metrics(db: Connection) -> dict[str, Any]:
+    statuses = rows(db, "SELECT status, count(*) AS number FROM requests GROUP BY status ORDER BY 2 DESC, 1")
+    return {
+        "source": integrity.source(db),
+        "statuses": {found["status"]: found["number"] for found in statuses},
+        **row(db, "FROM metrics"),
+    }
+
+
+def _six_steps(
+    db: Connection, targets: Targets, causes: set[str], contrast: load_contrast.Contrast | None, *, is_blind: bool
+) -> list[Check]:
     steps = [
         checks.one_request(db, causes),
         checks.cohorts(db),
@@ -41,27 +71,7 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
         checks.kv_pressure(db, causes),
         pools.check(db, targets, causes),
     ]
-    if unexplained_share > _BLIND_SHARE:
-        steps = [_in_doubt(step) for step in steps]
-    report, figures = attainment(db, targets), metrics(db)
-    return Diagnosis(
-        verdict=_unserved(figures) + _verdict(findings, unexplained_share, report),
-        findings=findings,
-        checks=[checks.whole_trace(problems), checks.inside_engine(db, causes), device.check(db), *steps],
-        metrics=figures,
-        targets=report,
-        problems=problems,
-        cannot_tell=integrity.cannot_tell(db, targets),
-    )
-
-
-def metrics(db: Connection) -> dict[str, Any]:
-    statuses = rows(db, "SELECT status, count(*) AS number FROM requests GROUP BY status ORDER BY 2 DESC, 1")
-    return {
-        "source": "engine",
-        "statuses": {found["status"]: found["number"] for found in statuses},
-        **row(db, "FROM metrics"),
-    }
+    return [_in_doubt(step) for step in steps] if is_blind else steps
 
 
 def _in_doubt(check: Check) -> Check:

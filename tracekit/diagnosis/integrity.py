@@ -26,7 +26,7 @@ _DAMAGE = {
     "request span": (
         """
         SELECT (SELECT count(*) FROM spans WHERE name = 'request') - count(*)
-        FROM _requests WHERE status != 'unfinished'
+        FROM _requests WHERE status != 'unfinished' AND (FROM _source) = 'engine'
         """,
         "left out for lacking or repeating a request key",
     ),
@@ -48,11 +48,20 @@ _DAMAGE = {
         "with more output tokens than the steps in the trace produced",
     ),
     "unqueued request": (
-        "SELECT count(*) FROM _selected WHERE queued_ns IS NULL AND (status = 'ok' OR first_step_ns IS NOT NULL)",
+        """
+        SELECT count(*) FROM _selected
+        WHERE queued_ns IS NULL AND (status = 'ok' OR first_step_ns IS NOT NULL) AND (FROM _source) = 'engine'
+        """,
         "with no queue span",
     ),
+    "client request": ("SELECT count(*) FROM _unserved_clients", "with no span from the server, so in no figure here"),
     "unannounced recomputation": ("SELECT count(*) FROM _unannounced_evictions", "with no preempted span"),
 }
+
+
+def source(db: Connection) -> str:
+    """Whose spans the run is made of: `engine` or `client`."""
+    return str(value(db, "FROM _source"))
 
 
 def problems(db: Connection) -> list[str]:
@@ -60,7 +69,10 @@ def problems(db: Connection) -> list[str]:
         file["problem"]
         for file in rows(
             db,
-            "FROM store.file_problems WHERE list_has_any(resource_ids, (SELECT list(resource_id) FROM _run_resources))",
+            """
+            FROM store.file_problems
+            WHERE resource_ids = [] OR list_has_any(resource_ids, (SELECT list(resource_id) FROM _run_resources))
+            """,
         )
     ]
     for noun, (query, description) in _DAMAGE.items():

@@ -125,6 +125,8 @@ def _stream(db: Connection, request: dict[str, Any]) -> list[str]:
         f"It streamed {count(request['output_tokens'] - 1, 'more token')}, {duration(request['tpot_ns'])} apart on "
         f"average: {breakdown(db, request_no, 'stream')}."
     ]
+    if request["worst_gap_step_no"] is None:
+        return [*story, f"Its worst gap was {duration(request['worst_gap_ns'])}."]
     gap = row(
         db,
         """

@@ -12,9 +12,9 @@ import instrumented_engine as ie
 if TYPE_CHECKING:
     from instrumented_engine.model.loading import Model
 
-_PROBE_SEQS = 4
-_PROBE_STEPS = 12
-_LONG_PROBE_STEPS = 6
+PROBE_SEQS = 4
+PROBE_STEPS = 12
+LONG_PROBE_STEPS = 6
 _MAX_PROMPT_TOKENS = 16_384
 # Room for any scenario's output after its longest prompt.
 _OUTPUT_MARGIN_TOKENS = 128
@@ -44,30 +44,46 @@ def prose(num_words: int, rng: random.Random) -> str:
     return " ".join(rng.choices(_WORDS.split(), k=num_words))
 
 
-def calibrate(model: "Model") -> Calibration:
-    max_prompt_tokens = min(model.max_context_tokens - _OUTPUT_MARGIN_TOKENS, _MAX_PROMPT_TOKENS)
-    if max_prompt_tokens < _OUTPUT_MARGIN_TOKENS:
+def words_for(token_ids: list[int]) -> str:
+    """Text of about as many tokens, in which equal ids give equal words."""
+    words = _WORDS.split()
+    return " ".join(words[token_id % len(words)] for token_id in token_ids)
+
+
+def longest_prompt(context_tokens: int) -> int:
+    if context_tokens < 2 * _OUTPUT_MARGIN_TOKENS:
         raise ie.EngineError(
             f"scenarios need a context of {2 * _OUTPUT_MARGIN_TOKENS} tokens, and this model has "
-            f"{model.max_context_tokens}; use --workload"
+            f"{context_tokens}; use --workload"
         )
-    num_blocks = max_prompt_tokens // 16 + 2 * _PROBE_SEQS
+    return min(context_tokens - _OUTPUT_MARGIN_TOKENS, _MAX_PROMPT_TOKENS)
+
+
+def probe_lengths(max_prompt_tokens: int) -> list[int]:
+    """Prompts to time in turn, until one is clearly longer than a step."""
+    return [2**power for power in range(5, (max_prompt_tokens - 1).bit_length())] + [max_prompt_tokens]
+
+
+def prompt_token_ns(prefill_ns: float, step_ns: float, num_tokens: int) -> float:
+    # Where prompts are nearly free, the difference is mostly noise and may even be negative.
+    return max(prefill_ns - step_ns, prefill_ns / 4) / num_tokens
+
+
+def calibrate(model: "Model") -> Calibration:
+    max_prompt_tokens = longest_prompt(model.max_context_tokens)
+    num_blocks = max_prompt_tokens // 16 + 2 * PROBE_SEQS
     config = ie.EngineConfig(chunked_prefill=False, prefix_caching=False, block_size=16, num_blocks=num_blocks)
     with ie.Engine(model, config) as engine:
         _decode_step_ns(engine)  # The first steps pay for warming up.
         step_ns = _decode_step_ns(engine)
-        num_tokens = 32
-        while (prefill_ns := _prefill_ns(engine, num_tokens)) < _LONG_PROBE_STEPS * step_ns:
-            if num_tokens == max_prompt_tokens:
+        for num_tokens in probe_lengths(max_prompt_tokens):
+            if (prefill_ns := _prefill_ns(engine, num_tokens)) >= LONG_PROBE_STEPS * step_ns:
                 break
-            num_tokens = min(2 * num_tokens, max_prompt_tokens)
         prefill_ns = min(prefill_ns, _prefill_ns(engine, num_tokens))
-    # Where prompts are nearly free, the difference is mostly noise and may even be negative.
-    prompt_token_ns = max(prefill_ns - step_ns, prefill_ns / 4) / num_tokens
     tokens_per_word, tokenize_word_ns = _tokenizer_rates(model)
     return Calibration(
         step_ns=step_ns,
-        prompt_token_ns=prompt_token_ns,
+        prompt_token_ns=prompt_token_ns(prefill_ns, step_ns, num_tokens),
         max_prompt_tokens=max_prompt_tokens,
         tokens_per_word=tokens_per_word,
         tokenize_word_ns=tokenize_word_ns,
@@ -75,8 +91,8 @@ def calibrate(model: "Model") -> Calibration:
 
 
 def _decode_step_ns(engine: "ie.Engine") -> float:
-    params = ie.SamplingParams(max_tokens=_PROBE_STEPS, ignore_eos=True)
-    streams = [engine.submit([index] * 4, params) for index in range(_PROBE_SEQS)]
+    params = ie.SamplingParams(max_tokens=PROBE_STEPS, ignore_eos=True)
+    streams = [engine.submit([index] * 4, params) for index in range(PROBE_SEQS)]
     times_ns = [time.perf_counter_ns() for _ in streams[-1]]
     return statistics.median(later - earlier for earlier, later in pairwise(times_ns))
 

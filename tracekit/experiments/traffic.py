@@ -84,7 +84,7 @@ class Traffic:
     def pasted_logs(self, arrivals_ns: list[int], steps: float) -> Workload:
         """Texts that take that long to tokenize, and are then cut down to their last few tokens."""
         if self.calibration.tokenize_word_ns is None:
-            raise TracekitError("this scenario needs a model with a tokenizer")
+            raise TracekitError("this scenario needs a model with a tokenizer, or a server that can truncate prompts")
         num_words = round(steps * self.calibration.step_ns / self.calibration.tokenize_word_ns)
         return [
             replace(

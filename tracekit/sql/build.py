@@ -4,7 +4,7 @@ from tracekit.database import Connection, rows, run_script
 from tracekit.errors import TracekitError
 from tracekit.sql.cost_model import fit_cost_models
 
-_LAYERS_BEFORE_FIT = ("intervals", "engine_spans", "timeline")
+_LAYERS_BEFORE_FIT = ("intervals", "engine_spans", "client_only", "timeline")
 _LAYERS_AFTER_FIT = (
     "step_split",
     "tokens",
@@ -14,6 +14,7 @@ _LAYERS_AFTER_FIT = (
     "client",
     "step_costs",
     "delays",
+    "client_delays",
     "waterfall",
     "views",
     "metrics",
@@ -25,12 +26,24 @@ def build_run(db: Connection, source: str, run: str | None) -> str:
     run_script(db, "tracekit.sql", "runs")
     run = _choose_run(db, source, run)
     db.execute("CREATE TABLE _run_resources AS FROM _resources WHERE run = ?", [run])
+    db.execute("CREATE TABLE _source AS SELECT source FROM _runs WHERE run = ?", [run])
     for layer in _LAYERS_BEFORE_FIT:
         run_script(db, "tracekit.sql", layer)
     fit_cost_models(db)
     for layer in _LAYERS_AFTER_FIT:
         run_script(db, "tracekit.sql", layer)
+    _widen_ledger(db)
     return run
+
+
+def _widen_ledger(db: Connection) -> None:
+    phases = [found["phase"] for found in rows(db, "FROM _phases ORDER BY position")]
+    sums = ", ".join(f"sum(ns) FILTER (phase = '{phase}') AS {phase}_ns" for phase in phases)
+    columns = ", ".join(f"_booked('{phase}', {phase}_ns) AS {phase}_ns" for phase in phases)
+    db.execute(f"""
+        CREATE VIEW _requests_with_phases AS SELECT requests.*, {columns}
+        FROM requests LEFT JOIN (SELECT request_no, {sums} FROM ledger GROUP BY request_no) USING (request_no)
+    """)
 
 
 def _choose_run(db: Connection, source: str, run: str | None) -> str:

@@ -9,7 +9,7 @@ WITH long_gaps AS (
         request_no,
         sum(gap_ns - _target('itl')) AS over_ns,
         sum(greatest(if(decode_seqs > 0, overhead_ns, 0) - _target('itl'), 0)) AS decode_over_ns
-    FROM _tokens JOIN _step_costs USING (step_no)
+    FROM _tokens LEFT JOIN _step_costs USING (step_no)
     WHERE gap_ns > _target('itl')
     GROUP BY request_no
 )

@@ -1,4 +1,4 @@
--- Spans of schema version 1, as typed tables. Nothing after this layer and client.sql reads a span.
+-- Spans of schema version 1, as typed tables. Only the layers for clients read any other.
 
 CREATE VIEW _spans AS
 SELECT instance, span.* FROM store.spans AS span JOIN _run_resources USING (resource_id);
@@ -9,6 +9,7 @@ WITH extents AS (
     FROM _spans
     GROUP BY instance
     HAVING bool_or(name IN ('request', 'request_arrived', 'engine_step', 'queue'))
+        OR (FROM _source) = 'client'
 )
 SELECT
     instance,

@@ -53,7 +53,7 @@ SELECT request_no, 4, 'frontend', start_ns, CASE
     WHEN status IN ('refused', 'aborted', 'failed') AND first_step_ns IS NULL THEN end_ns
     ELSE tokenized_ns
 END
-FROM _requests
+FROM _requests WHERE (FROM _source) = 'engine'
 UNION ALL
 -- Its `queue` span is missing.
 SELECT request_no, 5, 'unexplained', start_ns, coalesce(first_step_ns, end_ns) FROM _requests WHERE queued_ns IS NULL

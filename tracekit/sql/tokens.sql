@@ -12,6 +12,7 @@ WITH
             steps_missing_before,
             step.end_ns AS time_ns,
             reported_tokens,
+            status,
             unnest(range(output_tokens)) AS nth
         FROM _members JOIN _steps AS step USING (step_no) JOIN _request_spans AS request USING (request_no)
         WHERE output_tokens > 0 AND (status = 'ok' OR step.end_ns <= request.end_ns)
@@ -33,7 +34,11 @@ SELECT
     time_ns,
     if(has_all_tokens OR NOT follows_hole, raw_gap_ns, NULL) AS gap_ns,
     token_no = 1 AND (has_all_tokens OR kind = 'prefill' OR steps_missing_before = 0) AS is_first
-FROM numbered;
+FROM numbered
+-- At a stop string, an engine may have made a few more than were sent.
+WHERE status != 'ok' OR coalesce(token_no <= nullif(reported_tokens, 0), true)
+UNION ALL BY NAME
+FROM _client_tokens;
 
 CREATE TABLE _requests AS
 WITH
@@ -67,7 +72,7 @@ WITH
 SELECT
     *,
     coalesce(reported_tokens, seen_tokens, 0) AS output_tokens,
-    coalesce(reported_tokens > coalesce(seen_tokens, 0), false) AS lacks_tokens,
+    coalesce(reported_tokens > coalesce(seen_tokens, 0) AND (FROM _source) = 'engine', false) AS lacks_tokens,
     if(saw_first_token AND first_token_ns >= start_ns, first_token_ns - start_ns, NULL) AS ttft_ns,
     end_ns - start_ns AS e2e_ns
 FROM _request_spans

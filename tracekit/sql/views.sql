@@ -16,6 +16,9 @@ FROM (SELECT [
     'preempted', 'recompute', 'kv_transfer', 'host', 'delivery', 'unexplained'
 ] AS names);
 
+-- With client spans alone, a phase is not zero but unknown.
+CREATE MACRO _booked(phase, ns) AS if((FROM _source) = 'engine' OR phase = 'unexplained', coalesce(ns, 0), NULL)::BIGINT;
+
 CREATE VIEW spans AS FROM _spans;
 
 CREATE VIEW instances AS
@@ -52,6 +55,13 @@ SELECT step_no, request_no, member.kind, member.new_tokens, member.context_token
 FROM _members AS member
 LEFT JOIN (SELECT step_no, key, share_ns FROM _prompt_shares) USING (step_no, key)
 SEMI JOIN steps USING (step_no);
+
+CREATE VIEW clients AS
+SELECT
+    request_no, request_id, client.span_id, send_delay_ns, client.ttft_ns, client.e2e_ns,
+    client.ttft_ns - coalesce(send_delay_ns, 0) - request.ttft_ns AS network_ttft_ns,
+    client.e2e_ns - coalesce(send_delay_ns, 0) - request.e2e_ns AS network_e2e_ns
+FROM _clients AS client JOIN _selected AS request USING (request_no);
 
 CREATE VIEW pauses AS FROM _pauses WHERE _is_selected(instance, start_ns);
 
@@ -90,8 +100,8 @@ WITH
     phases AS (
         SELECT
             request_no,
-            map_from_entries(list((phase, coalesce(ns, 0)::BIGINT) ORDER BY position)) AS phases_ns,
-            map_from_entries(list((phase, coalesce(booked.ttft_ns, 0)::BIGINT) ORDER BY position))
+            map_from_entries(list((phase, _booked(phase, ns)) ORDER BY position)) AS phases_ns,
+            map_from_entries(list((phase, _booked(phase, booked.ttft_ns)) ORDER BY position))
                 AS before_first_token_ns,
             coalesce(list(phase ORDER BY position) FILTER (is_estimate), []) AS estimated_phases
         FROM requests CROSS JOIN _phases LEFT JOIN booked USING (request_no, phase)

@@ -89,7 +89,7 @@ def _add(db: Connection, files: list[Path]) -> None:
             for table in ("resources", "spans", "file_problems"):
                 db.execute(f"INSERT INTO store.{table} FROM {sources[file.resolve()]}.{table}")
         else:
-            load_file(db, file)
+            load_file(db, file, may_be_starting=len(files) > 1)
         _refuse_newer_schema(db, file)
     for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
         # Hashes first: they find the few repeats without sorting every span's id.

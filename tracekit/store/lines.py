@@ -33,7 +33,7 @@ def span_files(path: Path) -> list[Path]:
     found = [file for file in files if holds_spans(file)]
     if not found:
         raise TracekitError(f"the folder {path} holds no span files")
-    if others := [file.name for file in files if file not in found]:
+    if others := [file.name for file in files if file not in found and file.stat().st_size]:
         _logger.warning("passed over in %s, as they hold no spans: %s", path, ", ".join(others))
     return found
 

@@ -25,21 +25,26 @@ CREATE OR REPLACE TEMP MACRO _attribute_map(attributes) AS
 CREATE OR REPLACE TEMP MACRO _required(field, is_valid, lacks, line, name) AS
     CASE WHEN is_valid THEN field ELSE error('Span fault: ' || to_json({'line': line, 'name': name, 'lacks': lacks})) END;
 
-CREATE OR REPLACE TEMP MACRO _entries_of(requests) AS TABLE
-WITH entries AS (SELECT line, unnest(request.resourceSpans) AS entry FROM query_table(requests))
+-- Under a host program's TracerProvider the resource is the host's, and the engine describes itself on its scope.
+CREATE OR REPLACE TEMP MACRO _scopes_of(requests) AS TABLE
+WITH
+    entries AS (SELECT line, unnest(request.resourceSpans) AS entry FROM query_table(requests)),
+    scopes AS (SELECT line, entry.resource AS resource, unnest(entry.scopeSpans) AS scoped FROM entries)
 SELECT
     line,
-    entry,
-    _attribute_map(list_sort(entry.resource.attributes)) AS attributes,
+    scoped,
+    map_concat(
+        _attribute_map(list_sort(resource.attributes)),
+        _attribute_map(if(scoped.scope.name = 'instrumented_engine', list_sort(scoped.scope.attributes), NULL))
+    ) AS attributes,
     md5_number_lower(to_json(attributes)::VARCHAR) AS resource_id
-FROM entries;
+FROM scopes;
 
 -- From text to rows in one pipeline, so that every stage runs on all threads.
 CREATE OR REPLACE TEMP MACRO _spans_of(lines) AS TABLE
 WITH
     requests AS (SELECT line, _parse_request(text) AS request FROM query_table(lines)),
-    scopes AS (SELECT line, resource_id, unnest(entry.scopeSpans) AS scoped FROM _entries_of(requests)),
-    spans AS (SELECT line, resource_id, scoped.scope.name AS scope, unnest(scoped.spans) AS span FROM scopes),
+    spans AS (SELECT line, resource_id, scoped.scope.name AS scope, unnest(scoped.spans) AS span FROM _scopes_of(requests)),
     named AS (SELECT *, coalesce(span.name, '') AS name FROM spans)
 SELECT
     _required(lower(span.traceId), span.traceId ~ '[0-9a-fA-F]{32}', 'traceId of 32 hex digits', line, name) AS trace_id,

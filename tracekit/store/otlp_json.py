@@ -42,11 +42,11 @@ _SPAN = {
     "links": [{"traceId": "VARCHAR", "spanId": "VARCHAR", "attributes": _ATTRIBUTES}],
     "status": {"code": "INTEGER", "message": "VARCHAR"},
 }
-_SCOPE_SPANS = [{"scope": {"name": "VARCHAR"}, "spans": [_SPAN]}]
 _RESOURCE = {"attributes": _ATTRIBUTES}
+_SCOPE = {"name": "VARCHAR", "attributes": _ATTRIBUTES}
 _SHAPES = {
-    "_parse_resources": {"resourceSpans": [{"resource": _RESOURCE}]},
-    "_parse_request": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": _SCOPE_SPANS}]},
+    "_parse_resources": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": [{"scope": _SCOPE}]}]},
+    "_parse_request": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": [{"scope": _SCOPE, "spans": [_SPAN]}]}]},
 }
 
 
@@ -60,8 +60,8 @@ class _Lent:
         return self._table.__arrow_c_stream__(requested_schema)
 
 
-def load_file(db: Connection, path: Path) -> None:
-    """Append the file's spans to `store`, repeats included."""
+def load_file(db: Connection, path: Path, *, may_be_starting: bool) -> None:
+    """Append the file's spans to `store`, repeats included. One of several files may not have a whole line yet."""
     for macro, shape in _SHAPES.items():
         db.execute(f"CREATE OR REPLACE TEMP MACRO {macro}(text) AS from_json(text, {quote(json.dumps(shape))})")
     run_script(db, "tracekit.store", "otlp")
@@ -81,7 +81,7 @@ def load_file(db: Connection, path: Path) -> None:
         batch.clear()
         del lines
     db.execute("DROP VIEW IF EXISTS raw_lines")
-    if num_spans == 0:
+    if num_spans == 0 and not (may_be_starting and reader.problem):
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
     # A file that was still being written last time may be whole now.
     db.execute("DELETE FROM store.file_problems WHERE path = ?", [str(path.resolve())])
@@ -118,7 +118,7 @@ def _load_resources(db: Connection, path: Path, lines: pa.Table) -> list[int]:
             if line.number in spanless:
                 _check_line(path, line)
     added = rows(
-        db, "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM _entries_of(parsed) RETURNING *"
+        db, "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM _scopes_of(parsed) RETURNING *"
     )
     db.execute("DROP TABLE parsed")
     return [resource["resource_id"] for resource in added]

@@ -92,13 +92,24 @@ class Study:
     """A run, its targets and its diagnosis. Selections come and go against it."""
 
     def __init__(
-        self, db: Connection, baseline: Connection | None, targets: Targets, diagnose: Callable[[Targets], Diagnosis]
+        self,
+        db: Connection,
+        baseline: Connection | None,
+        targets: Targets,
+        diagnose: Callable[[Targets], Diagnosis],
+        reopen: Callable[[Targets], "Study"],
     ) -> None:
+        self._reopen = reopen
         self.db = db
         self.baseline = baseline
         self.cohort_metric = next(iter(latency.COHORT_METRICS))
         self._diagnose = diagnose
         self.aim_at(targets)
+
+    def refreshed(self) -> "Study":
+        study = self._reopen(self.targets)
+        study.cohort_metric = self.cohort_metric
+        return study
 
     def aim_at(self, targets: Targets) -> None:
         self.targets = targets

@@ -42,7 +42,9 @@ class Walk:
         self._clear.on_click(lambda _: self._reset())
         self._sections = ipywidgets.Accordion([self._section(name) for name in self._names], selected_index=0)
         self._sections.observe(lambda _: self._draw_open_view(), "selected_index")
-        status = ipywidgets.HBox([self._clear, self._status])
+        self._refresh = _control(ipywidgets.Button, "auto", description="Refresh", tooltip="Read the trace again")
+        self._refresh.on_click(lambda _: self.refresh())
+        status = ipywidgets.HBox([self._refresh, self._clear, self._status])
         if only:
             parts = [self._sections.children[0], self._detail, status]
         else:
@@ -56,6 +58,16 @@ class Walk:
     def diagnosis(self) -> Diagnosis:
         """Of the whole trace, for the targets now entered."""
         return self._study.diagnosis
+
+    def refresh(self) -> None:
+        """Read the trace again, for a file or folder that is still being written. This clears the selection."""
+        try:
+            self._study = self._study.refreshed()
+        except TracekitError as error:
+            self._say(str(error))
+            return
+        self._show_diagnosis()
+        self._reset()
 
     def selected_requests(self) -> pd.DataFrame:
         """The picked request, or else those in the brushed window and the picked cohort."""

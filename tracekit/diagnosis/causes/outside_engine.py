@@ -4,7 +4,7 @@ from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.wording import duration
 
-_MOVES = {
+MOVES = {
     "late_send": (
         "the client sent its requests late",
         "Raise the client's concurrency or connection limit, or give it more cores. No engine setting helps.",
@@ -37,6 +37,6 @@ def explain(case: Case) -> Finding:
         f"the engine; end to end, {duration(seen['client_e2e_ns'])} and {duration(seen['engine_e2e_ns'])}. "
         f"The median delay in sending was {duration(seen['send_delay_ns'])}."
     )
-    what, advice, trade_off = _MOVES[case.main_detail]
+    what, advice, trade_off = MOVES[case.main_detail]
     summary = f"Clients waited {duration(case.cost_ns)} longer than the engine can account for: {what}."
     return case.finding(summary, [Evidence(text, [seen["span_id"]])], [], advice, trade_off)

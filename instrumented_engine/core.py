@@ -1,0 +1,58 @@
+"""A model, its scheduler, its thread and its tracer, put together. It deals in token ids alone."""
+
+from collections.abc import Callable
+
+from instrumented_engine.clock import now_ns
+from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.loop import EngineLoop
+from instrumented_engine.model.compilation import watching_compilers
+from instrumented_engine.model.device import measure_peaks
+from instrumented_engine.model.executor import ModelExecutor
+from instrumented_engine.model.loading import Model
+from instrumented_engine.records import Arrival, Departure, Record
+from instrumented_engine.scheduling.scheduler import Scheduler
+from instrumented_engine.scheduling.sequence import Sequence
+from instrumented_engine.telemetry.resource import describe_run
+from instrumented_engine.telemetry.tracer import Tracer
+from instrumented_engine.updates import Update
+from instrumented_engine.worker import Worker
+
+
+class Core:
+    def __init__(
+        self, model: Model, config: EngineConfig, trace: TraceConfig | None, emit: Callable[[Update], None]
+    ) -> None:
+        # Before the pool is sized, as measuring takes memory.
+        peaks = measure_peaks(model.device, model.dtype).describe() if trace else {}
+        self.limits = model.limits(config)
+        self._eos_token_ids = model.eos_token_ids
+        executor = ModelExecutor(model, self.limits)
+        facts = {**model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
+        self.resource = describe_run(trace or TraceConfig(), self.limits, facts)
+        self._tracer = Tracer(trace, self.resource) if trace else None
+        loop = EngineLoop(Scheduler(self.limits), executor, now_ns, self._tracer.record if self._tracer else None)
+        self.worker = Worker(loop, emit, watching_compilers(self.record))
+
+    def submit(self, arrival: Arrival, params: SamplingParams) -> None:
+        self.record(arrival)
+        self.worker.submit(
+            Sequence(
+                arrival.key, arrival.prompt, params, eos_token_ids=self._eos_token_ids, cache_salt=arrival.cache_salt
+            )
+        )
+
+    def refuse(self, arrival: Arrival, reason: str) -> None:
+        """`reason` goes into a span, so it must not quote the prompt."""
+        self.record(arrival)
+        self.record(Departure(arrival.key, arrival.queued_ns, "refused", None, [], reason))
+
+    def record(self, record: Record) -> None:
+        if self._tracer:
+            self._tracer.record(record)
+
+    def close(self) -> None:
+        try:
+            self.worker.stop()
+        finally:
+            if self._tracer:
+                self._tracer.close()

@@ -1,0 +1,152 @@
+import json
+import shutil
+import time
+
+import pytest
+import requests
+
+import tracekit
+from tests.stack.conftest import KEY, recorded
+from tests.support.paper import attributes_of, read_spans
+from tests.support.servers import free_port, http_stand_in
+from tests.toolkit.conftest import causes, check_named
+
+
+def workload(folder, name, number, gap_s=0.0, output_tokens=60):
+    rows = (
+        {
+            "request_id": f"{name}-{row}",
+            "timestamp": 1000 * row * gap_s,
+            "input_length": 20,
+            "output_length": output_tokens,
+        }
+        for row in range(number)
+    )
+    (folder / "workload.txt").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "workload.txt"
+
+
+@pytest.fixture
+def load_and_join(cli, server, tmp_path):
+    """Returns the trace of both sides, narrowed to this load's requests."""
+
+    def run(url, name, *flags, number=8, gap_s=0.4):
+        both = tmp_path / "both"
+        file = workload(tmp_path, name, number, gap_s)
+        result = cli("load", "--url", url, "--api-key", KEY, "--workload", file, "--out", both / "client.jsonl", *flags)
+        assert result.code == 0, result.err
+        recorded(server, *(f"{name}-{row}" for row in range(number)))
+        shutil.copy(server.trace, both)
+        trace = tracekit.open(both)
+        query = "SELECT (min(start_ns) FILTER (request_id LIKE ?) - min(start_ns)) / 1e9 - 1e-6 FROM requests"
+        return trace.select(since_s=trace.sql(query, [f"{name}-%"]).iloc[0, 0])
+
+    return run
+
+
+def buffering_proxy(upstream):
+    def forward(request):
+        headers = {name: text for name, text in request.headers.items() if name.lower() != "host"}
+        response = requests.request(request.method, upstream + request.path, headers=headers, data=request.body)
+        return response.status_code, {"content-type": response.headers["content-type"]}, response.content
+
+    return http_stand_in(forward)
+
+
+@pytest.mark.parametrize("flags", [(), ("--chat",)])
+def test_client_spans_join_the_servers_with_a_time_for_every_token(load_and_join, server, tmp_path, flags):
+    trace = load_and_join(server.url, f"direct{len(flags)}", *flags, number=4, gap_s=0.1)
+    clients = trace.sql("FROM clients")
+    assert (len(clients), (clients.network_ttft_ns > 0).all()) == (4, True)
+    assert "Between client and engine" in check_named(trace.diagnose(), "Inside the engine").summary
+    spans = read_spans(tmp_path / "both" / "client.jsonl")
+    assert [len(attributes_of(span)["tracekit.client.token_offsets_ns"]) for span in spans] == [60] * 4
+    assert {span["spanId"] for span in spans} <= set(trace.sql("FROM spans WHERE name = 'request'").parent_span_id)
+
+
+def test_a_buffering_proxy_is_outside_the_engine(load_and_join, server, tmp_path):
+    with buffering_proxy(server.url) as proxy:
+        first, *_ = load_and_join(proxy.url, "buffered").diagnose().findings
+    assert (first.cause, "buffering proxy" in first.summary) == ("outside_engine", True)
+    alone = check_named(tracekit.open(tmp_path / "both" / "client.jsonl").diagnose(), "Inside the engine")
+    assert (alone.outcome, "buffering proxy" in alone.summary) == ("found", True)
+
+
+def test_the_clients_own_backlog_shows_with_or_without_the_servers_spans(load_and_join, server, tmp_path):
+    first, *_ = load_and_join(server.url, "late", "--max-in-flight", 1, gap_s=0).diagnose().findings
+    assert (first.cause, "sent its requests late" in first.summary) == ("outside_engine", True)
+    assert causes(tmp_path / "both" / "client.jsonl")[0] == "outside_engine"
+
+
+def test_at_a_fixed_concurrency_no_more_are_open_and_none_is_late(load_and_join, server):
+    trace = load_and_join(server.url, "closed", "--concurrency", 3, number=9, gap_s=100)
+    assert trace.sql("SELECT max(decode_seqs + prompt_seqs) FROM steps").iloc[0, 0] == 3
+    assert trace.sql("SELECT sum(send_delay_ns) / sum(e2e_ns) FROM clients").iloc[0, 0] < 0.25
+
+
+def test_a_scenario_is_fitted_to_the_server(cli, server, tmp_path):
+    flags = ("--scenario", "code", "--first", 3, "--out", tmp_path / "client.jsonl", "--json")
+    result = cli("load", "--url", f"{server.url}/v1", "--api-key", KEY, *flags)
+    assert (result.json["statuses"], "a decode step takes" in result.err) == ({"ok": 3}, True)
+
+
+def events(*items):
+    for item in items:
+        if isinstance(item, float):
+            time.sleep(item)
+        else:
+            yield f"data: {item if isinstance(item, str) else json.dumps(item)}\r\n\r\n".encode()
+
+
+def delta(**content):
+    return {"id": "theirs", "choices": [{"delta": content}]}
+
+
+@pytest.fixture
+def load_from(cli, tmp_path):
+    def run(status, pieces, *flags):
+        with http_stand_in(lambda r: (status, {}, pieces) if r.method == "POST" else (404, {}, b"")) as gateway:
+            options = ("--workload", workload(tmp_path, "r", 1), "--out", tmp_path / "client.jsonl", *flags)
+            result = cli("load", "--url", gateway.url, "--model", "m", "--chat", *options)
+        (span,) = read_spans(tmp_path / "client.jsonl")
+        return result, span, gateway.requests[-1]
+
+    return run
+
+
+def test_the_first_token_is_the_first_content(load_from):
+    usage = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 4}}
+    stream = events(delta(role="assistant", content=""), 0.2, delta(content="a"), delta(content="b"), usage, "[DONE]")
+    _, span, sent = load_from(200, stream, "--header", "X-Team=a=b", "--no-ignore-eos")
+    seen = attributes_of(span)
+    offsets_ns = seen["tracekit.client.token_offsets_ns"]
+    assert (len(offsets_ns), offsets_ns[0] > 0.2e9, seen["gen_ai.response.id"]) == (2, True, "theirs")
+    assert (sent.headers["traceparent"], sent.headers["x-team"]) == (f"00-{span['traceId']}-{span['spanId']}-01", "a=b")
+    assert set(json.loads(sent.body)) == {"model", "messages", "max_tokens", "temperature", "stream", "stream_options"}
+
+
+@pytest.mark.parametrize(
+    ("status", "pieces", "outcome", "words"),
+    [
+        (429, b'{"error": {"message": "too many: secret"}}', "refused", "HTTP 429: too many"),
+        (502, b"<html>secret</html>", "failed", "HTTP 502"),
+        (200, b'{"choices": []}', "failed", "no server-sent events"),
+        (200, [delta(content="a")], "failed", "ended early"),
+        (200, [delta(content="a"), {"error": {"message": "secret"}}], "failed", "secret"),
+        (200, ["[1]"], "failed", "not in OpenAI's form"),
+        (200, [delta(content="a"), 1.0], "aborted", "gave up"),
+    ],
+)
+def test_a_request_that_fails_gets_its_span_without_the_servers_words(load_from, status, pieces, outcome, words):
+    result, span, _ = load_from(status, pieces if isinstance(pieces, bytes) else events(*pieces), "--timeout-s", 0.7)
+    assert (result.code, attributes_of(span)["tracekit.request.status"]) == (2, outcome)
+    assert words in result.err
+    assert "secret" not in json.dumps(span)
+
+
+def test_a_server_that_cannot_be_used_is_named_and_no_file_is_replaced(cli, server, tmp_path):
+    (out := tmp_path / "client.jsonl").write_text("kept")
+    cases = {f"http://127.0.0.1:{free_port()}": "cannot reach", server.url: "--api-key", "127.0.0.1:1": "looks like"}
+    for url, words in cases.items():
+        result = cli("load", "--url", url, "--out", out)
+        assert (result.code, words in result.err, out.read_text()) == (2, True, "kept")

@@ -1,0 +1,107 @@
+import asyncio
+import json
+import random
+import socket
+from collections import Counter
+
+import aiohttp
+import psutil
+import requests
+
+import tracekit
+from tests.stack.conftest import metrics_of
+from tests.support.servers import collecting, free_port, serving
+from tests.support.waiting import wait_until
+
+
+async def _one_client(session, url, number):
+    rng = random.Random(number)
+    if rng.random() < 0.1:
+        body = rng.choice([b"{", b'{"prompt": 5}', b"\xff\xfe", b'{"prompt": "a", "n": 3}'])
+        async with session.post(url, data=body) as response:
+            assert response.status == 400
+    body = {"prompt": rng.choices(range(256), k=rng.randint(1, 40)), "max_tokens": 30, "stream": True}
+    leaves_after = rng.choice([0, 1, 10, None, None])
+    async with session.post(url, json=body, headers={"x-request-id": f"r{number}"}) as response:
+        assert response.status == 200
+        if leaves_after is None:
+            assert (await response.read()).count(b"data: ") == 31
+            return "stayed"
+        await asyncio.sleep(rng.random())
+        for _ in range(2 * leaves_after):
+            await response.content.readline()
+        response.close()
+        return "left"
+
+
+async def _crowd(url):
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return await asyncio.gather(*(_one_client(session, f"{url}/v1/completions", n) for n in range(500)))
+
+
+def test_500_unruly_streams_leak_nothing_and_a_backend_that_was_down_gets_every_span(tmp_path):
+    port, out = free_port(), tmp_path / "server.jsonl"
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
+    with serving(tmp_path, "--out", out, "--max-seqs", 256, "--num-blocks", 400, **variables) as server:
+        fates = asyncio.run(_crowd(server.url))
+        wait_until(lambda: not any(metrics_of(server.url)[f"tracekit_requests_{n}"] for n in ("running", "waiting")))
+        figures = metrics_of(server.url)
+        wait_until(lambda: "kept for later" in server.log.read_text())
+        with collecting(tmp_path, ports=(port, 0)) as collector:
+            assert server.stop() == 0
+    assert (figures["tracekit_kv_blocks_used"], figures["tracekit_preemptions_total"] > 0) == (0, True)
+    assert "Traceback" not in server.log.read_text()
+
+    trace = tracekit.open(out)
+    statuses = trace.requests().set_index("request_id").status
+    assert sorted(statuses.index) == sorted(f"r{number}" for number in range(500))
+    assert {statuses[f"r{number}"] for number, fate in enumerate(fates) if fate == "stayed"} == {"ok"}
+    assert Counter(statuses).keys() == {"ok", "aborted"}
+    assert trace.diagnose().problems == []
+    assert len(trace.sql("FROM preemptions")) == figures["tracekit_preemptions_total"]
+    stores = [tracekit.ingest(source, db=tmp_path / f"{n}.duckdb") for n, source in enumerate((out, collector.folder))]
+    assert stores[0] == stores[1]
+
+
+def _open_stream(server, request_id, max_tokens):
+    body = {"prompt": "hi", "max_tokens": max_tokens, "stream": True}
+    response = requests.post(
+        f"{server.url}/v1/completions", json=body, headers={"x-request-id": request_id}, stream=True
+    )
+    lines = filter(None, response.iter_lines())
+    next(lines)
+    return lines
+
+
+def test_sigterm_lets_open_streams_finish_and_then_writes_their_spans(tmp_path):
+    with serving(tmp_path, "--out", tmp_path / "t.jsonl") as server:
+        lines = _open_stream(server, "open", 1000)
+        server.process.terminate()
+        assert len(list(lines)) == 1000
+        assert server.process.wait(60) == 0
+    assert tracekit.open(tmp_path / "t.jsonl").diagnose().metrics["statuses"] == {"ok": 1}
+
+
+def test_a_stream_that_outlasts_the_drain_is_aborted_with_its_span(tmp_path):
+    with serving(tmp_path, "--out", tmp_path / "t.jsonl", "--drain-s", 0) as server:
+        lines = _open_stream(server, "open", 8000)
+        assert server.stop() == 0
+        assert json.loads(list(lines)[-1].removeprefix(b"data: "))["error"]["code"] == "shutting_down"
+    assert "Traceback" not in server.log.read_text()
+    assert tracekit.open(tmp_path / "t.jsonl").diagnose().metrics["statuses"] == {"aborted": 1}
+
+
+def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_path):
+    with serving(tmp_path) as server:
+        lines = _open_stream(server, "open", 8000)
+        (engine,) = psutil.Process(server.process.pid).children()
+        engine.kill()
+        assert json.loads(list(lines)[-1].removeprefix(b"data: "))["error"]["code"] == "engine_failed"
+        assert server.process.wait(60) == 2
+    assert "error: the engine's process ended with status -9" in server.log.read_text()
+
+
+def test_a_busy_port_is_named_before_any_model_is_loaded(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = cli("serve", "--model", "no/such-model", "--port", taken.getsockname()[1])
+    assert (result.code, "Address already in use" in result.err) == (2, True)

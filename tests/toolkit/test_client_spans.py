@@ -1,0 +1,91 @@
+"""A client's spans, alone and beside the server's."""
+
+import pytest
+
+import tracekit
+from tests.support.paper import MS, Paper, one_stall
+from tests.toolkit.conftest import check_named
+from tracekit.views.catalog import VIEWS
+
+
+def add_client(paper, name, start, token_times, *, delay=0, status="ok", prompt=10, tokens=None):
+    attributes = {
+        "gen_ai.response.id": name,
+        "gen_ai.usage.input_tokens": prompt,
+        "gen_ai.usage.output_tokens": tokens or len(token_times),
+        "tracekit.request.status": status,
+        "tracekit.client.send_delay_ns": delay * MS,
+        "tracekit.client.token_offsets_ns": [(time - start) * MS for time in token_times],
+    }
+    paper.add("client_request", start, max([start, *token_times]) + 1, attributes)
+
+
+def streams(stall_ms=0, **options):
+    """Four streams at 10 ms a token. At 200 ms they stall, until a long prompt gets its first token."""
+    paper = Paper(run="client", instance="client")
+    times = [time + stall_ms * (time > 200) for time in range(30, 430, 10)]
+    for number in range(4):
+        add_client(paper, f"chat-{number}", 0, times, **options)
+    add_client(paper, "long", 195, [210 + stall_ms], prompt=5000)
+    return paper
+
+
+def test_alone_they_give_metrics_and_cohorts_and_rule_nothing_out(tmp_path):
+    paper = streams()
+    add_client(paper, "turned-away", 0, [], status="refused")
+    trace = tracekit.open(paper.write(tmp_path / "t.jsonl"))
+    diagnosis = trace.diagnose()
+    figures = diagnosis.metrics
+    assert (figures["source"], figures["statuses"]) == ("client", {"ok": 5, "refused": 1})
+    assert (figures["ttft_ms"]["p50"], figures["itl_ms"]["p99"], len(trace.cohorts())) == (30, 10, 3)
+    assert (diagnosis.findings, diagnosis.problems, "none is ruled out" in diagnosis.verdict) == ([], [], True)
+    assert {check.name for check in diagnosis.checks if check.outcome == "clear"} == {"Whole trace", "Cohorts"}
+    requests = trace.requests()
+    assert (list(requests.unexplained_ns), requests.queue_ns.isna().all()) == (list(requests.e2e_ns), True)
+
+
+def test_a_stall_is_seen_but_its_cause_is_not_claimed(tmp_path):
+    (finding,) = tracekit.open(streams(stall_ms=500).write(tmp_path / "t.jsonl")).diagnose().findings
+    assert (finding.cause, finding.culprits, finding.cost_ns) == ("unknown", [], 4 * 460 * MS)
+    assert "held up 4 streams" in finding.evidence[0].text
+    assert (finding.evidence[1].basis, "long (5,000 prompt tokens)" in finding.evidence[1].text) == ("estimated", True)
+
+
+def test_a_missed_target_is_not_put_down_to_prompts_or_decoding(tmp_path):
+    diagnosis = tracekit.open(streams().write(tmp_path / "t.jsonl")).diagnose(slo_ttft_ms=20, slo_itl_ms=5)
+    assert ([finding.cause for finding in diagnosis.findings], diagnosis.targets["violated"]) == (["unknown"], 4)
+    assert diagnosis.targets["itl"]["violated"] == 4
+
+
+def test_gaps_between_chunks_are_not_passed_off_as_gaps_between_tokens(tmp_path):
+    limits = tracekit.open(streams(tokens=120).write(tmp_path / "t.jsonl")).diagnose().cannot_tell
+    assert "3.0 to a chunk" in " ".join(limits)
+
+
+def test_every_command_and_view_copes(cli, tmp_path):
+    path = streams(stall_ms=500).write(tmp_path / "t.jsonl")
+    commands = [("diagnose",), ("requests",), ("requests", "--id", "chat-0"), ("capacity",), ("compare", path)]
+    commands += [("report", "--out", tmp_path / "r.html"), ("export", "--out", tmp_path / "p.json")]
+    assert [cli(name, path, *rest).code for name, *rest in commands] == [0] * len(commands)
+    assert cli("requests", path, "--json").json[0]["phases_ns"]["decode"] is None
+    assert "cannot show who is to blame" in cli("blame", path).err
+    trace = tracekit.open(path)
+    assert all(trace.walk(view=view, baseline=trace).widget.children for view in VIEWS)
+
+
+def test_beside_the_servers_they_give_the_networks_share_and_show_what_never_arrived(tmp_path):
+    client = Paper(run="client", instance="client")
+    add_client(client, "r0", 9000, [9020], delay=3)
+    add_client(client, "blocked", 9000, [], status="failed")
+    trace = tracekit.open(client.write(one_stall().write(tmp_path / "t.jsonl")))
+    diagnosis = trace.diagnose()
+    assert list(trace.sql("FROM clients").network_ttft_ns) == [5 * MS]
+    assert "5.00 ms (25%)" in check_named(diagnosis, "Inside the engine").summary
+    assert diagnosis.problems == ["1 client request with no span from the server, so in no figure here."]
+
+
+def test_a_client_with_no_request_in_the_store_is_a_run_of_its_own(tmp_path):
+    path = streams().write(one_stall().write(tmp_path / "t.jsonl"))
+    with pytest.raises(tracekit.TracekitError, match=r"2 runs.*'client', 'paper'"):
+        tracekit.open(path)
+    assert tracekit.open(path, run="client").diagnose().metrics["requests"] == 5

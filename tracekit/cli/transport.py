@@ -1,0 +1,121 @@
+"""`tracekit export` and `tracekit collect`: spans to other tools, and from them."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tracekit
+from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
+from tracekit import listening
+from tracekit.cli.engine_options import option
+from tracekit.cli.options import AsJson, Headers, Host, Run, TracePath
+from tracekit.cli.terminal import say, show_command, show_json, warn
+from tracekit.database import Connection
+from tracekit.errors import TracekitError
+from tracekit.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
+from tracekit.store.files import is_trace
+from tracekit.trace import connection
+from tracekit.wording import count
+
+
+def export(
+    trace: TracePath,
+    out: Annotated[Path | None, option("To a file", ".json for Perfetto, .parquet or .csv.", metavar="FILE")] = None,
+    table: Annotated[str | None, option("To a file", f"{', '.join(TABLES)}. Default: requests.")] = None,
+    endpoint: Annotated[
+        str | None, option("To a backend", "Default: OTEL_EXPORTER_OTLP_ENDPOINT.", metavar="URL")
+    ] = None,
+    protocol: Annotated[str | None, option("To a backend", "http/protobuf, or grpc (default on port 4317).")] = None,
+    header: Headers = None,
+    ledger: Annotated[bool, option("To a backend", "Put each request's phases on its span.", "--ledger")] = False,
+    shift_to_now: Annotated[bool, option("To a backend", "Make the run end now.", "--shift-to-now")] = False,
+    retry_s: Annotated[float, option("To a backend", "How long to keep trying each batch.", min=0)] = 30,
+    run: Run = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a run to an OTLP backend, or write it for Perfetto or as a table."""
+    if out is not None:
+        if endpoint or protocol or header or shift_to_now:
+            raise TracekitError(
+                "--out writes a file; --endpoint, --protocol, --header and --shift-to-now are for a backend"
+            )
+        result, words = _to_file(trace, run, out, table)
+    else:
+        if table or not (endpoint or OtlpSettings.from_environment()):
+            raise TracekitError("give --out FILE, or a backend with --endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
+        settings = OtlpSettings.resolve(endpoint, protocol, parse_headers(header or []))
+        db = connection(tracekit.open(trace, run=run))
+        result = _to_backend(db, settings, retry_s, with_ledger=ledger, shift_to_now=shift_to_now)
+        words = f"{settings.name} took {count(result['accepted_spans'], 'span')}."
+    show_json(result) if as_json else say(words)
+    if result.get("rejected_spans"):
+        raise TracekitError(f"the backend rejected {count(result['rejected_spans'], 'span')}: {result['messages'][0]}")
+
+
+def collect(
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Added to, and readable while it fills.")],
+    host: Host = listening.LOOPBACK,
+    grpc_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4317,
+    http_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4318,
+    max_request_mib: Annotated[int, option("Server", "Counted after decompression.", min=1, max=1024)] = 64,
+) -> None:
+    """Receive OTLP spans over gRPC and HTTP into a folder, until interrupted."""
+    from tracekit.collector.folder import SpanFolder  # These are slow to import.
+    from tracekit.collector.receiver import Receiver
+    from tracekit.collector.serve import serve
+
+    if grpc_port == http_port != 0:
+        raise TracekitError("--grpc-port and --http-port must differ")
+    with listening.bind(host, http_port) as listener:
+
+        def announce(bound_port: int) -> None:
+            if not listening.is_loopback(listener):
+                warn("warning: anyone who can reach this address can write to the folder")
+            over_grpc = f"http://{listening.address(listener.getsockname()[0], bound_port)}"
+            warn(f"Collecting into {out}: gRPC at {over_grpc} and HTTP at {listening.url_of(listener)}")
+
+        receiver = Receiver(SpanFolder(out), max_request_mib * 2**20)
+        serve(receiver, listener, grpc_port, announce)
+    say(f"Received {count(receiver.num_spans, 'span')}.{' Next:' if receiver.num_spans else ''}")
+    if receiver.num_spans:
+        show_command(f"tracekit diagnose {shlex.quote(str(out))}")
+
+
+def _to_file(trace: Path, run: str | None, out: Path, table: str | None) -> tuple[dict[str, Any], str]:
+    file_format = FORMATS_BY_ENDING.get(out.suffix.lower())
+    if file_format is None:
+        raise TracekitError(f"--out must end in .json (for Perfetto), .parquet or .csv, and {out.name} does not")
+    if file_format == "perfetto" and table:
+        raise TracekitError("--table is for .parquet and .csv")
+    if out.is_file() and is_trace(out):
+        raise TracekitError(f"{out} holds spans, and would be overwritten")
+    db = connection(tracekit.open(trace, run=run))
+    if file_format == "perfetto":
+        events = write_perfetto(db, out)
+        return {"file": str(out), "events": events}, f"Wrote {count(events, 'event')} to {out}. Open it in Perfetto."
+    num_rows = write_table(db, table or "requests", out, file_format)
+    return {"file": str(out), "rows": num_rows}, f"Wrote {count(num_rows, 'row')} to {out}."
+
+
+def _to_backend(db: Connection, settings: OtlpSettings, retry_s: float, **options: bool) -> dict[str, Any]:
+    from instrumented_engine.telemetry.otlp_client import MAX_REQUEST_BYTES, connect  # These are slow to import.
+    from instrumented_engine.telemetry.retries import Refused, Unavailable, with_retries
+    from tracekit.export.otlp import export_requests
+
+    client, accepted, rejected = connect(settings), 0, 0
+    messages: dict[str, None] = {}
+    for num_spans, request in export_requests(db, max_bytes=MAX_REQUEST_BYTES, **options):
+        try:
+            receipt = with_retries(partial(client.send, request), retry_s)
+        except (Refused, Unavailable) as error:
+            so_far = f", after taking {count(accepted, 'span')}" if accepted else ""
+            raise TracekitError(f"{settings.name} failed with {error}{so_far}") from error
+        accepted, rejected = accepted + num_spans - receipt.rejected_spans, rejected + receipt.rejected_spans
+        if receipt.message or receipt.rejected_spans:
+            messages[receipt.message or "it gave no reason"] = None
+    for message in () if rejected else messages:
+        warn(f"warning: the backend says: {message}")
+    return {"endpoint": settings.name, "accepted_spans": accepted, "rejected_spans": rejected, "messages": [*messages]}
