@@ -16,6 +16,7 @@ from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.results import Diagnosis
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
+from tracekit.formats.sources import STANDARD_INPUT
 from tracekit.sql.build import build_run
 from tracekit.store.files import PathLike, attach_trace
 
@@ -31,10 +32,10 @@ _MAX_OFFSET_S = 1e9
 @explaining_shortage()
 def open(trace: PathLike, *, run: str | None = None) -> "Trace":
     """Open a span file, a folder of them, or a store. `run` is needed only if it holds several."""
-    db = connect()
+    db, path = connect(), Path(trace)
     try:
-        attach_trace(db, Path(trace))
-        return Trace(db, build_run(db, str(trace), run), {}, Path(trace).absolute())
+        attach_trace(db, path)
+        return Trace(db, build_run(db, str(trace), run), {}, path if path == STANDARD_INPUT else path.absolute())
     except BaseException:
         db.close()
         raise

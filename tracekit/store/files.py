@@ -9,11 +9,19 @@ import duckdb
 
 from tracekit.database import Connection, connect, explaining_shortage, quote, run_script, value
 from tracekit.errors import TracekitError
-from tracekit.store.lines import holds_spans, span_files
+from tracekit.formats.lines import holds_spans
+from tracekit.formats.sources import span_files
 from tracekit.store.otlp_json import load_file
 
 STORE_FORMAT = 1
 SPAN_SCHEMA = 1
+
+# Zipkin gives a call's two halves one id. Microseconds, so that a span counts once whatever format it came in.
+_IDENTITIES = {
+    "spans": "trace_id, span_id, name, start_ns // 1000, coalesce(nullif(kind, 0), 1)",
+    "resources": "resource_id",
+    "file_problems": "path",
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +57,7 @@ def ingest(*traces: PathLike, db: PathLike) -> int:
 
 
 def is_trace(path: Path) -> bool:
-    return path.is_dir() or _is_duckdb(path) or holds_spans(path)
+    return not path.is_file() or _is_duckdb(path) or holds_spans(path)
 
 
 def attach_trace(db: Connection, trace: Path) -> None:
@@ -89,9 +97,11 @@ def _add(db: Connection, files: list[Path]) -> None:
             for table in ("resources", "spans", "file_problems"):
                 db.execute(f"INSERT INTO store.{table} FROM {sources[file.resolve()]}.{table}")
         else:
-            load_file(db, file, may_be_starting=len(files) > 1)
+            load_file(db, file, is_one_of_several=len(files) > 1)
         _refuse_newer_schema(db, file)
-    for table, identity in (("spans", "trace_id, span_id"), ("resources", "resource_id"), ("file_problems", "path")):
+    if not value(db, "SELECT count(*) FROM store.spans"):
+        raise TracekitError(f"none of these holds a span: {', '.join(file.name for file in files[:5])}")
+    for table, identity in _IDENTITIES.items():
         # Hashes first: they find the few repeats without sorting every span's id.
         db.execute(f"""
             DELETE FROM store.{table} WHERE rowid IN (
@@ -127,6 +137,8 @@ def _refuse_newer_schema(db: Connection, file: Path) -> None:
 
 
 def _is_duckdb(path: Path) -> bool:
+    if not path.is_file():  # Looking into a pipe would use up its start.
+        return False
     try:
         with path.open("rb") as file:
             return file.read(12)[8:] == b"DUCK"

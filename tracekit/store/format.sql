@@ -8,7 +8,7 @@ CREATE TABLE store.resources (
     attributes MAP(VARCHAR, JSON) NOT NULL
 );
 
--- A span is identified by (trace_id, span_id), in lower-case hex.
+-- Ids are in lower-case hex.
 CREATE TABLE store.spans (
     trace_id VARCHAR NOT NULL,
     span_id VARCHAR NOT NULL,

@@ -21,9 +21,27 @@ CREATE OR REPLACE TEMP MACRO _value_json(v) AS coalesce(
 CREATE OR REPLACE TEMP MACRO _attribute_map(attributes) AS
     map_from_entries([(coalesce(a.key, ''), _value_json(a.value)) FOR a IN coalesce(attributes, [])]);
 
--- Stops the load if a span lacks what identifies it.
-CREATE OR REPLACE TEMP MACRO _required(field, is_valid, lacks, line, name) AS
-    CASE WHEN is_valid THEN field ELSE error('Span fault: ' || to_json({'line': line, 'name': name, 'lacks': lacks})) END;
+-- An id in lower-case hex. Its length tells base64 apart, and Jaeger drops a trace id's upper half if it is zero.
+CREATE OR REPLACE TEMP MACRO _hex_id(id, digits) AS CASE
+    WHEN length(id) = digits THEN if(id ~ '[0-9a-fA-F]*', lower(id), NULL)
+    WHEN length(id) = digits * 3 // 4 AND id[-1] = '='
+        THEN lower(hex(try(from_base64(translate(id, '-_', '+/')))))
+    WHEN length(id) = 16 AND id ~ '[0-9a-fA-F]*' THEN lpad(lower(id), digits, '0')
+END;
+
+CREATE OR REPLACE TEMP MACRO _time(ns) AS if(ns >= 0, ns, NULL);
+
+CREATE OR REPLACE TEMP MACRO _enum(value, names) AS coalesce(try_cast(value AS INTEGER), list_position(names, value) - 1);
+
+-- A span of our own schema stops the load if it lacks what places it. Another service's is kept, with a stand-in.
+CREATE OR REPLACE TEMP MACRO _required(field, stand_in, lacks, line, name) AS coalesce(field, if(
+    name IN (
+        'request', 'request_arrived', 'tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'kv_transfer',
+        'engine_step', 'host_pause', 'client_request'
+    ),
+    error('Span fault: ' || to_json({'line': line, 'name': name, 'lacks': lacks})),
+    stand_in
+));
 
 -- Under a host program's TracerProvider the resource is the host's, and the engine describes itself on its scope.
 CREATE OR REPLACE TEMP MACRO _scopes_of(requests) AS TABLE
@@ -47,18 +65,22 @@ WITH
     spans AS (SELECT line, resource_id, scoped.scope.name AS scope, unnest(scoped.spans) AS span FROM _scopes_of(requests)),
     named AS (SELECT *, coalesce(span.name, '') AS name FROM spans)
 SELECT
-    _required(lower(span.traceId), span.traceId ~ '[0-9a-fA-F]{32}', 'traceId of 32 hex digits', line, name) AS trace_id,
-    _required(lower(span.spanId), span.spanId ~ '[0-9a-fA-F]{16}', 'spanId of 16 hex digits', line, name) AS span_id,
-    nullif(lower(span.parentSpanId), '') AS parent_span_id,
+    _required(_hex_id(span.traceId, 32), md5(to_json(span)), 'traceId of 32 hex digits', line, name) AS trace_id,
+    _required(_hex_id(span.spanId, 16), md5(to_json(span))[:16], 'spanId of 16 hex digits', line, name) AS span_id,
+    _hex_id(span.parentSpanId, 16) AS parent_span_id,
     resource_id,
     scope,
     name,
-    span.kind AS kind,
-    _required(span.startTimeUnixNano, span.startTimeUnixNano >= 0, 'valid startTimeUnixNano', line, name) AS start_ns,
-    _required(span.endTimeUnixNano, span.endTimeUnixNano >= 0, 'valid endTimeUnixNano', line, name) AS end_ns,
+    _enum(span.kind, [
+        'SPAN_KIND_UNSPECIFIED', 'SPAN_KIND_INTERNAL', 'SPAN_KIND_SERVER', 'SPAN_KIND_CLIENT', 'SPAN_KIND_PRODUCER',
+        'SPAN_KIND_CONSUMER'
+    ]) AS kind,
+    _required(_time(span.startTimeUnixNano), 0, 'valid startTimeUnixNano', line, name) AS start_ns,
+    _required(_time(span.endTimeUnixNano), coalesce(_time(span.startTimeUnixNano), 0), 'valid endTimeUnixNano', line, name)
+        AS end_ns,
     _attribute_map(span.attributes) AS attributes,
     [(e.timeUnixNano, e.name, _attribute_map(e.attributes)) FOR e IN span.events] AS events,
-    [(lower(l.traceId), lower(l.spanId), _attribute_map(l.attributes)) FOR l IN span.links] AS links,
-    span.status.code AS status_code,
+    [(_hex_id(l.traceId, 32), _hex_id(l.spanId, 16), _attribute_map(l.attributes)) FOR l IN span.links] AS links,
+    _enum(span.status.code, ['STATUS_CODE_UNSET', 'STATUS_CODE_OK', 'STATUS_CODE_ERROR']) AS status_code,
     span.status.message AS status_message
 FROM named;

@@ -12,13 +12,12 @@ import pyarrow as pa
 
 from tracekit.database import Connection, quote, rows, run_script, value
 from tracekit.errors import TracekitError
-from tracekit.store.lines import Line, LineReader
+from tracekit.formats.lines import Line, LineReader
 
 # Enough spans that each thread fills and compresses row groups of its own.
 _BATCH_BYTES = 160 * 2**20
 _PIECE_BYTES = 2**20  # DuckDB gives each piece to one thread.
 _FAULT_MARK = "Span fault: "  # As in otlp.sql.
-_OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
 
 _SCALAR = {
     "stringValue": "VARCHAR",
@@ -34,13 +33,13 @@ _SPAN = {
     "spanId": "VARCHAR",
     "parentSpanId": "VARCHAR",
     "name": "VARCHAR",
-    "kind": "INTEGER",
+    "kind": "VARCHAR",
     "startTimeUnixNano": "BIGINT",
     "endTimeUnixNano": "BIGINT",
     "attributes": _ATTRIBUTES,
     "events": [{"timeUnixNano": "BIGINT", "name": "VARCHAR", "attributes": _ATTRIBUTES}],
     "links": [{"traceId": "VARCHAR", "spanId": "VARCHAR", "attributes": _ATTRIBUTES}],
-    "status": {"code": "INTEGER", "message": "VARCHAR"},
+    "status": {"code": "VARCHAR", "message": "VARCHAR"},
 }
 _RESOURCE = {"attributes": _ATTRIBUTES}
 _SCOPE = {"name": "VARCHAR", "attributes": _ATTRIBUTES}
@@ -60,8 +59,8 @@ class _Lent:
         return self._table.__arrow_c_stream__(requested_schema)
 
 
-def load_file(db: Connection, path: Path, *, may_be_starting: bool) -> None:
-    """Append the file's spans to `store`, repeats included. One of several files may not have a whole line yet."""
+def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
+    """Append the file's spans to `store`, repeats included. One of several may hold only metrics, or be just begun."""
     for macro, shape in _SHAPES.items():
         db.execute(f"CREATE OR REPLACE TEMP MACRO {macro}(text) AS from_json(text, {quote(json.dumps(shape))})")
     run_script(db, "tracekit.store", "otlp")
@@ -74,14 +73,14 @@ def load_file(db: Connection, path: Path, *, may_be_starting: bool) -> None:
         try:
             lines.validate(full=True)
             db.register("raw_lines", _Lent(lines))
-            resource_ids.update(_load_resources(db, path, lines))
+            resource_ids.update(_load_resources(db, reader, lines))
             num_spans += value(db, "INSERT INTO store.spans FROM _spans_of(raw_lines)")
         except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowInvalid) as error:
-            raise _explain(path, lines, error) from error
+            raise _explain(reader, lines, error) from error
         batch.clear()
         del lines
     db.execute("DROP VIEW IF EXISTS raw_lines")
-    if num_spans == 0 and not (may_be_starting and reader.problem):
+    if num_spans == 0 and not is_one_of_several:
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
     # A file that was still being written last time may be whole now.
     db.execute("DELETE FROM store.file_problems WHERE path = ?", [str(path.resolve())])
@@ -111,12 +110,10 @@ def _as_arrow(numbers: "array[int]", offsets: "array[int]", text: bytearray) -> 
     return pa.RecordBatch.from_arrays([line, texts], ["line", "text"])
 
 
-def _load_resources(db: Connection, path: Path, lines: pa.Table) -> list[int]:
+def _load_resources(db: Connection, reader: LineReader, lines: pa.Table) -> list[int]:
     db.execute("CREATE OR REPLACE TEMP TABLE parsed AS SELECT line, _parse_resources(text) AS request FROM raw_lines")
-    if spanless := {found["line"] for found in rows(db, "SELECT line FROM parsed WHERE request.resourceSpans IS NULL")}:
-        for line in _lines_of(lines):
-            if line.number in spanless:
-                _check_line(path, line)
+    if spanless := value(db, "SELECT min(line) FROM parsed WHERE request.resourceSpans IS NULL"):
+        raise TracekitError(f"{reader.where(spanless)}: not an OTLP export request: it has no resourceSpans list")
     added = rows(
         db, "INSERT INTO store.resources SELECT DISTINCT resource_id, attributes FROM _scopes_of(parsed) RETURNING *"
     )
@@ -129,29 +126,18 @@ def _lines_of(lines: pa.Table) -> Iterator[Line]:
         yield from map(Line, piece["line"].to_pylist(), piece["text"].view(pa.large_binary()).to_pylist())
 
 
-def _explain(path: Path, lines: pa.Table, error: Exception) -> TracekitError:
+def _explain(reader: LineReader, lines: pa.Table, error: Exception) -> TracekitError:
+    """The slow path, taken once DuckDB has balked."""
     if _FAULT_MARK in str(error):
         span, _ = json.JSONDecoder().raw_decode(str(error).partition(_FAULT_MARK)[2])
-        return TracekitError(f"{path}, line {span['line']}: the span {span['name']!r} has no {span['lacks']}")
+        return TracekitError(f"{reader.where(span['line'])}: the span {span['name']!r} has no {span['lacks']}")
     for line in _lines_of(lines):
-        _check_line(path, line)
-    return TracekitError(f"{path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}")
-
-
-def _check_line(path: Path, line: Line) -> None:
-    """The slow path, taken once DuckDB has balked: raise if this line is the reason."""
-    where = f"{path}, line {line.number}"
-    try:
-        document = json.loads(line.text.decode())
-    except UnicodeDecodeError:
-        raise TracekitError(f"{where}: not UTF-8 text; expected OTLP JSON lines") from None
-    except json.JSONDecodeError as error:
-        raise TracekitError(
-            f"{where}: not valid JSON at column {error.colno}; expected one OTLP export request a line"
-        ) from None
-    except (RecursionError, ValueError):
-        raise TracekitError(f"{where}: nested too deeply, or holding too long a number") from None
-    if not isinstance(document, dict) or not (
-        isinstance(document.get("resourceSpans"), list) or set(document) <= _OTHER_SIGNALS
-    ):
-        raise TracekitError(f"{where}: JSON, but not an OTLP export request: it has no resourceSpans list")
+        try:
+            json.loads(line.text.decode())
+        except UnicodeDecodeError:
+            return TracekitError(f"{reader.where(line.number)}: not UTF-8 text")
+        except json.JSONDecodeError as fault:
+            return TracekitError(f"{reader.where(line.number)}: not valid JSON at column {fault.colno}")
+        except (RecursionError, ValueError):
+            return TracekitError(f"{reader.where(line.number)}: nested too deeply, or holding too long a number")
+    return TracekitError(f"{reader.path} is not valid OTLP JSON: {str(error).splitlines()[0][:200]}")

@@ -1,0 +1,1 @@
+"""Span files as people have them, each turned into lines of OTLP JSON. A file is known by its content."""

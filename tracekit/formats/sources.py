@@ -1,0 +1,54 @@
+"""From what a user names, to the files that it stands for."""
+
+import atexit
+import functools
+import glob
+import logging
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tracekit.errors import TracekitError
+from tracekit.formats.lines import holds_spans
+
+STANDARD_INPUT = Path("-")
+
+_logger = logging.getLogger(__name__)
+
+
+def span_files(path: Path) -> list[Path]:
+    """A file; or the span files in a folder, or that match a pattern. Others are passed over, with a warning."""
+    if path == STANDARD_INPUT or path.is_fifo():
+        return [_copy_of_stream(path)]
+    if path.is_dir():
+        files, where = [child for child in path.iterdir() if not child.name.startswith(".")], f"the folder {path}"
+    elif path.exists():
+        return [path]
+    elif glob.has_magic(str(path)):
+        files, where = list(map(Path, glob.glob(str(path), recursive=True))), f"what {path} matches"  # noqa: PTH207
+    else:
+        raise TracekitError(f"{path} does not exist")
+    files = sorted(file for file in files if file.is_file())
+    found = [file for file in files if holds_spans(file)]
+    if not found:
+        raise TracekitError(f"{where} holds no span files")
+    if others := [file.name for file in files if file not in found and file.stat().st_size]:
+        _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(others))
+    return found
+
+
+@functools.cache
+def _copy_of_stream(path: Path) -> Path:
+    """A stream can be read only once, and its start is needed twice."""
+    if path == STANDARD_INPUT and (sys.stdin is None or sys.stdin.isatty()):
+        raise TracekitError("- stands for standard input, and nothing is piped to it")
+    folder = tempfile.TemporaryDirectory(prefix="tracekit-")
+    atexit.register(folder.cleanup)
+    copy = Path(folder.name) / ("standard input" if path == STANDARD_INPUT else path.name)
+    try:
+        with copy.open("wb") as file, sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as stream:
+            shutil.copyfileobj(stream, file)
+    except OSError as error:
+        raise TracekitError(f"cannot read {copy.name}: {error.strerror}") from error
+    return copy
