@@ -33,6 +33,7 @@ def main(rounds: int = 3, millions: int = 10) -> None:
     turns = [(_run(_SCRIPT, plain), *_ingest_and_diagnose(plain)) for _ in range(rounds)]
     script, ingest, diagnose = (sorted(costs)[len(costs) // 2] for costs in zip(*turns, strict=True))
     costs = {"`json.loads` into pandas": script, "`ingest`": ingest, "`diagnose` from the store": diagnose}
+    costs["That script with the garbage collector off"] = _run(f"import gc; gc.disable(); {_SCRIPT}", plain)
     for label, path in (("thousands queued", backlog), (f"{millions} times the spans", large)):
         costs |= zip((f"`ingest`, {label}", f"`diagnose`, {label}"), _ingest_and_diagnose(path), strict=True)
 

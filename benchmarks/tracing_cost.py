@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import typer
@@ -15,7 +15,7 @@ from benchmarks.models import model_or_its_shape
 from benchmarks.reporting import OUT, describe_machine, markdown_table
 from benchmarks.simulation import make_limits
 from instrumented_engine.clock import now_ns
-from instrumented_engine.config import DEFAULT_MODEL
+from instrumented_engine.config import DEFAULT_MODEL, Detail
 from instrumented_engine.loop import EngineLoop, Execution, Executor
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.records import Arrival, Record, Step, StepTimes
@@ -48,14 +48,17 @@ class TimedLoop(EngineLoop):
         return super()._describe(*arguments)
 
 
-def main(model: str = DEFAULT_MODEL, rounds: int = 8) -> None:
+def main(model: str = DEFAULT_MODEL, rounds: int = 9) -> None:
     OUT.mkdir(exist_ok=True)
     gpu_limits = make_limits(max_seqs=_GPU_SEQS, token_budget=2048)
     device_ns = _device_time_for_pace(gpu_limits)
-    rows = [_compare("Stand-in, 256 sequences", gpu_limits, _stand_in(device_ns), 1000, rounds)]
+    rows = [
+        _compare(f"Stand-in, detail `{detail}`", gpu_limits, _stand_in(device_ns), 600, rounds, detail)
+        for detail in get_args(Detail)
+    ]
     loaded = ie.load_model(model_or_its_shape(model))
     limits = loaded.limits(ie.EngineConfig(max_seqs=4, num_blocks=256))
-    rows.append(_compare("Real model, 4 sequences", limits, ModelExecutor(loaded, limits), 200, rounds))
+    rows.append(_compare("Real model, 4 sequences", limits, ModelExecutor(loaded, limits), 120, rounds, "full"))
     print(f"{describe_machine()}; {rounds} rounds; changes are means with 95% intervals\n")
     names = list(rows[0])
     print(markdown_table(names[:1] + [row[""] for row in rows], ([n, *(row[n] for row in rows)] for n in names[1:])))
@@ -75,11 +78,20 @@ def _device_time_for_pace(limits: Limits) -> int:
     return round(trial_ns + _GPU_STEP_NS - 1e9 / _run(limits, _stand_in(trial_ns), 300, None).steps_per_s)
 
 
-def _compare(name: str, limits: Limits, execute: Executor, num_steps: int, rounds: int) -> dict[str, str]:
+def _compare(
+    name: str, limits: Limits, execute: Executor, num_steps: int, rounds: int, detail: Detail
+) -> dict[str, str]:
     runs: dict[str, list[Run]] = {mode: [] for mode in _MODES}
     for turn in range(rounds):
         for mode in _MODES[turn % 3 :] + _MODES[: turn % 3]:
-            runs[mode].append(_run(limits, execute, num_steps, OUT / "tracing.jsonl" if mode == "on" else None))
+            runs[mode].append(
+                _run(
+                    limits,
+                    execute,
+                    num_steps,
+                    ie.TraceConfig(OUT / "tracing.jsonl", detail=detail) if mode == "on" else None,
+                )
+            )
     tracing_us = np.concatenate([run.tracing_ns for run in runs["on"]]) / 1e3
     row = {
         "": name,
@@ -110,8 +122,8 @@ def _change(before: list[Run], after: list[Run], field: str) -> tuple[float, flo
     return statistics.mean(changes), float(stats.t.ppf(0.975, len(changes) - 1) * stats.sem(changes))
 
 
-def _run(limits: Limits, execute: Executor, num_steps: int, path: Path | None) -> Run:
-    tracer = Tracer(trace := ie.TraceConfig(path), describe_run(trace, limits, {})) if path else None
+def _run(limits: Limits, execute: Executor, num_steps: int, trace: ie.TraceConfig | None) -> Run:
+    tracer = Tracer(trace, describe_run(trace, limits, {})) if trace else None
     tracing_ns = []
 
     def record(record: Record) -> None:
@@ -135,11 +147,12 @@ def _run(limits: Limits, execute: Executor, num_steps: int, path: Path | None) -
     for seq in list(loop.scheduler.running):
         loop.retire(seq)
     seconds, names = (times_ns[-1] - times_ns[0]) / 1e9, Counter[str]()
-    if tracer and path:
+    expected = 0
+    if tracer and trace and trace.path:
+        expected = num_steps + limits.max_seqs * (num_steps - 1) * (trace.detail == "full")
         tracer.close()
-        text = path.read_bytes()
+        text = Path(trace.path).read_bytes()
         names.update({name: text.count(f'"name":"{name}"'.encode()) for name in ("decode_step", "engine_step")})
-    expected = limits.max_seqs * (num_steps - 1) + num_steps if tracer else 0
     p99_ns = float(np.percentile(np.diff(times_ns), 99))
     return Run(num_steps / seconds, p99_ns, tracing_ns, names.total() / seconds, expected - names.total())
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from tracekit.bootstrap import PERCENTILES, Estimate, latency_percentiles_ms, throughput
 from tracekit.database import Connection, row, rows, value
+from tracekit.diagnosis.checks import outside_failures
+from tracekit.diagnosis.integrity import source
 from tracekit.diagnosis.load_contrast import same_work_ratio
 from tracekit.wording import series
 
@@ -18,6 +20,10 @@ _LATENCIES = {
     "tpot": ("TPOT", "SELECT request_no, tpot_ns AS ns FROM requests"),
     "worst_gap": ("worst gap", "SELECT request_no, worst_gap_ns AS ns FROM requests"),
     "e2e": ("end-to-end", "SELECT request_no, e2e_ns AS ns FROM requests WHERE status = 'ok'"),
+}
+_CLIENT_LATENCIES = {
+    "client_ttft": ("client's TTFT", "SELECT request_no, ttft_ns AS ns FROM clients"),
+    "client_e2e": ("client's end-to-end", "SELECT request_no, e2e_ns AS ns FROM clients WHERE status = 'ok'"),
 }
 _WORKLOAD = """
     SELECT
@@ -69,7 +75,8 @@ def compare(before: Connection, after: Connection) -> Comparison:
     is_replay = _is_replay(before, after)
     before_seed, after_seed = (None, None) if is_replay else (1, 2)
     changes = []
-    for name, (label, query) in _LATENCIES.items():
+    have_clients = all(value(db, "SELECT count(*) FROM clients") for db in (before, after))
+    for name, (label, query) in (_LATENCIES | (_CLIENT_LATENCIES if have_clients else {})).items():
         olds, news = (
             latency_percentiles_ms(before, query, before_seed),
             latency_percentiles_ms(after, query, after_seed),
@@ -158,6 +165,8 @@ def _engine_changes(before: Connection, after: Connection) -> list[str]:
 def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str]:
     """The gravest first."""
     caveats = []
+    if (sources := (source(before), source(after)))[0] != sources[1]:
+        caveats.append("The run before is as its {} saw it, and the run after as its {} did.".format(*sources))
     for name, db in (("before", before), ("after", after)):
         seen = row(
             db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS cut FROM _selected"
@@ -167,6 +176,8 @@ def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str
                 f"In the run {name}, {seen['cut']:,} of {seen['total']:,} requests did not complete or lack steps, "
                 "which can flatter its latencies."
             )
+        if failures := outside_failures(db):
+            caveats.append(f"In the run {name}, {failures}")
     ratio = same_work_ratio(before, after)
     if ratio is not None and abs(ratio - 1) >= _MIN_CHANGE:
         caveats.append(

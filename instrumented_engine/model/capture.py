@@ -30,7 +30,8 @@ def cuda_capture() -> Capture:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # Compiles kernels and makes cuBLAS's workspace, neither of which can be captured.
-            _refuse_synchronisation(work)
+            with _Repeatable():  # Finding out during the capture would leave CUDA unusable.
+                work()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
             work()
@@ -38,20 +39,6 @@ def cuda_capture() -> Capture:
         return graph.replay
 
     return capture
-
-
-def _refuse_synchronisation(work: Work) -> None:
-    """Finding out during a capture would leave CUDA unusable."""
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        work()
-    except RuntimeError as error:
-        if "synchroniz" not in str(error):
-            raise
-        raise CannotCapture("the model reads values back from the device during a step") from error
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 def cpu_capture(work: Work) -> Work:
@@ -62,7 +49,20 @@ def cpu_capture(work: Work) -> Work:
     return tape.replay
 
 
-class _Tape(TorchDispatchMode):
+class _Repeatable(TorchDispatchMode):
+    """Raises `CannotCapture` at any operator on this thread that shows Python a value or changes its device."""
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        outputs = list(result) if isinstance(result, (list, tuple)) else [result]
+        devices = {item.device for item in (*args, *outputs) if isinstance(item, Tensor) and item.dim()}
+        gives_tensors = all(isinstance(output, Tensor) or output is None for output in outputs)
+        if len(devices) > 1 or not gives_tensors or not _is_repeatable(operator, args):
+            raise CannotCapture(f"the model calls {operator} during a step")
+        return result
+
+
+class _Tape(_Repeatable):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Work] = []
@@ -73,11 +73,9 @@ class _Tape(TorchDispatchMode):
             call()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(operator, _, args, kwargs)
         call = partial(operator, *args, **kwargs or {})
-        result = call()
         outputs = list(result) if isinstance(result, (list, tuple)) else [result]
-        if not _is_repeatable(operator, args) or not all(isinstance(output, Tensor) for output in outputs):
-            raise CannotCapture(f"the model calls {operator} during a step")
         self._kept.append(result)
         is_view = bool(args) and isinstance(args[0], Tensor) and _address(args[0]) == _address(outputs[0])
         if operator._schema.is_mutable:

@@ -111,6 +111,11 @@ class ModelExecutor:
             self._graphs = DecodeGraphs(self._forward, capture, self._limits, self._spare_block, device)
         except CannotCapture as reason:
             _logger.warning("decode steps will be slower, as they cannot be replayed: %s", reason)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            advice = "load the model without fast_paths (--no-fast-paths)"
+            raise EngineError(f"decode steps could not be captured; {advice}: {first_line(error)}") from error
 
 
 def _allocate_cache(model: Model, limits: Limits) -> KVCache:

@@ -32,6 +32,10 @@ class RemoteEngine:
         self._sender.send(Start(model, load_options, config, trace, clock.anchor_ns()))
         self._reader: threading.Thread | None = None
 
+    @property
+    def num_open(self) -> int:
+        return len(self._outputs)
+
     def wait_until_ready(self) -> Ready:
         message = next(self._messages, None)
         if not isinstance(message, Ready):

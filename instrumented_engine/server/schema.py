@@ -129,7 +129,7 @@ def _explain(error: ValidationError) -> ApiError:
     problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
     param = ".".join(str(part)[:80] for part in problem["loc"] if not _names_a_type(part)) or None
     if problem["type"] == "extra_forbidden":
-        unless = f", except as {json.dumps(_NEUTRAL[param][0])}" if param in _NEUTRAL else ""
+        unless = f", except as null or {json.dumps(_NEUTRAL[param][0])}" if param in _NEUTRAL else ""
         return ApiError(400, "unsupported_parameter", f"This server does not support {param}{unless}.", param)
     return ApiError(400, "invalid_value", f"{param or 'The request'}: {problem['msg']}.", param)
 

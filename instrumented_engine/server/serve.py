@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -29,7 +31,15 @@ class _DrainingServer(uvicorn.Server):
         super().__init__(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=grace_s))
         self._engine, self._drain_s = engine, drain_s
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:  # A second signal cuts the wait short, and still in good order.
+            asyncio.get_running_loop().call_soon_threadsafe(self._engine.abort_all)
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._engine.num_open and not self._engine.failure:
+            words = "waiting up to %d s for open requests (%d); signal again to end them now"
+            logging.getLogger(__name__).warning(words, self._drain_s, self._engine.num_open)
         asyncio.get_running_loop().call_later(self._drain_s, self._engine.abort_all)
         await super().shutdown(sockets)
 
@@ -63,7 +73,7 @@ async def _run(
     def stop(*_: object) -> None:
         server.should_exit = True
 
-    # uvicorn drains on a signal and then raises it again, which would end the process before its spans are out.
+    # These apply once uvicorn has ended, so that no signal cuts the writing of spans short.
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     engine.attach(on_failure=stop)

@@ -66,7 +66,12 @@ class _HttpClient:
                 allow_redirects=False,  # The headers are for this host alone.
             )
         except requests.RequestException as error:
-            raise Unavailable(_root_cause(error)) from error
+            cause = _root_cause(error)
+            if "WRONG_VERSION_NUMBER" in cause:
+                raise Refused("no TLS at that address; start the endpoint with http://") from error
+            if cause.startswith("\0"):
+                raise Refused("an answer in HTTP/2; set the protocol to grpc") from error
+            raise Unavailable(cause) from error
         if 200 <= response.status_code < 300:
             if response.headers.get("content-type", "").startswith("text/html"):
                 raise Refused("it answered with a web page, so this is not its OTLP endpoint")

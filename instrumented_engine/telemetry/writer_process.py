@@ -7,7 +7,7 @@ import logging
 import pickle
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,15 @@ from instrumented_engine.errors import EngineError
 from instrumented_engine.processes import start_module
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
-from instrumented_engine.telemetry.span_file import create_empty
+from instrumented_engine.telemetry.span_file import claimed
 
 _logger = logging.getLogger(__name__)
 
 
 class WriterProcess:
     def __init__(self, trace: TraceConfig, backend: OtlpSettings | None, resource: Mapping[str, Any]) -> None:
-        path = create_empty(Path(trace.path)) if trace.path else None
+        self._claim = ExitStack()
+        path = self._claim.enter_context(claimed(Path(trace.path))) if trace.path else None
         self.process = start_module("instrumented_engine.telemetry.writer")
         self._write((path, backend, trace.detail, resource))
         assert self.process.stdout is not None
@@ -38,7 +39,8 @@ class WriterProcess:
 
     def close(self) -> None:
         is_broken = self.process.stdin is None
-        output, _ = self.process.communicate()
+        with self._claim:
+            output, _ = self.process.communicate()
         if self.process.returncode != 0 or is_broken:
             cause = output.decode(errors="replace").strip() or f"the writer ended with status {self.process.returncode}"
             raise EngineError(f"spans are missing: {cause}")

@@ -178,6 +178,12 @@ def test_http_retries_the_statuses_that_it_should_after_the_time_that_it_is_told
     assert waits == [7, pytest.approx(3600, abs=100), pytest.approx(0.3, abs=0.1)]
 
 
+def test_the_usual_mistakes_in_an_endpoint_say_what_to_change(cli, stall_file, collector):
+    as_http, without_scheme = collector.endpoints["grpc"], collector.endpoints["http/protobuf"].removeprefix("http://")
+    assert "protocol to grpc" in cli("export", stall_file, "--endpoint", as_http, "--retry-s", 1).err
+    assert "with http://" in cli("export", stall_file, "--endpoint", without_scheme, "--retry-s", 1).err
+
+
 def test_a_partial_success_is_reported_and_not_retried(cli, stall_file):
     partial = ExportTraceServiceResponse(partial_success={"rejected_spans": 2, "error_message": "too old"})
     with http_stand_in(lambda _: (200, {}, partial.SerializeToString())) as backend:

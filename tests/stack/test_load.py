@@ -133,6 +133,7 @@ def test_the_first_token_is_the_first_content(load_from):
         (200, b'{"choices": []}', "failed", "no server-sent events"),
         (200, [delta(content="a")], "failed", "ended early"),
         (200, [delta(content="a"), {"error": {"message": "secret"}}], "failed", "secret"),
+        (200, ["[DONE]"], "failed", "no token"),
         (200, ["[1]"], "failed", "not in OpenAI's form"),
         (200, [delta(content="a"), 1.0], "aborted", "gave up"),
     ],
@@ -150,3 +151,10 @@ def test_a_server_that_cannot_be_used_is_named_and_no_file_is_replaced(cli, serv
     for url, words in cases.items():
         result = cli("load", "--url", url, "--out", out)
         assert (result.code, words in result.err, out.read_text()) == (2, True, "kept")
+    assert (
+        "has no model 'typo'" in cli("load", "--url", server.url, "--api-key", KEY, "--model", "typo", "--out", out).err
+    )
+    clash = cli(
+        "load", "--url", server.url, "--api-key", KEY, "--workload", workload(tmp_path, "r", 1), "--out", server.trace
+    )
+    assert (out.read_text(), "another recording is writing to it" in clash.err) == ("kept", True)

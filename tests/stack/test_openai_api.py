@@ -125,7 +125,7 @@ def test_the_callers_trace_and_id_are_kept(client, server):
         ({"prompt": ["a", "b"]}, 400, "prompt", "one prompt"),
         ({"prompt": [1, 256]}, 400, None, "not a token id"),
         ({"prompt": [1, 2.5]}, 400, "prompt.1", "integer"),
-        ({"prompt": "a", "n": 2}, 400, "n", "except as 1"),
+        ({"prompt": "a", "n": 2}, 400, "n", "except as null or 1"),
         ({"prompt": "a", "logprobs": 0}, 400, "logprobs", "does not support"),
         ({"prompt": "a", "made_up": 1}, 400, "made_up", "does not support"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens", "greater than"),

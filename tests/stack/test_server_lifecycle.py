@@ -73,22 +73,23 @@ def _open_stream(server, request_id, max_tokens):
     return lines
 
 
-def test_sigterm_lets_open_streams_finish_and_then_writes_their_spans(tmp_path):
-    with serving(tmp_path, "--out", tmp_path / "t.jsonl") as server:
-        lines = _open_stream(server, "open", 1000)
+def test_sigterm_lets_open_streams_finish_and_a_second_ends_the_rest_in_good_order(tmp_path):
+    with serving(tmp_path, "--out", tmp_path / "t.jsonl", "--drain-s", 600) as server:
+        long, short = _open_stream(server, "long", 8000), _open_stream(server, "short", 200)
         server.process.terminate()
-        assert len(list(lines)) == 1000
-        assert server.process.wait(60) == 0
-    assert tracekit.open(tmp_path / "t.jsonl").diagnose().metrics["statuses"] == {"ok": 1}
+        assert len(list(short)) == 200
+        wait_until(lambda: "signal again" in server.log.read_text())
+        assert server.stop() == 0
+        assert json.loads(list(long)[-1].removeprefix(b"data: "))["error"]["code"] == "shutting_down"
+    assert "Traceback" not in server.log.read_text()
+    assert list(tracekit.open(tmp_path / "t.jsonl").requests().status) == ["aborted", "ok"]
 
 
-def test_a_stream_that_outlasts_the_drain_is_aborted_with_its_span(tmp_path):
-    with serving(tmp_path, "--out", tmp_path / "t.jsonl", "--drain-s", 0) as server:
+def test_a_stream_that_outlasts_the_drain_gets_an_error(tmp_path):
+    with serving(tmp_path, "--drain-s", 0) as server:
         lines = _open_stream(server, "open", 8000)
         assert server.stop() == 0
-        assert json.loads(list(lines)[-1].removeprefix(b"data: "))["error"]["code"] == "shutting_down"
-    assert "Traceback" not in server.log.read_text()
-    assert tracekit.open(tmp_path / "t.jsonl").diagnose().metrics["statuses"] == {"aborted": 1}
+        assert b"shutting_down" in list(lines)[-1]
 
 
 def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_path):

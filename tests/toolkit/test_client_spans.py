@@ -81,7 +81,7 @@ def test_beside_the_servers_they_give_the_networks_share_and_show_what_never_arr
     diagnosis = trace.diagnose()
     assert list(trace.sql("FROM clients").network_ttft_ns) == [5 * MS]
     assert "5.00 ms (25%)" in check_named(diagnosis, "Inside the engine").summary
-    assert diagnosis.problems == ["1 client request with no span from the server, so in no figure here."]
+    assert diagnosis.problems == ["1 client request with no span from the server, so in no latency here."]
 
 
 def test_a_client_with_no_request_in_the_store_is_a_run_of_its_own(tmp_path):
@@ -89,3 +89,48 @@ def test_a_client_with_no_request_in_the_store_is_a_run_of_its_own(tmp_path):
     with pytest.raises(tracekit.TracekitError, match=r"2 runs.*'client', 'paper'"):
         tracekit.open(path)
     assert tracekit.open(path, run="client").diagnose().metrics["requests"] == 5
+
+
+def joined(path, *clients):
+    client = Paper(run="client", instance="client")
+    for name, token_times, status in clients:
+        add_client(client, name, 0, token_times, status=status)
+    return tracekit.open(client.write(one_stall().write(path)))
+
+
+def test_failures_that_only_the_client_saw_lead_the_verdict_and_miss_every_target(tmp_path):
+    trace = joined(tmp_path / "t.jsonl", ("r0", [13], "failed"), ("r1", [108], "ok"), ("blocked", [], "failed"))
+    diagnosis = trace.diagnose(slo_ttft_ms=500)
+    assert diagnosis.verdict.startswith("2 requests failed between client and engine: 1 never reached it and 1 broke")
+    assert [diagnosis.targets[name] for name in ("met", "violated", "unserved", "attainment")] == [1, 2, 2, 1 / 3]
+    assert "an end (failed)" in trace.story("r0")
+
+
+def test_time_outside_the_engine_shows_in_a_missed_target_and_in_a_comparison(tmp_path):
+    def through(delay_ms):
+        return joined(tmp_path / f"{delay_ms}.jsonl", ("r0", [12 + delay_ms], "ok"), ("r1", [107 + delay_ms], "ok"))
+
+    slow = through(1000)
+    phases = slow.diagnose(slo_ttft_ms=500).targets["ttft"]["violators_phases_ns"]
+    assert next(iter(phases.items())) == ("outside_engine", 2000 * MS)
+    changes = {change.metric: change.after - change.before for change in slow.compare(through(0)).metrics}
+    assert (changes["ttft_p50_ms"], changes["client_ttft_p50_ms"]) == (0, -1000)
+
+
+@pytest.mark.parametrize(("offsets_ms", "words"), [([], "got no token in up to 3.00 s"), ([30, 40], "worst 2.96 s")])
+def test_a_wait_that_the_client_gave_up_on_is_a_finding(tmp_path, offsets_ms, words):
+    paper = streams()
+    seen = {"tracekit.request.status": "aborted", "tracekit.client.token_offsets_ns": [ms * MS for ms in offsets_ms]}
+    paper.add("client_request", 0, 3000, seen)
+    diagnosis = tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose()
+    assert ([finding.cause for finding in diagnosis.findings], "1 aborted" in diagnosis.verdict) == (["unknown"], True)
+    assert words in " ".join(check.summary for check in diagnosis.checks)
+
+
+def test_a_load_that_was_killed_is_not_called_whole(tmp_path):
+    paper = streams()
+    paper.resource["tracekit.client.planned_requests"] = 9
+    assert (
+        "4 planned requests with no client span"
+        in tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose().problems[0]
+    )

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import signal
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -53,7 +53,7 @@ def load(
     # These are slow to import, and no other command needs them.
     from instrumented_engine.telemetry.destinations import Destinations
     from instrumented_engine.telemetry.resource import describe_process
-    from instrumented_engine.telemetry.span_file import create_empty
+    from instrumented_engine.telemetry.span_file import claimed
     from tracekit.experiments.api_client import Api
     from tracekit.experiments.load import LoadRun
     from tracekit.experiments.remote_calibration import calibrate
@@ -67,19 +67,24 @@ def load(
     trace, backend = ie.TraceConfig(out, run_name), OtlpSettings.from_environment()
     headers = parse_headers([*(header or ()), *([f"authorization=Bearer {api_key}"] if api_key else ())])
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    interrupted = True
+    interrupted, undelivered = True, None
     with asyncio.Runner() as runner, _session(runner, headers, timeout_s) as session:
         api = runner.run(Api.discover(session, url, model, use_chat=chat, send_text=text))
         api = replace(api, may_ignore_eos=ignore_eos)
         plan = choice.plan(lambda: describe_pace("On this server", runner.run(calibrate(api))))
         if plan.settings:
             warn(f"The scenario is meant for a server started with: {as_flags(plan.settings)}")
-        resource = describe_process("tracekit-load", trace, {"gen_ai.request.model": api.model})
-        destinations = Destinations(create_empty(out), backend, resource)
-        with closing(destinations), showing_progress(len(plan.workload)) as progress, suppress(KeyboardInterrupt):
+        facts = {"gen_ai.request.model": api.model, "tracekit.client.planned_requests": len(plan.workload)}
+        with claimed(out) as path, showing_progress(len(plan.workload)) as progress:
+            destinations = Destinations(path, backend, describe_process("tracekit-load", trace, facts))
             sending = LoadRun(api, destinations, progress)
-            runner.run(sending.run(plan.workload, concurrency=concurrency, max_in_flight=max_in_flight))
-            interrupted = False
+            with suppress(KeyboardInterrupt):
+                runner.run(sending.run(plan.workload, concurrency=concurrency, max_in_flight=max_in_flight))
+                interrupted = False
+            try:
+                destinations.close()
+            except ie.EngineError as error:
+                undelivered = error
 
     statuses, first_error = sending.outcome.statuses, sending.outcome.first_error
     if first_error and not statuses["ok"] and not interrupted:
@@ -91,6 +96,8 @@ def load(
     else:
         show_outcome(statuses, interrupted, out, plan.targets_ms)
         say(f"To join the server's spans, put them in a folder with {shlex.quote(out.name)}, and diagnose the folder.")
+    if undelivered:
+        raise TracekitError(f"spans are missing: {undelivered}")
     if interrupted:
         raise typer.Exit(INTERRUPTED)
 

@@ -10,7 +10,9 @@ import tracekit
 TARGETS = "Targets"
 _SELECTION = "Selection"
 
-TracePath = Annotated[Path, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; or a .duckdb store.")]
+TracePath = Annotated[
+    Path, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; or a .duckdb store.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Run = Annotated[str | None, typer.Option(help="The run, if the trace holds several.", rich_help_panel=_SELECTION)]
 Instance = Annotated[str | None, typer.Option(help="Only this engine instance.", rich_help_panel=_SELECTION)]

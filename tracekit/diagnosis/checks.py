@@ -17,6 +17,19 @@ def whole_trace(problems: list[str]) -> Check:
     return Check("Whole trace", "clear", "No step, span or request is missing.")
 
 
+def outside_failures(db: Connection) -> str:
+    """Empty if there are none."""
+    failed = row(db, "SELECT count(*) AS total, count(request_no) AS seen, mode(error) AS error FROM _outside_failures")
+    if not failed["total"]:
+        return ""
+    unseen = failed["total"] - failed["seen"]
+    ways = [f"{unseen:,} never reached it"] * bool(unseen) + [f"{failed['seen']:,} broke after it"] * bool(
+        failed["seen"]
+    )
+    most_often = f" (most often: {failed['error']})" if failed["error"] else ""
+    return f"{count(failed['total'], 'request')} failed between client and engine: {series(ways)}{most_often}."
+
+
 def inside_engine(db: Connection, causes: set[str]) -> Check:
     seen = row(
         db,
@@ -28,6 +41,8 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
         FROM clients WHERE network_ttft_ns IS NOT NULL
         """,
     )
+    if failures := outside_failures(db):
+        return Check(INSIDE, "found", failures)
     if not seen["joined"]:
         return Check(INSIDE, "cannot_tell", "No client span has a first token, so only the engine's side is known.")
     summary = (

@@ -1,6 +1,6 @@
 """What can honestly be said of a run that only its client recorded."""
 
-from tracekit.database import Connection, row
+from tracekit.database import Connection, row, value
 from tracekit.diagnosis import checks, device, load_contrast, pools
 from tracekit.diagnosis.case import Case, span_ids
 from tracekit.diagnosis.causes.outside_engine import MOVES
@@ -22,7 +22,10 @@ def all_checks(db: Connection, causes: set[str]) -> list[Check]:
         f"""
         SELECT
             arg_max(request_id, ttft_ns) AS slowest_id, max(ttft_ns) AS ttft_ns, median(ttft_ns) AS median_ttft_ns,
-            max(worst_gap_ns) AS worst_gap_ns, (SELECT median(gap_ns) FROM tokens) AS gap_ns,
+            count(*) FILTER (ttft_ns IS NULL AND status != 'refused') AS unanswered,
+            max(e2e_ns) FILTER (ttft_ns IS NULL) AS unanswered_ns,
+            (SELECT max(gap_ns) FROM _client_gaps SEMI JOIN requests USING (request_no)) AS worst_gap_ns,
+            (SELECT median(gap_ns) FROM tokens) AS gap_ns,
             (SELECT count(*) FROM _client_stalls SEMI JOIN requests USING (request_no)) AS stalls,
             (SELECT median(send_delay_ns) FROM _client_spans SEMI JOIN requests USING (request_no)) AS send_delay_ns,
             avg((last_token_ns - first_token_ns < {_BUFFERED_SHARE} * e2e_ns)::INT)
@@ -42,10 +45,12 @@ def all_checks(db: Connection, causes: set[str]) -> list[Check]:
     slowest = streams = "No token arrived."
     if seen["ttft_ns"] is not None:
         slowest = (
-            f"{seen['slowest_id']} waited longest for a first token, {duration(seen['ttft_ns'])}; the median is "
-            f"{duration(seen['median_ttft_ns'])}. Where that time went is not known."
+            f"Of those that got a first token, {seen['slowest_id']} waited longest, {duration(seen['ttft_ns'])}; "
+            f"the median is {duration(seen['median_ttft_ns'])}. Where that time went is not known."
         )
         streams = "No stream had two tokens."
+    if seen["unanswered"]:
+        slowest += f" {count(seen['unanswered'], 'request')} got no token in up to {duration(seen['unanswered_ns'])}."
     if seen["gap_ns"] is not None:
         streams = f"The median gap is {duration(seen['gap_ns'])} and the worst {duration(seen['worst_gap_ns'])}."
     return [
@@ -62,6 +67,8 @@ def all_checks(db: Connection, causes: set[str]) -> list[Check]:
 
 def cannot_tell(db: Connection) -> list[str]:
     limits = [f"Where any time went inside the server, or which request is to blame. {GET_SERVER_SPANS}"]
+    if value(db, "SELECT count(*) FROM store.spans WHERE name IN ('request', 'engine_step', 'llm_request')"):
+        limits.append("Anything from the server's spans that are here: none of them matches one of these requests.")
     chunks = row(db, "SELECT sum(seen_tokens) / sum(reported_tokens) AS share FROM _selected WHERE status = 'ok'")
     if chunks["share"] is not None and chunks["share"] < 0.95:
         limits.append(
@@ -108,7 +115,7 @@ def _explain_unseen(case: Case) -> Finding:
                 "Prefill interference looks like that, but so does a pause."
             )
             evidence.append(Evidence(text, [stall["span_id"]], "estimated"))
-    summary = f"Requests lost {duration(case.cost_ns)} to stalls or missed targets, and client spans cannot say why."
+    summary = f"Requests lost {duration(case.cost_ns)} to stalls, timeouts or missed targets. No client can see why."
     return case.finding(summary, evidence, [], GET_SERVER_SPANS, "The server must be one that emits spans.")
 
 

@@ -29,7 +29,7 @@ _DECODE_STEPS = f"""
         median(schedule_ns) AS schedule_ns,
         median(sample_ns) AS sample_ns,
         median(least(device_ns / round_ns, 1)) AS share,
-        median(launch_ns / device_ns) >= {_LAUNCH_BOUND_SHARE} AS is_launch_bound
+        median((launch_ns + coalesce(sample_ns, 0)) / device_ns) >= {_LAUNCH_BOUND_SHARE} AS is_launch_bound
     FROM rounds WHERE prompt_seqs = 0 AND device_ns > 0 AND round_ns > 0
 """
 

@@ -41,7 +41,7 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
         steps += _six_steps(db, targets, causes, contrast, is_blind=unexplained_share > _BLIND_SHARE)
         verdict, cannot_tell = _verdict(findings, unexplained_share, report), integrity.cannot_tell(db, targets)
     return Diagnosis(
-        verdict=_unserved(figures) + verdict,
+        verdict=" ".join(filter(None, (_unserved(figures), checks.outside_failures(db), verdict))),
         findings=findings,
         checks=[checks.whole_trace(problems), *steps],
         metrics=figures,
@@ -83,8 +83,10 @@ def _in_doubt(check: Check) -> Check:
 def _unserved(figures: dict[str, Any]) -> str:
     """They cost no time, so no cause would ever show them."""
     statuses = figures["statuses"]
-    lost = [f"{statuses[status]:,} {status}" for status in ("refused", "failed") if status in statuses]
-    return f"Of {count(figures['requests'], 'request')}, some were never served: {series(lost)}. " if lost else ""
+    # An engine's abort is its caller's choice. A client's own is a timeout.
+    kinds = ("refused", "failed", "aborted") if figures["source"] == "client" else ("refused", "failed")
+    lost = [f"{statuses[status]:,} {status}" for status in kinds if status in statuses]
+    return f"Of {count(figures['requests'], 'request')}, some were never served: {series(lost)}." if lost else ""
 
 
 def _verdict(findings: list[Finding], unexplained_share: float, report: dict[str, Any] | None) -> str:

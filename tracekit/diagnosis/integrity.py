@@ -54,7 +54,17 @@ _DAMAGE = {
         """,
         "with no queue span",
     ),
-    "client request": ("SELECT count(*) FROM _unserved_clients", "with no span from the server, so in no figure here"),
+    "client request": ("SELECT count(*) FROM _unserved_clients", "with no span from the server, so in no latency here"),
+    "planned request": (
+        """
+        SELECT sum(greatest(_int(resource.attributes, 'tracekit.client.planned_requests') - spans, 0))
+        FROM _resources AS resource JOIN (
+            SELECT resource_id, count(*) AS spans FROM _client_matches GROUP BY resource_id
+            HAVING bool_or(span_id IN (SELECT span_id FROM _clients UNION SELECT span_id FROM _client_spans))
+        ) USING (resource_id)
+        """,
+        "with no client span: the load is still running or was cut short, and those open longest may be missing",
+    ),
     "unannounced recomputation": ("SELECT count(*) FROM _unannounced_evictions", "with no preempted span"),
 }
 

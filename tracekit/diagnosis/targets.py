@@ -39,12 +39,13 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
     report = row(
         db,
         """
+        WITH turned_away AS (SELECT count(*) FROM _outside_failures WHERE request_no IS NULL)
         SELECT
             count(*) FILTER (is_good) AS met,
-            count(*) FILTER (violates) AS violated,
-            count(*) FILTER (is_unserved) AS unserved,
-            count(*) - met - violated AS undecided,
-            met / count(*) AS attainment,
+            count(*) FILTER (violates) + (FROM turned_away) AS violated,
+            count(*) FILTER (is_unserved) + (FROM turned_away) AS unserved,
+            count(*) FILTER (NOT is_good AND NOT violates) AS undecided,
+            met / (count(*) + (FROM turned_away)) AS attainment,
             met * 1e9 / nullif(max(end_ns) - min(start_ns), 0) AS requests_per_s_within_target
         FROM _overshoots JOIN requests USING (request_no)
         """,
@@ -54,7 +55,13 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
         phases = rows(
             db,
             f"""
-            SELECT phase, sum(ns)::BIGINT AS ns FROM ledger
+            SELECT phase, sum(ns)::BIGINT AS ns
+            FROM (
+                SELECT request_no, stage, phase, ns FROM ledger
+                UNION ALL
+                SELECT request_no, 'ttft', 'outside_engine', coalesce(send_delay_ns, 0) + network_ttft_ns AS ns
+                FROM clients WHERE ns > 0
+            )
             WHERE stage = ? AND request_no IN ({violators}) GROUP BY phase ORDER BY 2 DESC
             """,
             "ttft" if name == "ttft" else "stream",

@@ -55,6 +55,8 @@ class Api:
         base_url = _base_url(url)
         cards = await _model_cards(session, base_url, is_needed=model is None)
         card = next((card for card in cards if model in (None, card["id"])), {})
+        if not card and any(str(other.get("owned_by")) in _COUNTING_SERVERS for other in cards):
+            raise TracekitError(f"{base_url} has no model {model!r}; it has {', '.join(c['id'] for c in cards)}")
         context = card.get("max_model_len")
         return cls(
             session=session,
@@ -127,6 +129,8 @@ class Api:
                     self._take_event(payload, arrived_ns, exchange)
         if not (is_done or exchange.finish_reason):
             raise _BadStream("it ended early" if exchange.token_times_ns else "the answer held no server-sent events")
+        if not (exchange.token_times_ns or exchange.finish_reason):
+            raise _BadStream("it held no token")
         exchange.status = "ok"
 
     def _take_event(self, payload: bytes, arrived_ns: int, exchange: Exchange) -> None:

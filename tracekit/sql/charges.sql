@@ -21,14 +21,14 @@ SELECT
     greatest((tpot_ns - _target('tpot')) * (seen_tokens - 1), 0) AS tpot_over_ns,
     greatest(
         long_gaps.over_ns,
-        if(status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'),
+        if(request.status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'),
         0
     ) AS itl_over_ns,
     coalesce(decode_over_ns, 0) AS itl_decode_over_ns,
-    status IN ('refused', 'failed') AS is_unserved,
+    request.status IN ('refused', 'failed') OR coalesce(client.status IN ('refused', 'failed'), false) AS is_unserved,
     is_unserved OR seen_ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
     -- Missing steps can hide a violation, and a request that gave up early proves nothing.
-    status = 'ok' AND NOT violates AND NOT lacks_tokens AS is_good
+    request.status = 'ok' AND NOT violates AND NOT lacks_tokens AS is_good
 FROM _selected AS request LEFT JOIN long_gaps USING (request_no) LEFT JOIN _clients AS client USING (request_no);
 
 CREATE TEMP TABLE _stages AS

@@ -2,15 +2,21 @@
 
 -- A typical gap stands in for a decode step. Tokens that arrived together say nothing of the pace.
 INSERT INTO _yardsticks BY NAME
-SELECT instance, coalesce(median(gap_ns) FILTER (gap_ns > 0), min(e2e_ns) FILTER (status = 'ok'))::BIGINT AS typical_step_ns
+SELECT instance, coalesce(median(gap_ns) FILTER (gap_ns > 0), min(ttft_ns), 0)::BIGINT AS typical_step_ns
 FROM _requests LEFT JOIN _client_tokens USING (request_no)
 WHERE (FROM _source) = 'client'
 GROUP BY instance;
 
--- The part of each gap beyond what a stream tolerates.
+-- A stream's gaps, and the wait that it was in if it broke off, which lasted at least that long.
+CREATE VIEW _client_gaps AS
+SELECT request_no, time_ns, gap_ns FROM _client_tokens
+UNION ALL
+SELECT request_no, end_ns, end_ns - last_token_ns FROM _requests SEMI JOIN _client_spans USING (request_no) WHERE status != 'ok';
+
+-- The part of each beyond what a stream tolerates.
 CREATE VIEW _client_stalls AS
 SELECT request_no, time_ns, gap_ns, gap_ns - typical_step_ns - _tolerated_prompt_ns(typical_step_ns) AS stall_ns
-FROM _client_tokens JOIN _requests USING (request_no) JOIN _yardsticks USING (instance)
+FROM _client_gaps JOIN _requests USING (request_no) JOIN _yardsticks USING (instance)
 WHERE stall_ns > 0;
 
 DELETE FROM _engine_delays WHERE (FROM _source) = 'client';
@@ -23,6 +29,12 @@ WITH
         FROM _client_spans JOIN _yardsticks USING (instance)
         WHERE ns > 0
         UNION ALL
+        -- It got no token, and waited longer for one than any request that did.
+        SELECT request_no, 'ttft', 'unknown', 'unseen',
+            e2e_ns - send_delay_ns - coalesce((SELECT max(ttft_ns) FROM _requests), 0) AS ns
+        FROM _client_spans
+        WHERE offsets_ns[1] IS NULL AND _client_status(attributes, status_code) IN ('aborted', 'failed') AND ns > 0
+        UNION ALL
         SELECT request_no, 'stream', 'unknown', 'unseen', sum(stall_ns) FROM _client_stalls GROUP BY request_no
     ),
     stages AS (
@@ -31,4 +43,4 @@ WITH
 SELECT request_no, stage, cause, detail, ns, 0 FROM excess
 UNION ALL
 SELECT request_no, stage, 'unknown', 'unseen', 0, length_ns - coalesce(ns, 0)
-FROM stages LEFT JOIN excess USING (request_no, stage);
+FROM stages LEFT JOIN (SELECT request_no, stage, sum(ns) AS ns FROM excess GROUP BY ALL) USING (request_no, stage);

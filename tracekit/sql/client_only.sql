@@ -20,7 +20,7 @@ SELECT
     request_no AS key,
     trace_id,
     span_id,
-    coalesce(_text(attributes, 'tracekit.request.status'), if(status_code = 2, 'failed', 'ok')) AS status,
+    _client_status(attributes, status_code) AS status,
     start_ns,
     start_ns + e2e_ns AS end_ns,
     _int(attributes, 'gen_ai.usage.input_tokens') AS input_tokens,

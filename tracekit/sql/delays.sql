@@ -214,7 +214,7 @@ WITH
         JOIN _requests AS request USING (request_no)
         LEFT JOIN _yardsticks USING (instance)
         LEFT JOIN in_stream USING (request_no)
-        WHERE status = 'ok'
+        WHERE request.status = 'ok'
     )
 SELECT request_no, 'ttft' AS stage, 'outside_engine' AS cause, detail, (lag_ns - allowed_ns)::BIGINT AS excess_ns
 FROM lags

@@ -16,6 +16,9 @@ SELECT
     attributes
 FROM store.resources;
 
+CREATE MACRO _client_status(attributes, status_code) AS
+    coalesce(_text(attributes, 'tracekit.request.status'), if(status_code = 2, 'failed', 'ok'));
+
 -- A client span goes to its own child if the store has one. Otherwise, since replayed workloads repeat
 -- their ids, it goes to the request with its id that is nearest in time and has no client of its own.
 CREATE TABLE _client_matches AS

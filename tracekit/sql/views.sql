@@ -58,10 +58,19 @@ SEMI JOIN steps USING (step_no);
 
 CREATE VIEW clients AS
 SELECT
-    request_no, request_id, client.span_id, send_delay_ns, client.ttft_ns, client.e2e_ns,
+    request_no, request_id, client.span_id, client.status, send_delay_ns, client.ttft_ns, client.worst_gap_ns,
+    client.e2e_ns,
     client.ttft_ns - coalesce(send_delay_ns, 0) - request.ttft_ns AS network_ttft_ns,
     client.e2e_ns - coalesce(send_delay_ns, 0) - request.e2e_ns AS network_e2e_ns
 FROM _clients AS client JOIN _selected AS request USING (request_no);
+
+-- Requests that failed for their client, by no fault that the engine recorded.
+CREATE VIEW _outside_failures AS
+SELECT request_no, client.error
+FROM _clients AS client JOIN _selected AS request USING (request_no)
+WHERE client.status IN ('failed', 'refused') AND request.status NOT IN ('failed', 'refused')
+UNION ALL
+SELECT NULL, error FROM _unserved_clients WHERE status IN ('failed', 'refused');
 
 CREATE VIEW pauses AS FROM _pauses WHERE _is_selected(instance, start_ns);
 

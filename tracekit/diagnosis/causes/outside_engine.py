@@ -28,6 +28,7 @@ def explain(case: Case) -> Finding:
         SELECT
             median(client.ttft_ns) AS client_ttft_ns, median(request.ttft_ns) AS engine_ttft_ns,
             median(client.e2e_ns) AS client_e2e_ns, median(request.e2e_ns) AS engine_e2e_ns,
+            median(client.worst_gap_ns) AS client_gap_ns, median(request.worst_gap_ns) AS engine_gap_ns,
             median(send_delay_ns) AS send_delay_ns,
             arg_max(client.span_id, coalesce(client.ttft_ns - request.ttft_ns, 0)) AS span_id
         FROM _clients AS client JOIN requests AS request USING (request_no)
@@ -37,6 +38,9 @@ def explain(case: Case) -> Finding:
         f"the engine; end to end, {duration(seen['client_e2e_ns'])} and {duration(seen['engine_e2e_ns'])}. "
         f"The median delay in sending was {duration(seen['send_delay_ns'])}."
     )
+    if seen["client_gap_ns"] is not None and seen["engine_gap_ns"] is not None:
+        gaps = duration(seen["client_gap_ns"]), duration(seen["engine_gap_ns"])
+        text += " A stream's worst gap was typically {} at the client and {} in the engine.".format(*gaps)
     what, advice, trade_off = MOVES[case.main_detail]
     summary = f"Clients waited {duration(case.cost_ns)} longer than the engine can account for: {what}."
     return case.finding(summary, [Evidence(text, [seen["span_id"]])], [], advice, trade_off)
