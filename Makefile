@@ -17,7 +17,7 @@ demo: install
 	@echo "First put tracekit on your path: source $(BIN)/activate"
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # MLflow pins other versions of our dependencies, so it has an environment of its own.
 $(MLFLOW):

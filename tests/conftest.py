@@ -19,6 +19,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]  # Or the tests' spans would go to the developer's own backend.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"  # Threads that spin for one another are slow on cores that are shared.
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
         return

@@ -1,15 +1,17 @@
 """CSV in which text stays text."""
 
 import os
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from tracekit.errors import TracekitError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FORMULA_START = r"\s*[=+\-@]|[\t\r]"
 
 
-def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+def write_csv(frame: "pd.DataFrame", path: str | os.PathLike[str]) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     texts: pd.DataFrame = frame.select_dtypes("str")
     guarded = {name: texts[name].astype(object).replace(f"^(?={_FORMULA_START})", "'", regex=True) for name in texts}

@@ -20,6 +20,14 @@ def load(device):
 
 
 @pytest.fixture
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def gpu(device):
     if device == "cpu":
         pytest.skip("needs a GPU: make test-gpu")

@@ -57,7 +57,7 @@ def test_the_c_kernel(seed, dtype):
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_the_c_kernel_at_each_vector_width(lanes, monkeypatch):
+def test_the_c_kernel_at_each_vector_width(lanes, monkeypatch, several_threads):
     library = compile_library(f"-DLANES={lanes}")
     monkeypatch.setattr(cpu, "kernels", lambda _: library)
     for seed in range(15):

@@ -38,7 +38,7 @@ def test_weights_are_narrowed_only_if_that_loses_nothing(rows, stored_as, kind):
 
 @DTYPES
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_each_kernel_at_each_vector_width(lanes, dtype, monkeypatch):
+def test_each_kernel_at_each_vector_width(lanes, dtype, monkeypatch, several_threads):
     library = build.compile_library(f"-DLANES={lanes}", *(["-DBF16"] if dtype == torch.bfloat16 else []))
     monkeypatch.setattr(ops, "kernels", lambda _: library)
     for rows, width in ((1, 6), (19, 50), (250, 1400)):
