@@ -268,7 +268,6 @@ def test_tables_keep_every_nanosecond_and_text_stays_text(cli, tmp_path):
         (("--out", "spans.json"), "would be overwritten"),
         (("--endpoint", f"http://127.0.0.1:{free_port()}", "--retry-s", 0), "Connection refused"),
     ],
-    ids=str,
 )
 def test_bad_input_is_one_line(cli, stall_file, monkeypatch, tmp_path, flags, words):
     monkeypatch.chdir(tmp_path)
