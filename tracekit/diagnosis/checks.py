@@ -41,7 +41,8 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
         FROM clients WHERE network_ttft_ns IS NOT NULL
         """,
     )
-    if failures := outside_failures(db):
+    failures = outside_failures(db)
+    if failures and not seen["joined"]:
         return Check(INSIDE, "found", failures)
     if not seen["joined"]:
         return Check(INSIDE, "cannot_tell", "No client span has a first token, so only the engine's side is known.")
@@ -50,7 +51,9 @@ def inside_engine(db: Connection, causes: set[str]) -> Check:
         f"median {duration(seen['network_ns'])} ({percent(seen['network_share'] or 0)}); sending was "
         f"{duration(seen['send_delay_ns'] or 0)} late."
     )
-    return Check(INSIDE, "found" if "outside_engine" in causes else "clear", summary)
+    return Check(
+        INSIDE, "found" if failures or "outside_engine" in causes else "clear", f"{failures} {summary}".strip()
+    )
 
 
 def worst_request_query(requests: str) -> str:
