@@ -62,5 +62,6 @@ def test_a_config_that_leaves_a_size_out_is_not_guessed_at(kv):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_it_agrees_with_what_the_engine_allocates(tmp_path, cli, architecture):
-    model = ie.load_model(save_tiny(tmp_path, architecture), device="cpu")
+    dtype = json.loads((save_tiny(tmp_path, architecture) / "config.json").read_text())["dtype"]
+    model = ie.load_model(tmp_path, device="cpu", dtype=dtype)
     assert cli("kv", "--model", tmp_path, "--json").json["bytes_per_token"] == model.kv_bytes_per_token
