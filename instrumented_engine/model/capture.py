@@ -54,7 +54,7 @@ class _Repeatable(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
-        outputs = list(result) if isinstance(result, (list, tuple)) else [result]
+        outputs = _outputs(result)
         devices = {item.device for item in (*args, *outputs) if isinstance(item, Tensor) and item.dim()}
         gives_tensors = all(isinstance(output, Tensor) or output is None for output in outputs)
         if len(devices) > 1 or not gives_tensors or not _is_repeatable(operator, args):
@@ -75,7 +75,7 @@ class _Tape(_Repeatable):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(operator, _, args, kwargs)
         call = partial(operator, *args, **kwargs or {})
-        outputs = list(result) if isinstance(result, (list, tuple)) else [result]
+        outputs = _outputs(result)
         self._kept.append(result)
         is_view = bool(args) and isinstance(args[0], Tensor) and _address(args[0]) == _address(outputs[0])
         if operator._schema.is_mutable:
@@ -85,6 +85,10 @@ class _Tape(_Repeatable):
         return result
 
 
+def _outputs(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (list, tuple)) else [result]
+
+
 def _is_repeatable(operator: Any, args: Any) -> bool:
     if operator is torch.ops.aten.index.Tensor:  # Its shape depends on values only under a mask.
         return all(index is None or index.dtype == torch.int64 for index in args[1])
@@ -92,8 +96,7 @@ def _is_repeatable(operator: Any, args: Any) -> bool:
 
 
 def _compute_into(outputs: list[Tensor], call: Callable[[], Any]) -> None:
-    result = call()
-    for output, fresh in zip(outputs, [result] if isinstance(result, Tensor) else result, strict=True):
+    for output, fresh in zip(outputs, _outputs(call()), strict=True):
         output.copy_(fresh)
 
 

@@ -12,7 +12,7 @@ from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
 from instrumented_engine.errors import ModelUnavailable
 from tracekit.cli import reports
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
-from tracekit.cli.run import as_flags
+from tracekit.cli.run import INTERRUPTED, as_flags
 from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, warn
 from tracekit.database import row, value
 from tracekit.diagnosis.chunk_size import plan_chunks
@@ -93,7 +93,7 @@ def _record(model: "Model", settings: dict[str, Any], workload: Workload, path: 
         outcome = replay(model, ie.EngineConfig(**settings), workload, ie.TraceConfig(path), progress=progress)
     if outcome.interrupted:
         warn(f"Interrupted. The spans so far are in {path}.")
-        raise typer.Exit(130)
+        raise typer.Exit(INTERRUPTED)
     return tracekit.open(path)
 
 

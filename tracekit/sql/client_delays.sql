@@ -33,7 +33,7 @@ WITH
         SELECT request_no, 'ttft', 'unknown', 'unseen',
             e2e_ns - send_delay_ns - coalesce((SELECT max(ttft_ns) FROM _requests), 0) AS ns
         FROM _client_spans
-        WHERE offsets_ns[1] IS NULL AND _client_status(attributes, status_code) IN ('aborted', 'failed') AND ns > 0
+        WHERE offsets_ns[1] IS NULL AND status IN ('aborted', 'failed') AND ns > 0
         UNION ALL
         SELECT request_no, 'stream', 'unknown', 'unseen', sum(stall_ns) FROM _client_stalls GROUP BY request_no
     ),

@@ -4,6 +4,7 @@ CREATE TABLE _client_spans AS
 SELECT
     row_number() OVER (ORDER BY start_ns, instance, span_id) AS request_no,
     *,
+    _client_status(attributes, status_code) AS status,
     greatest(end_ns - start_ns, 0) AS e2e_ns,
     list_sort(list_filter(_ints(attributes, 'tracekit.client.token_offsets_ns'), lambda ns: ns BETWEEN 0 AND e2e_ns))
         AS offsets_ns,
@@ -20,7 +21,7 @@ SELECT
     request_no AS key,
     trace_id,
     span_id,
-    _client_status(attributes, status_code) AS status,
+    status,
     start_ns,
     start_ns + e2e_ns AS end_ns,
     _int(attributes, 'gen_ai.usage.input_tokens') AS input_tokens,
