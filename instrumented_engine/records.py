@@ -15,13 +15,15 @@ class Arrival(NamedTuple):
     key: int
     request_id: str
     arrival_ns: int
-    tokenize_start_ns: int
+    tokenize_start_ns: int | None
     queued_ns: int
     prompt: list[int]
     cache_salt: str | None = None
     traceparent: str | None = None
     awaits_delivery: bool = False
     """Whether its span ends with a `Delivery`, rather than when it leaves the engine."""
+    explains_cache: bool = True
+    """Whether its token ids alone decide what it could reuse."""
 
 
 class Preemption(NamedTuple):
@@ -51,7 +53,7 @@ class Step(NamedTuple):
     output_tokens: Sequence[int]
     preemptions: list[Preemption]
     num_waiting: int
-    wait_reason: WaitReason
+    wait_reason: WaitReason | None
     kv_blocks_used: int
     schedule_ns: int
     times: StepTimes = StepTimes()

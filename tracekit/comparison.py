@@ -10,6 +10,7 @@ from tracekit.database import Connection, row, rows, value
 from tracekit.diagnosis.checks import outside_failures
 from tracekit.diagnosis.integrity import source
 from tracekit.diagnosis.load_contrast import same_work_ratio
+from tracekit.sql.build import dialect
 from tracekit.wording import series
 
 # An interval covers the luck of which requests came, not a machine's drift from run to run.
@@ -25,6 +26,8 @@ _CLIENT_LATENCIES = {
     "client_ttft": ("client's TTFT", "SELECT request_no, ttft_ns AS ns FROM clients"),
     "client_e2e": ("client's end-to-end", "SELECT request_no, e2e_ns AS ns FROM clients WHERE status = 'ok'"),
 }
+# Arrivals sample the length of steps, which is all that shows of a stall where gaps are not recorded.
+_STEP_WAIT = {"step_wait": ("wait for the running step", "SELECT request_no, step_wait_ns AS ns FROM _selected")}
 _WORKLOAD = """
     SELECT
         count(*) AS "number of requests",
@@ -76,7 +79,9 @@ def compare(before: Connection, after: Connection) -> Comparison:
     before_seed, after_seed = (None, None) if is_replay else (1, 2)
     changes = []
     have_clients = all(value(db, "SELECT count(*) FROM clients") for db in (before, after))
-    for name, (label, query) in (_LATENCIES | (_CLIENT_LATENCIES if have_clients else {})).items():
+    have_waits = all(value(db, "SELECT count(step_wait_ns) FROM _selected") for db in (before, after))
+    latencies = _LATENCIES | (_STEP_WAIT if have_waits else {}) | (_CLIENT_LATENCIES if have_clients else {})
+    for name, (label, query) in latencies.items():
         olds, news = (
             latency_percentiles_ms(before, query, before_seed),
             latency_percentiles_ms(after, query, after_seed),
@@ -167,6 +172,8 @@ def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str
     caveats = []
     if (sources := (source(before), source(after)))[0] != sources[1]:
         caveats.append("The run before is as its {} saw it, and the run after as its {} did.".format(*sources))
+    elif dialect(before) != dialect(after):
+        caveats.append("The runs were recorded in different ways, so a phase may move only because one cannot see it.")
     for name, db in (("before", before), ("after", after)):
         seen = row(
             db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS cut FROM _selected"

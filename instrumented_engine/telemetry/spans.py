@@ -117,8 +117,12 @@ class SpanBuilder:
             arrival, self._new_id(trace_id), caller.span_id or None, self._samples(context, trace_id)
         )
         self._open[arrival.key] = request
-        yield self._child(request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, _identity(arrival))
-        yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
+        identity = _identity(arrival)
+        if arrival.tokenize_start_ns is None:  # Or nothing would show that one still open has reached the queue.
+            identity["tracekit.request.frontend_ns"] = arrival.queued_ns - arrival.arrival_ns
+        yield self._child(request, "request_arrived", arrival.arrival_ns, arrival.arrival_ns, identity)
+        if arrival.tokenize_start_ns is not None:
+            yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
 
     def _step(self, step: Step) -> Iterator[Span]:
         if step.step_id % _STEPS_PER_TRACE == 0:
@@ -152,8 +156,9 @@ class SpanBuilder:
     def _admit(self, request: _OpenRequest, cached_tokens: int) -> None:
         arrival = request.arrival
         request.cached_tokens = cached_tokens
-        request.cache = self._history.explain(arrival.prompt, arrival.cache_salt, cached_tokens)
-        self._history.remember(arrival.key, arrival.prompt, arrival.cache_salt)
+        if arrival.explains_cache:
+            request.cache = self._history.explain(arrival.prompt, arrival.cache_salt, cached_tokens)
+            self._history.remember(arrival.key, arrival.prompt, arrival.cache_salt)
 
     def _end_wait(self, request: _OpenRequest, end_ns: int) -> Span:
         request.is_waiting = False
@@ -243,11 +248,12 @@ def _step_attributes(step: Step) -> dict[str, Any]:
         "tracekit.step.context_tokens": step.context_tokens,
         "tracekit.step.output_tokens": list(map(int, step.output_tokens)),
         "tracekit.step.num_waiting": step.num_waiting,
-        "tracekit.step.wait_reason": step.wait_reason,
         "tracekit.step.kv_blocks_used": step.kv_blocks_used,
         "tracekit.step.schedule_ns": step.schedule_ns,
         **{f"tracekit.step.{name}": ns for name, ns in step.times._asdict().items() if ns is not None},
     }
+    if step.wait_reason:
+        attributes["tracekit.step.wait_reason"] = step.wait_reason
     if step.preemptions:
         # A `preempted` span is written when the wait ends; this shows the waits that never did.
         attributes["tracekit.step.preempted"] = [preemption.key for preemption in step.preemptions]

@@ -175,7 +175,8 @@ def show_changes(changes: list[Change]) -> None:
             for value in (change.before, change.after)
         )
         ends = (_signed(end * 1e6) if is_time else f"{end:+,.1f}" for end in change.interval or ())
-        return (change.label, *values, " to ".join(ends) or "too few", plain(change.outcome, _STYLES[change.outcome]))
+        missing = "" if None in (change.before, change.after) else "too few"
+        return (change.label, *values, " to ".join(ends) or missing, plain(change.outcome, _STYLES[change.outcome]))
 
     show_table(["", "before", "after", "change, 95% interval", ""], map(cells, changes), left=(0, 4))
 

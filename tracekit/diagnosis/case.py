@@ -6,6 +6,7 @@ from typing import Any
 
 from tracekit import database
 from tracekit.database import Connection
+from tracekit.diagnosis.engines import engine_of
 from tracekit.diagnosis.results import Evidence, Finding
 from tracekit.diagnosis.targets import Targets
 from tracekit.wording import duration
@@ -86,10 +87,14 @@ class Case:
         )
         return float(load["share"] or 0) if load["prompts"] >= _MIN_PROMPTS_FOR_LOAD else 0.0
 
+    def flag(self, name: str) -> str:
+        """This engine's own flag for one of our settings."""
+        return engine_of(self.db).flags.get(name, name)
+
     def setting(self, name: str) -> str:
         """A flag, with its present value if the trace records it."""
-        flag = f"--{name.replace('_', '-')}"
-        return flag if self.engine[name] is None else f"{flag} (now {self.engine[name]})"
+        unit = " blocks" if name == "num_blocks" else ""
+        return self.flag(name) if self.engine[name] is None else f"{self.flag(name)} (now {self.engine[name]}{unit})"
 
     def finding(
         self, summary: str, evidence: list[Evidence], culprits: list[dict[str, Any]], advice: str, trade_off: str

@@ -11,10 +11,11 @@ _COHORT_RATIO = 3
 _NOTABLE_STEPS = 5
 
 
-def whole_trace(problems: list[str]) -> Check:
+def whole_trace(problems: list[str], *, has_steps: bool) -> Check:
     if problems:
         return Check("Whole trace", "found", f"The trace has {count(len(problems), 'problem')}: {problems[0]}")
-    return Check("Whole trace", "clear", "No step, span or request is missing.")
+    whole = "No step, span or request is missing." if has_steps else "No damage shows, though a lost span would not."
+    return Check("Whole trace", "clear", whole)
 
 
 def outside_failures(db: Connection) -> str:
@@ -169,3 +170,18 @@ def kv_pressure(db: Connection, causes: set[str]) -> Check:
         misses = [f"about {duration(miss['prefill_ns'])} ({miss['reason']})" for miss in misses_by_reason(db)]
         summary += f"; misses cost {series(misses)}." if misses else "."
     return Check(name, "found" if outcome else "clear", summary)
+
+
+def bundled_tokens(db: Connection) -> list[str]:
+    """For `cannot_tell`, if tokens were timed several at once."""
+    bundle = value(
+        db,
+        """
+        SELECT sum(output_tokens) / sum(times)
+        FROM requests JOIN (SELECT request_no, count(*) AS times FROM tokens GROUP BY ALL) USING (request_no)
+        WHERE status = 'ok'
+        """,
+    )
+    if (bundle or 0) < 1.05:
+        return []
+    return [f"The true gap between tokens: they came {bundle:.1f} to a chunk, and ITL here is between chunks."]

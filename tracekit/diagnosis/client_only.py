@@ -27,7 +27,7 @@ def all_checks(db: Connection, causes: set[str]) -> list[Check]:
             (SELECT max(gap_ns) FROM _client_gaps SEMI JOIN requests USING (request_no)) AS worst_gap_ns,
             (SELECT median(gap_ns) FROM tokens) AS gap_ns,
             (SELECT count(*) FROM _client_stalls SEMI JOIN requests USING (request_no)) AS stalls,
-            (SELECT median(send_delay_ns) FROM _client_spans SEMI JOIN requests USING (request_no)) AS send_delay_ns,
+            (SELECT median(send_delay_ns) FROM _outlines SEMI JOIN requests USING (request_no)) AS send_delay_ns,
             avg((last_token_ns - first_token_ns < {_BUFFERED_SHARE} * e2e_ns)::INT)
                 FILTER (seen_tokens >= {_MIN_BUFFERED_TOKENS}) AS buffered_share
         FROM _selected
@@ -48,7 +48,7 @@ def all_checks(db: Connection, causes: set[str]) -> list[Check]:
             f"Of those that got a first token, {seen['slowest_id']} waited longest, {duration(seen['ttft_ns'])}; "
             f"the median is {duration(seen['median_ttft_ns'])}. Where that time went is not known."
         )
-        streams = "No stream had two tokens."
+        streams = "No gap between two tokens is recorded."
     if seen["unanswered"]:
         slowest += f" {count(seen['unanswered'], 'request')} got no token in up to {duration(seen['unanswered_ns'])}."
     if seen["gap_ns"] is not None:
@@ -69,13 +69,9 @@ def cannot_tell(db: Connection) -> list[str]:
     limits = [f"Where any time went inside the server, or which request is to blame. {GET_SERVER_SPANS}"]
     if value(db, "SELECT count(*) FROM store.spans WHERE name IN ('request', 'engine_step', 'llm_request')"):
         limits.append("Anything from the server's spans that are here: none of them matches one of these requests.")
-    chunks = row(db, "SELECT sum(seen_tokens) / sum(reported_tokens) AS share FROM _selected WHERE status = 'ok'")
-    if chunks["share"] is not None and chunks["share"] < 0.95:
-        limits.append(
-            f"The true gap between tokens: the server sent {1 / chunks['share']:.1f} to a chunk, and ITL and TPOT "
-            "here are between chunks."
-        )
-    return limits
+    if not value(db, "SELECT count(*) FROM _tokens") and value(db, "SELECT max(output_tokens) > 1 FROM requests"):
+        limits.append("ITL or the worst gap: this tool keeps only each request's mean gap. `tracekit load` keeps all.")
+    return limits + checks.bundled_tokens(db)
 
 
 def _explain_late_send(case: Case) -> Finding:
@@ -83,7 +79,7 @@ def _explain_late_send(case: Case) -> Finding:
         SELECT
             median(send_delay_ns) AS median_ns, max(send_delay_ns) AS worst_ns,
             arg_max(span_id, send_delay_ns) AS span_id
-        FROM _client_spans SEMI JOIN requests USING (request_no)
+        FROM _outlines SEMI JOIN requests USING (request_no)
     """)
     text = f"The median delay in sending was {duration(late['median_ns'])}, and the worst {duration(late['worst_ns'])}."
     return case.finding(

@@ -7,9 +7,12 @@ from tracekit.database import Connection, row, rows, run_script
 from tracekit.diagnosis import checks, client_only, device, integrity, load_contrast, pools
 from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.causes import EXPLAINERS
+from tracekit.diagnosis.outlines import causes as outline_causes
+from tracekit.diagnosis.outlines import checks as outline_checks
 from tracekit.diagnosis.results import Check, Diagnosis, Finding
 from tracekit.diagnosis.significance import significant_costs
 from tracekit.diagnosis.targets import Targets, attainment
+from tracekit.sql.build import dialect
 from tracekit.wording import count, percent, series
 
 # With more than this unexplained, finding nothing rules nothing out.
@@ -23,8 +26,8 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     run_script(db, "tracekit.sql", "charges")
 
     costs = significant_costs(db)
-    is_client_only = integrity.source(db) == "client"
-    explainers = client_only.EXPLAINERS if is_client_only else EXPLAINERS
+    is_client_only, has_steps = dialect(db) == "client", dialect(db) == "tracekit"
+    explainers = client_only.EXPLAINERS if is_client_only else EXPLAINERS if has_steps else outline_causes.EXPLAINERS
     findings = [explainers[cause](Case(db, targets, cause, ns, frozenset(costs))) for cause, ns in costs.items()]
     contrast = load_contrast.against_baseline(db, baseline) if baseline else load_contrast.within_run(db)
     if baseline and (slowdown := load_contrast.slowdown_finding(db, contrast)):
@@ -37,13 +40,16 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
         verdict = findings[0].summary if findings else client_only.NOTHING_FOUND
     else:
         unexplained_share = integrity.unexplained_share(db)
+        six_steps = [checks.one_request(db, causes), checks.cohorts(db), load_contrast.check(db, contrast)]
+        six_steps += _last_steps(db, targets, causes) if has_steps else outline_checks.last_steps(db, causes)
         steps = [checks.inside_engine(db, causes), device.check(db)]
-        steps += _six_steps(db, targets, causes, contrast, is_blind=unexplained_share > _BLIND_SHARE)
-        verdict, cannot_tell = _verdict(findings, unexplained_share, report), integrity.cannot_tell(db, targets)
+        steps += map(_in_doubt, six_steps) if unexplained_share > _BLIND_SHARE else six_steps
+        verdict = _verdict(findings, unexplained_share, report)
+        cannot_tell = integrity.cannot_tell(db, targets) if has_steps else outline_checks.cannot_tell(db, targets)
     return Diagnosis(
         verdict=" ".join(filter(None, (_unserved(figures), checks.outside_failures(db), verdict))),
         findings=findings,
-        checks=[checks.whole_trace(problems), *steps],
+        checks=[checks.whole_trace(problems, has_steps=has_steps), *steps],
         metrics=figures,
         targets=report,
         problems=problems,
@@ -60,18 +66,8 @@ def metrics(db: Connection) -> dict[str, Any]:
     }
 
 
-def _six_steps(
-    db: Connection, targets: Targets, causes: set[str], contrast: load_contrast.Contrast | None, *, is_blind: bool
-) -> list[Check]:
-    steps = [
-        checks.one_request(db, causes),
-        checks.cohorts(db),
-        load_contrast.check(db, contrast),
-        checks.uneven_streams(db, causes),
-        checks.kv_pressure(db, causes),
-        pools.check(db, targets, causes),
-    ]
-    return [_in_doubt(step) for step in steps] if is_blind else steps
+def _last_steps(db: Connection, targets: Targets, causes: set[str]) -> list[Check]:
+    return [checks.uneven_streams(db, causes), checks.kv_pressure(db, causes), pools.check(db, targets, causes)]
 
 
 def _in_doubt(check: Check) -> Check:

@@ -2,6 +2,7 @@
 
 from tracekit.database import Connection, row, rows, value
 from tracekit.diagnosis.targets import Targets
+from tracekit.sql.build import dialect
 from tracekit.wording import count, duration, percent
 
 # Fewer decode-only steps than this pin the cost model down too loosely to trust.
@@ -26,7 +27,7 @@ _DAMAGE = {
     "request span": (
         """
         SELECT (SELECT count(*) FROM spans WHERE name = 'request') - count(*)
-        FROM _requests WHERE status != 'unfinished' AND (FROM _source) = 'engine'
+        FROM _requests WHERE status != 'unfinished'
         """,
         "left out for lacking or repeating a request key",
     ),
@@ -50,28 +51,30 @@ _DAMAGE = {
     "unqueued request": (
         """
         SELECT count(*) FROM _selected
-        WHERE queued_ns IS NULL AND (status = 'ok' OR first_step_ns IS NOT NULL) AND (FROM _source) = 'engine'
+        WHERE queued_ns IS NULL AND (status = 'ok' OR first_step_ns IS NOT NULL)
         """,
         "with no queue span",
     ),
+    "unannounced recomputation": ("SELECT count(*) FROM _unannounced_evictions", "with no preempted span"),
+}
+_CLIENT_DAMAGE = {
     "client request": ("SELECT count(*) FROM _unserved_clients", "with no span from the server, so in no latency here"),
     "planned request": (
         """
         SELECT sum(greatest(_int(resource.attributes, 'tracekit.client.planned_requests') - spans, 0))
         FROM _resources AS resource JOIN (
             SELECT resource_id, count(*) AS spans FROM _client_matches GROUP BY resource_id
-            HAVING bool_or(span_id IN (SELECT span_id FROM _clients UNION SELECT span_id FROM _client_spans))
+            HAVING bool_or(span_id IN (SELECT span_id FROM _clients UNION SELECT span_id FROM _requests))
         ) USING (resource_id)
         """,
         "with no client span: the load is still running or was cut short, and those open longest may be missing",
     ),
-    "unannounced recomputation": ("SELECT count(*) FROM _unannounced_evictions", "with no preempted span"),
 }
 
 
 def source(db: Connection) -> str:
     """Whose spans the run is made of: `engine` or `client`."""
-    return str(value(db, "FROM _source"))
+    return "client" if dialect(db) == "client" else "engine"
 
 
 def problems(db: Connection) -> list[str]:
@@ -85,10 +88,11 @@ def problems(db: Connection) -> list[str]:
             """,
         )
     ]
-    for noun, (query, description) in _DAMAGE.items():
-        if number := value(db, query):
-            found.append(f"{count(number, noun)} {description}.")
-    return found
+    is_ours = dialect(db) == "tracekit"
+    queries = (_DAMAGE if is_ours else {}) | _CLIENT_DAMAGE
+    counts = [] if is_ours else db.execute("FROM _raw_problems").fetchall()
+    counts += [(noun, description, value(db, query)) for noun, (query, description) in queries.items()]
+    return found + [f"{count(number, noun)} {description}." for noun, description, number in counts if number]
 
 
 def unexplained_share(db: Connection) -> float:
@@ -107,7 +111,6 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
             (SELECT count(*) FROM _requests) AS requests,
             (SELECT count(*) FROM steps) AS steps,
             (SELECT count(*) FROM requests WHERE status IN ('refused', 'failed')) AS unserved,
-            (SELECT count(*) FROM _clients) AS clients,
             (SELECT count(miss_reason) FROM requests) AS miss_reasons,
             (SELECT min(decode_only_steps) FROM cost_models WHERE instance IN (
                 SELECT instance FROM steps WHERE is_estimate AND decode_seqs > 0
@@ -133,9 +136,20 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
             "How mixed steps divide between decode and prompt, except roughly: the cost model rests on only "
             f"{count(seen['decode_only_steps'], 'decode-only step')}."
         )
+    if value(db, "SELECT bool_or(engine = 'vllm') FROM instances"):
+        limits.append(
+            "What vLLM's API server did: the plug-in sees neither refusals nor the sending of tokens, and where the "
+            "frontend ends and the queue begins is estimated, to within a step."
+        )
     if not seen["miss_reasons"]:
         limits.append("Whether prefix reuse was missed: no request records a miss reason.")
-    if not seen["clients"]:
+    return limits + missing_inputs(db, targets)
+
+
+def missing_inputs(db: Connection, targets: Targets) -> list[str]:
+    """What no engine's spans can show by themselves."""
+    limits = []
+    if not value(db, "SELECT count(*) FROM _clients"):
         limits.append("Whether clients saw worse than the engine did: there are no client_request spans.")
     if not targets.ttft_ms:
         limits.append("Whether prompts are simply too long: that needs a target (--slo-ttft-ms).")

@@ -2,6 +2,7 @@
 
 from tracekit.database import Connection, row, value
 from tracekit.diagnosis.chunk_size import plan_chunks
+from tracekit.diagnosis.engines import engine_of
 from tracekit.diagnosis.results import Check
 from tracekit.diagnosis.targets import Targets
 from tracekit.wording import duration, percent, size
@@ -62,7 +63,8 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
     elif "small_token_budget" in causes and plan.token_budget <= (load["token_budget"] or 0):
         obstacle = "Chunks are already small enough to starve prompts, and the target needs them no larger"
     else:
-        return Check(NAME, "clear", f"By estimate, chunking is enough: try --token-budget {plan.token_budget} first.")
+        move = f"{engine_of(db).flags['token_budget']} {plan.token_budget}"
+        return Check(NAME, "clear", f"By estimate, chunking is enough: try {move} first.")
     traffic = f"the KV of {load['tokens_per_s'] or 0:,.0f} tokens a second (the trace does not record a token's size)"
     if load["kv_bytes_per_token"]:
         traffic = f"{size(load['tokens_per_s'] * load['kv_bytes_per_token'])} of KV a second"

@@ -99,7 +99,8 @@ def _until_first_token(db: Connection, request: dict[str, Any]) -> list[str]:
     )
     if waits:
         why = series(f"{duration(w['ns'])} {_QUEUE_REASONS.get(w['reason'], w['reason'])}" for w in waits)
-        story.append(f"It queued for {duration(waits[0]['total_ns'])}: {why}.")
+        about = "about " if request["step_wait_ns"] else ""
+        story.append(f"It queued for {about}{duration(waits[0]['total_ns'])}: {why}.")
     chunks = row(
         db,
         """
@@ -121,13 +122,15 @@ def _until_first_token(db: Connection, request: dict[str, Any]) -> list[str]:
 
 
 def _stream(db: Connection, request: dict[str, Any]) -> list[str]:
-    if request["worst_gap_ns"] is None:
+    if request["tpot_ns"] is None:
         return []
     request_no = request["request_no"]
     story = [
         f"It streamed {count(request['output_tokens'] - 1, 'more token')}, {duration(request['tpot_ns'])} apart on "
         f"average: {breakdown(db, request_no, 'stream')}."
     ]
+    if request["worst_gap_ns"] is None:
+        return story + _overlapping_prompts(db, request_no)
     if request["worst_gap_step_no"] is None:
         return [*story, f"Its worst gap was {duration(request['worst_gap_ns'])}."]
     gap = row(
@@ -161,14 +164,27 @@ def _stream(db: Connection, request: dict[str, Any]) -> list[str]:
     return [*story, f"{worst}."]
 
 
+def _overlapping_prompts(db: Connection, request_no: int) -> list[str]:
+    query = """
+        SELECT request_id, input_tokens, ns FROM _stalls JOIN _requests ON request_no = culprit_no
+        WHERE victim_no = ? ORDER BY ns DESC LIMIT 1
+    """
+    return [
+        f"Single gaps are not recorded. The prompt that cost it most, about {duration(top['ns'])}, was that of "
+        f"{top['request_id']} ({count(top['input_tokens'] or 0, 'token')})."
+        for top in rows(db, query, request_no)
+    ]
+
+
 def _preemptions(db: Connection, request_no: int) -> list[str]:
     evictions = rows(db, "FROM preemptions WHERE request_no = ? ORDER BY start_ns", request_no)
     story = []
     for eviction in evictions[:_MAX_PREEMPTIONS_TOLD]:
         by = "its own growth" if eviction["by_request_id"] == eviction["request_id"] else eviction["by_request_id"]
         lost = f", losing the KV of {eviction['discarded_tokens']:,} tokens" if eviction["discarded_tokens"] else ""
+        when = "It" if eviction["step_id"] is None else f"In step {eviction['step_id']} it"
         story.append(
-            f"In step {eviction['step_id']} it was preempted{f' by {by}' if by else ''} for "
+            f"{when} was preempted{f' by {by}' if by else ''} for "
             f"{duration(eviction['end_ns'] - eviction['start_ns'])}{lost}."
         )
     if len(evictions) > _MAX_PREEMPTIONS_TOLD:

@@ -25,7 +25,7 @@ def request_of(spans: Iterable[FlatSpan]) -> dict[str, Any]:
         group = json.dumps(resource, sort_keys=True), scope
         if group not in groups:
             scoped = {"scope": {"name": scope}, "spans": []}
-            groups[group] = {"resource": {"attributes": _attributes(resource)}, "scopeSpans": [scoped]}
+            groups[group] = {"resource": {"attributes": attributes_of(resource)}, "scopeSpans": [scoped]}
         groups[group]["scopeSpans"][0]["spans"].append(span)
     return {"resourceSpans": list(groups.values())}
 
@@ -83,7 +83,7 @@ def from_console(span: Mapping[str, Any]) -> FlatSpan:
         "kind": _kind((span.get("kind") or "").removeprefix("SpanKind.")),
         "startTimeUnixNano": _iso_ns(span["start_time"]),
         "endTimeUnixNano": _iso_ns(span["end_time"]),
-        "attributes": _attributes(span.get("attributes") or {}),
+        "attributes": attributes_of(span.get("attributes") or {}),
         "events": [
             _event(_iso_ns(event["timestamp"]), event["name"], event.get("attributes") or {})
             for event in span.get("events") or ()
@@ -95,6 +95,12 @@ def from_console(span: Mapping[str, Any]) -> FlatSpan:
     return dict(resource.get("attributes", resource)), None, converted
 
 
+def from_bare(span: Mapping[str, Any]) -> FlatSpan:
+    """A name, times and attributes, as people's own scripts keep vLLM's spans. The store makes up the ids."""
+    times = {"startTimeUnixNano": int(span["start_unix_ns"]), "endTimeUnixNano": int(span["end_unix_ns"])}
+    return {}, None, {"name": span["name"], **times, "attributes": attributes_of(span.get("attributes") or {})}
+
+
 def _finish(span: dict[str, Any], tags: dict[str, Any], resource: dict[str, Any]) -> FlatSpan:
     """Takes back the tags that stand for OTLP's own fields."""
     scopes = [tags.pop(name, None) for name in ("otel.scope.name", "otel.library.name")]
@@ -102,7 +108,7 @@ def _finish(span: dict[str, Any], tags: dict[str, Any], resource: dict[str, Any]
     message = tags.pop("otel.status_description", None) or (error if isinstance(error, str) else None)
     if code == "ERROR" or error not in (False, "false"):
         span["status"] = {"code": _STATUS_ERROR, "message": message}
-    return resource, scopes[0] or scopes[1], {**span, "attributes": _attributes(tags)}
+    return resource, scopes[0] or scopes[1], {**span, "attributes": attributes_of(tags)}
 
 
 def _jaeger_tags(tags: Iterable[Mapping[str, Any]] | None) -> dict[str, Any]:
@@ -138,10 +144,10 @@ def _iso_ns(text: str) -> int:
 
 
 def _event(time_ns: int, name: str, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {"timeUnixNano": time_ns, "name": name, "attributes": _attributes(attributes)}
+    return {"timeUnixNano": time_ns, "name": name, "attributes": attributes_of(attributes)}
 
 
-def _attributes(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
+def attributes_of(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"key": key, "value": _value(value)} for key, value in attributes.items()]
 
 
@@ -158,6 +164,6 @@ def _value(value: Any) -> dict[str, Any]:
         case list():
             return {"arrayValue": {"values": list(map(_value, value))}}
         case dict():
-            return {"kvlistValue": {"values": _attributes(value)}}
+            return {"kvlistValue": {"values": attributes_of(value)}}
         case _:
             return {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracekit.formats import flat_spans
+from tracekit.formats import flat_spans, load_tests
 
 _MAX_DEPTH = 64
 TOO_DEEP = f"nested past the limit of {_MAX_DEPTH} levels"
@@ -25,7 +25,9 @@ def as_otlp(document: Any) -> Iterator[dict[str, Any]]:
     _check_depth(document)
     try:
         yield from _convert(document)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except load_tests.Incomplete as error:
+        raise Malformed(str(error)) from None
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
         fault = f"has no {error}" if isinstance(error, KeyError) else f"has a field of the wrong kind ({error})"
         raise Malformed(f"a span {fault[:200]}") from None
 
@@ -49,12 +51,23 @@ def _convert(document: Any) -> Iterator[dict[str, Any]]:
         yield flat_spans.request_of([flat_spans.from_zipkin(document)])
     elif {"name", "context"} <= keys:
         yield flat_spans.request_of([flat_spans.from_console(document)])
+    elif {"name", "startUnixNs"} <= keys:
+        yield flat_spans.request_of([flat_spans.from_bare(document)])
+    elif {"completed", "totalOutputTokens"} <= keys:
+        yield flat_spans.request_of(load_tests.from_vllm_bench(document))
+    elif {"metadata", "metrics"} <= keys:
+        yield flat_spans.request_of([load_tests.from_aiperf(document)])
+    elif "benchmarks" in keys:
+        yield flat_spans.request_of(load_tests.from_guidellm(document))
     elif wrapper := next((key for key in ("result", "trace", "data") if key in keys and document.get(key)), None):
         if document.get("status") == "PARTIAL":
             raise Malformed("Tempo returned only part of this trace, which is over its size limit")
         yield from _convert(document[wrapper])
     else:
-        raise Malformed("JSON, but not spans: expected OTLP, Jaeger, Tempo, Zipkin v2 or the console exporter's")
+        raise Malformed(
+            "JSON, but not spans: expected OTLP, Jaeger, Tempo, Zipkin v2, the console exporter's, or the results of "
+            "vllm bench serve, AIPerf or GuideLLM"
+        )
 
 
 def _respelled(item: Any) -> Any:

@@ -18,7 +18,8 @@ _TOO_LONG = "longer than the limit of 256 MiB"
 _PLAIN_OPENING = b'{"resourceSpans"'
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _SIGNS_OF_SPANS = re.compile(
-    rb'"(resource_?[sS]pans|batches|traceID|localEndpoint|start_unix_ns)"|"traceId"\s*:[^{]*"id"|"context"\s*:\s*\{\s*"trace_id"'
+    rb'"(resource_?[sS]pans|batches|traceID|localEndpoint|start_unix_ns|total_output_tokens|request_start_ns|guidellm_version)"'
+    rb'|"traceId"\s*:[^{]*"id"|"context"\s*:\s*\{\s*"trace_id"'
 )
 _SNIFF_BYTES = 2**20
 

@@ -22,13 +22,18 @@ SELECT
     greatest(
         long_gaps.over_ns,
         if(request.status IN ('aborted', 'failed') AND NOT lacks_tokens, end_ns - last_token_ns, NULL) - _target('itl'),
+        -- Where single gaps are not known, a mean past the target still proves that some were.
+        (tpot_ns - _target('itl')) * (seen_tokens - 1),
         0
     ) AS itl_over_ns,
     coalesce(decode_over_ns, 0) AS itl_decode_over_ns,
     request.status IN ('refused', 'failed') OR coalesce(client.status IN ('refused', 'failed'), false) AS is_unserved,
     is_unserved OR seen_ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
     -- Missing steps can hide a violation, and a request that gave up early proves nothing.
-    request.status = 'ok' AND NOT violates AND NOT lacks_tokens AS is_good
+    request.status = 'ok' AND NOT violates AND NOT lacks_tokens
+        AND (_target('ttft') IS NULL OR request.ttft_ns IS NOT NULL)
+        AND (_target('tpot') IS NULL OR tpot_ns IS NOT NULL OR output_tokens < 2)
+        AND (_target('itl') IS NULL OR request.worst_gap_ns IS NOT NULL OR output_tokens < 2) AS is_good
 FROM _selected AS request LEFT JOIN long_gaps USING (request_no) LEFT JOIN _clients AS client USING (request_no);
 
 CREATE TEMP TABLE _stages AS
@@ -61,7 +66,8 @@ SELECT
         stage = 'ttft',
         own_ns - _target('ttft'),
         greatest(
-            decode_ns - coalesce(surprise_ns, 0) - _target('tpot') * (seen_tokens - 1), itl_decode_over_ns
+            decode_ns - coalesce(surprise_ns, 0) - least(_target('tpot'), _target('itl')) * (seen_tokens - 1),
+            itl_decode_over_ns
         )
     ), 0)) AS own_over_ns,
     -- Past a target, even ordinary delays count, as far as they are needed to explain the miss.
@@ -96,7 +102,8 @@ WITH
             -- Where prompts are long, so is any wait behind one, and that is no news.
             greatest(typical_step_ns, if(stage = 'ttft', median(own_ns) OVER (PARTITION BY stage) / 3, 0)) AS unit_ns,
             if(stage = 'ttft', _target('ttft'), coalesce(_target('tpot'), _target('itl'))) IS NOT NULL AS has_target,
-            worst_gap_ns
+            worst_gap_ns,
+            longest_stall_ns
         FROM _stages
         JOIN _overshoots USING (request_no)
         LEFT JOIN _outside_delays AS outside USING (request_no, stage)
@@ -123,6 +130,6 @@ SELECT
     CASE
         WHEN has_target AND over_ns = 0 THEN 0
         WHEN stage = 'ttft' THEN if(2 * cost_ns >= length_ns, cost_ns, 0)
-        ELSE if(4 * cost_ns >= length_ns, cost_ns, least(cost_ns, coalesce(worst_gap_ns, 0)))
+        ELSE if(4 * cost_ns >= length_ns, cost_ns, least(cost_ns, coalesce(worst_gap_ns, longest_stall_ns, 0)))
     END / nullif(unit_ns, 0) AS felt_steps
 FROM costs JOIN stages USING (request_no, stage) CROSS JOIN totals;

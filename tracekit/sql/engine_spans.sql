@@ -1,4 +1,4 @@
--- Spans of schema version 1, as typed tables. Only the layers for clients read any other.
+-- Spans of schema version 1, as typed tables. The dialects read any other.
 
 CREATE VIEW _spans AS
 SELECT instance, span.* FROM store.spans AS span JOIN _run_resources USING (resource_id);
@@ -7,13 +7,15 @@ CREATE TABLE _instances AS
 WITH extents AS (
     SELECT instance, min(resource_id) AS resource_id, max(end_ns) AS last_record_ns
     FROM _spans
+    WHERE (FROM _dialect) = 'tracekit'
     GROUP BY instance
     HAVING bool_or(name IN ('request', 'request_arrived', 'engine_step', 'queue'))
-        OR (FROM _source) = 'client'
 )
 SELECT
     instance,
     run,
+    coalesce(_text(attributes, 'tracekit.engine.name'), 'instrumented_engine') AS engine,
+    coalesce(_flag(attributes, 'tracekit.run.predicted'), false) AS is_predicted,
     _text(attributes, 'gen_ai.request.model') AS model,
     _text(attributes, 'tracekit.engine.role') AS role,
     _text(attributes, 'tracekit.engine.policy') AS policy,
@@ -53,13 +55,16 @@ SELECT
     if(is_closed, coalesce(_text(attributes, 'tracekit.request.status'), 'ok'), 'unfinished') AS status,
     start_ns,
     greatest(start_ns, if(is_closed, end_ns, last_record_ns)) AS end_ns,
+    _int(attributes, 'tracekit.request.frontend_ns') AS frontend_ns,
     _int(attributes, 'gen_ai.usage.input_tokens') AS input_tokens,
     _int(attributes, 'gen_ai.usage.output_tokens') AS reported_tokens,
     _int(attributes, 'gen_ai.usage.cache_read.input_tokens') AS cached_tokens,
     _texts(attributes, 'gen_ai.response.finish_reasons')[1] AS finish_reason,
     _text(attributes, 'tracekit.cache.miss_reason') AS miss_reason,
     _int(attributes, 'tracekit.cache.lost_tokens') AS lost_tokens,
-    _int(attributes, 'tracekit.cache.diverged_at') AS diverged_at
+    _int(attributes, 'tracekit.cache.diverged_at') AS diverged_at,
+    _int(attributes, 'tracekit.cache.shares_with') AS shares_with_key,
+    _int(attributes, 'tracekit.cache.shared_tokens') AS shared_tokens
 FROM candidates JOIN _instances USING (instance);
 
 -- `request_no` is null for an orphan.

@@ -39,8 +39,10 @@ WITH
         WHERE state IN ('prefilling', 'streaming', 'recomputing')
     ),
     entries AS (
-        SELECT request_no, stage, state AS phase, end_ns - start_ns AS ns, false AS is_estimate
-        FROM _states ANTI JOIN admitted USING (state_no)
+        -- vLLM does not say when a request reached it, so its plug-in has to estimate where the queue begins.
+        SELECT request_no, stage, state AS phase, end_ns - start_ns AS ns,
+            engine = 'vllm' AND state IN ('frontend', 'queue') AS is_estimate
+        FROM _states ANTI JOIN admitted USING (state_no) JOIN _instances USING (instance)
         UNION ALL SELECT request_no, stage, 'host', host_ns, false FROM admitted
         UNION ALL SELECT request_no, stage, 'unexplained', unknown_ns, false FROM admitted
         UNION ALL SELECT request_no, stage, 'prefill', prefill_ns, is_estimate FROM admitted
@@ -88,3 +90,11 @@ SELECT request_no, reason, sum(ns)::BIGINT AS ns
 FROM entries JOIN _queue_waits USING (state_no)
 WHERE ns != 0
 GROUP BY request_no, reason;
+
+-- A phase that the source cannot see is null, not zero. Its time is in a phase that `may_hide` it.
+CREATE TABLE _phases AS
+SELECT unnest(names) AS phase, generate_subscripts(names, 1) AS position, true AS is_seen, []::VARCHAR[] AS may_hide
+FROM (SELECT [
+    'frontend', 'queue', 'prefill', 'prefill_wait', 'decode', 'interference',
+    'preempted', 'recompute', 'kv_transfer', 'host', 'delivery', 'unexplained'
+] AS names);

@@ -53,7 +53,7 @@ SELECT request_no, 4, 'frontend', start_ns, CASE
     WHEN status IN ('refused', 'aborted', 'failed') AND first_step_ns IS NULL THEN end_ns
     ELSE tokenized_ns
 END
-FROM _requests WHERE (FROM _source) = 'engine'
+FROM _requests
 UNION ALL
 -- Its `queue` span is missing.
 SELECT request_no, 5, 'unexplained', start_ns, coalesce(first_step_ns, end_ns) FROM _requests WHERE queued_ns IS NULL
@@ -82,9 +82,9 @@ SELECT request_no, 8, 'streaming', first_token_ns, end_ns FROM _requests
 UNION ALL
 SELECT request_no, 9, 'prefilling', start_ns, end_ns FROM _requests;
 
-CREATE TABLE _states AS
+CREATE MACRO _winning_claims(all_claims) AS TABLE
 WITH
-    claims AS (FROM _claims WHERE end_ns > start_ns),
+    claims AS (FROM query_table(all_claims) WHERE end_ns > start_ns),
     edges AS (SELECT DISTINCT request_no, unnest([start_ns, end_ns]) AS at_ns FROM claims),
     pieces AS (
         SELECT
@@ -94,15 +94,16 @@ WITH
             if(at_ns >= first_token_ns, 'stream', 'ttft') AS stage
         FROM edges JOIN _requests AS request USING (request_no)
         WHERE at_ns BETWEEN request.start_ns AND request.end_ns
-    ),
-    decided AS (
-        SELECT piece.*, arg_min(state, rank) AS state
-        FROM pieces AS piece JOIN claims AS claim USING (request_no)
-        WHERE piece.start_ns >= claim.start_ns AND piece.end_ns <= claim.end_ns
-        GROUP BY ALL
-    ),
-    placed AS (
-        SELECT decided.*, instance
-        FROM decided ASOF JOIN _stays AS stay ON decided.request_no = stay.request_no AND start_ns >= since_ns
     )
+SELECT piece.*, arg_min(state, rank) AS state
+FROM pieces AS piece JOIN claims AS claim USING (request_no)
+WHERE piece.start_ns >= claim.start_ns AND piece.end_ns <= claim.end_ns
+GROUP BY ALL;
+
+CREATE TABLE _states AS
+WITH placed AS (
+    SELECT decided.*, instance
+    FROM _winning_claims(_claims) AS decided
+    ASOF JOIN _stays AS stay ON decided.request_no = stay.request_no AND start_ns >= since_ns
+)
 SELECT row_number() OVER (ORDER BY request_no, start_ns) AS state_no, * FROM _on_clocks(placed);

@@ -36,9 +36,7 @@ SELECT
     token_no = 1 AND (has_all_tokens OR kind = 'prefill' OR steps_missing_before = 0) AS is_first
 FROM numbered
 -- At a stop string, an engine may have made a few more than were sent.
-WHERE status != 'ok' OR coalesce(token_no <= nullif(reported_tokens, 0), true)
-UNION ALL BY NAME
-FROM _client_tokens;
+WHERE status != 'ok' OR coalesce(token_no <= nullif(reported_tokens, 0), true);
 
 CREATE TABLE _requests AS
 WITH
@@ -70,11 +68,14 @@ WITH
         GROUP BY request_no
     )
 SELECT
-    *,
+    * EXCLUDE frontend_ns REPLACE (coalesce(tokenized_ns, try(start_ns + frontend_ns)) AS tokenized_ns),
     coalesce(reported_tokens, seen_tokens, 0) AS output_tokens,
-    coalesce(reported_tokens > coalesce(seen_tokens, 0) AND (FROM _source) = 'engine', false) AS lacks_tokens,
+    coalesce(reported_tokens > coalesce(seen_tokens, 0), false) AS lacks_tokens,
     if(saw_first_token AND first_token_ns >= start_ns, first_token_ns - start_ns, NULL) AS ttft_ns,
-    end_ns - start_ns AS e2e_ns
+    end_ns - start_ns AS e2e_ns,
+    -- What a source without token times has in place of gaps. See outlines/.
+    NULL::BIGINT AS longest_stall_ns,
+    NULL::BIGINT AS step_wait_ns
 FROM _request_spans
 LEFT JOIN token_summary USING (request_no)
 LEFT JOIN step_summary USING (request_no)

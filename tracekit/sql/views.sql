@@ -9,15 +9,7 @@ CREATE MACRO _is_selected(instance, at_ns) AS
 
 CREATE VIEW _selected AS FROM _requests WHERE _is_selected(instance, start_ns);
 
-CREATE TABLE _phases AS
-SELECT unnest(names) AS phase, generate_subscripts(names, 1) AS position
-FROM (SELECT [
-    'frontend', 'queue', 'prefill', 'prefill_wait', 'decode', 'interference',
-    'preempted', 'recompute', 'kv_transfer', 'host', 'delivery', 'unexplained'
-] AS names);
-
--- With client spans alone, a phase is not zero but unknown.
-CREATE MACRO _booked(phase, ns) AS if((FROM _source) = 'engine' OR phase = 'unexplained', coalesce(ns, 0), NULL)::BIGINT;
+CREATE MACRO _booked(is_seen, ns) AS coalesce(ns, if(is_seen, 0, NULL))::BIGINT;
 
 CREATE VIEW spans AS FROM _spans;
 
@@ -109,10 +101,12 @@ WITH
     phases AS (
         SELECT
             request_no,
-            map_from_entries(list((phase, _booked(phase, ns)) ORDER BY position)) AS phases_ns,
-            map_from_entries(list((phase, _booked(phase, booked.ttft_ns)) ORDER BY position))
+            map_from_entries(list((phase, _booked(is_seen, ns)) ORDER BY position)) AS phases_ns,
+            map_from_entries(list((phase, _booked(is_seen, booked.ttft_ns)) ORDER BY position))
                 AS before_first_token_ns,
-            coalesce(list(phase ORDER BY position) FILTER (is_estimate), []) AS estimated_phases
+            coalesce(list(phase ORDER BY position) FILTER (is_estimate), []) AS estimated_phases,
+            coalesce(map_from_entries(list((phase, may_hide) ORDER BY position) FILTER (may_hide != [])), MAP {})
+                AS phases_may_hide
         FROM requests CROSS JOIN _phases LEFT JOIN booked USING (request_no, phase)
         GROUP BY request_no
     ),

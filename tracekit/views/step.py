@@ -39,8 +39,7 @@ def step_card(context: Context) -> None:
         (
             "not in the trace" if m["request_no"] is None else request_link(m["request_no"], m["request_id"]),
             phase_label(m["kind"]),
-            f"{m['new_tokens']:,}",
-            f"{m['context_tokens']:,}",
+            *("?" if m[name] is None else f"{m[name]:,}" for name in ("new_tokens", "context_tokens")),
             "" if m["share_ns"] is None else "~" * step["is_estimate"] + duration(m["share_ns"]),
         )
         for m in members[:_MAX_MEMBERS]

@@ -2,17 +2,15 @@
 
 import csv
 import re
-from decimal import Decimal
 
 from tracekit.errors import TracekitError
+from tracekit.workloads.dates import parse_times_ns
 from tracekit.workloads.request import MAX_TOKENS, Request, Workload
 
 _COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _MAX_TITLE_LINES = 20
 _WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0{1,2})?")
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,'\u00a0\u202f ]\d{3}){1,2}")
-_SECONDS = re.compile(r"\d{1,10}(\.\d+)?")
-_YEAR_FIRST_WITH_TIME = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?[T ]+\d\d?:\d\d.*")
 
 
 def parse_csv(text: str) -> Workload:
@@ -32,7 +30,7 @@ def parse_csv(text: str) -> Workload:
             table.append((number, timestamp, prompt, output))
     except csv.Error as error:
         raise TracekitError(f"line {header_index + 1 + reader.line_num}: {error}") from None
-    times_ns = _times_ns([(number, timestamp) for number, timestamp, _, _ in table])
+    times_ns = parse_times_ns([(number, timestamp) for number, timestamp, _, _ in table])
     return [
         Request(
             arrival_ns=time_ns,
@@ -61,20 +59,3 @@ def _count(cell: str, column: str, number: int) -> int:
             f"line {number}: {column} must be a whole number of tokens under {MAX_TOKENS:,}, not {cell[:40]!r}"
         )
     return int(float(digits))
-
-
-def _times_ns(cells: list[tuple[int, str]]) -> list[int]:
-    import pandas as pd  # Slow to import, and `--help` has no use for it.
-
-    if all(_SECONDS.fullmatch(cell) for _, cell in cells):
-        return [int(Decimal(cell) * 10**9) for _, cell in cells]
-    # Day-first and month-first dates cannot be told apart, so only year-first ones are taken.
-    texts = [cell.replace(",", ".") if _YEAR_FIRST_WITH_TIME.fullmatch(cell) else None for _, cell in cells]
-    times = pd.to_datetime(pd.Series(texts), format="ISO8601", utc=True, errors="coerce")
-    is_valid = times.dt.year.between(1970, 2200)
-    if not is_valid.all():
-        number, cell = cells[int(is_valid.to_numpy().argmin())]
-        raise TracekitError(
-            f"line {number}: TIMESTAMP must be like 2023-11-16 18:15:46.68, or seconds in every row, not {cell[:40]!r}"
-        )
-    return times.dt.as_unit("ns").astype("int64").tolist()

@@ -29,7 +29,6 @@ def explain(case: Case) -> Finding:
         """,
         case.engine["instance"],
     )
-    losses = series(f"{duration(ns)} {_LOSSES[detail]}" for detail, ns in case.details.items())
     evidence = []
     if pool["peak_blocks"] and case.engine["num_blocks"]:
         text = (
@@ -47,13 +46,18 @@ def explain(case: Case) -> Finding:
         )
         evidence.append(Evidence(text, span_ids(preemptions)))
     return case.finding(
-        f"The KV pool ran out: requests spent {losses}.",
+        describe_losses(case),
         evidence,
         _displacers(case) or _largest_holders(case),
         f"Raise {case.setting('num_blocks')}. If memory is short, lower {case.setting('max_seqs')} so that fewer "
         "requests start than can finish, or add a replica.",
         "More blocks take device memory and allow larger, slower steps; fewer slots move the wait to the queue.",
     )
+
+
+def describe_losses(case: Case) -> str:
+    losses = series(f"{duration(ns)} {_LOSSES[detail]}" for detail, ns in case.details.items())
+    return f"The KV pool ran out: requests spent {losses}."
 
 
 def _displacers(case: Case) -> list[dict[str, Any]]:

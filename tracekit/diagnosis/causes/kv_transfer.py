@@ -22,6 +22,6 @@ def explain(case: Case) -> Finding:
         f"Moving KV from the prefill worker to the decode worker cost requests {duration(case.cost_ns)}.",
         [Evidence(f"{text}.", [moved["span_id"]])],
         case.victims,
-        "Use a faster link or a narrower --dtype, or serve both phases on one worker with --chunked-prefill.",
+        f"Use a faster link or a narrower dtype, or run both phases on one worker with {case.flag('chunked_prefill')}.",
         "On one worker, prompts share steps with streams again.",
     )

@@ -21,14 +21,14 @@ def explain(case: Case) -> Finding:
     floor_ns = 2 * case.engine["typical_step_ns"] if case.engine["decode_only_steps"] else 0
     if target_ns <= floor_ns or own["own_ns"] <= floor_ns or not own["tokens"]:
         advice = (
-            f"Even a very short prompt can take two steps, {duration(floor_ns)}. Use a faster --device, a smaller "
-            "--model or a narrower --dtype, or relax the target."
+            f"Even a very short prompt can take two steps, {duration(floor_ns)}. Use a faster device, a smaller "
+            "model or a narrower dtype, or relax the target."
         )
     else:
         fitting_tokens = own["tokens"] * (target_ns - floor_ns) / (own["own_ns"] - floor_ns)
         advice = (
             f"No scheduler setting helps. Cut prompts to an estimated {fitting_tokens:,.0f} tokens, give them a "
-            "shared prefix, or use a faster --device or a smaller --model."
+            "shared prefix, or use a faster device or a smaller model."
         )
     trade_off = "Shorter prompts and smaller models can give worse answers; a faster device costs more."
     return case.finding(summary, [Evidence(text, span_ids(case.victims))], case.victims, advice, trade_off)

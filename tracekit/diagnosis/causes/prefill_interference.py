@@ -118,11 +118,11 @@ def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
             f"{case.setting('max_seqs')}, or run prompts on another replica.",
             "Fewer slots mean more queueing; another replica costs a device.",
         )
-    moves = ["--policy decode_first"] if engine["policy"] in ("prefill_first", "static") else []
+    moves = [case.flag("policy")] if engine["policy"] in ("prefill_first", "static") else []
     if engine["chunked_prefill"] is False:
-        moves.append("--chunked-prefill")
+        moves.append(case.flag("chunked_prefill"))
     if engine["token_budget"] is None or plan.token_budget < engine["token_budget"]:
-        moves.append(f"--token-budget {plan.token_budget}")
+        moves.append(f"{case.flag('token_budget')} {plan.token_budget}")
     if case.targets.stream_ns and "small_token_budget" in case.all_causes and engine["policy"] == "decode_first":
         return NO_BUDGET_FITS.format(case.setting("token_budget")), REPLICA_COST
     if not moves:

@@ -71,7 +71,7 @@ def _interpret(case: Case, miss: dict[str, Any]) -> tuple[str, str, str]:
         case "disabled":
             return (
                 "it is switched off",
-                "Use --prefix-caching.",
+                f"Use {case.flag('prefix_caching')}.",
                 "Hashing costs a little host time, and users can detect each other's prompts unless salted.",
             )
         case "short":

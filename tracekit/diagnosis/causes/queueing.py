@@ -35,7 +35,7 @@ def explain(case: Case) -> Finding:
 def _advise(case: Case) -> tuple[str, str]:
     if case.main_detail == "policy":
         return (
-            "Use --policy decode_first, so that requests join a running batch.",
+            f"Use {case.flag('policy')}, so that requests join a running batch.",
             "Streams will share steps with new prompts, which lengthens some gaps between tokens.",
         )
     if case.prompt_load >= OVERLOAD_SHARE:
@@ -59,5 +59,5 @@ def _advise(case: Case) -> tuple[str, str]:
     if peak and case.engine["num_blocks"]:
         share = peak / case.engine["num_blocks"]
         advice += f" KV use peaked at {percent(share)} of the pool"
-        advice += ", so raise --num-blocks with it." if share > 0.5 else ", so there is room."
+        advice += f", so raise {case.flag('num_blocks')} with it." if share > 0.5 else ", so there is room."
     return advice, "Larger batches make each step slower, so every stream's gaps grow, and they use more KV."

@@ -56,6 +56,6 @@ def explain(case: Case) -> Finding:
     if 1 <= fitting_seqs < (slow["seqs"] or 0):
         advice = f"Lower {case.setting('max_seqs')} to {fitting_seqs}, the most that by estimate fit the target."
         return case.finding(summary, evidence, [], advice, "Throughput falls, and the extra requests queue.")
-    advice = "A smaller batch would not help. Use a narrower --dtype, a smaller --model or a faster --device."
+    advice = "A smaller batch would not help. Use a narrower dtype, a smaller model or a faster device."
     trade_off = "Narrower types and smaller models can give worse answers; a faster device costs more."
     return case.finding(summary, evidence, [], advice, trade_off)

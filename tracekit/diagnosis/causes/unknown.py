@@ -17,8 +17,8 @@ def explain(case: Case) -> Finding:
             f"Requests lost {duration(case.cost_ns)} where the trace has no steps or spans to say why.",
             [Evidence("These requests have the most such time.", span_ids(case.victims))],
             [],
-            "Record again straight to a file (--out), since samplers and full export queues drop spans.",
-            "A complete trace is larger; --detail steps keeps it small and loses nothing.",
+            "Record again straight to a file, since samplers and full export queues drop spans.",
+            "A complete trace is larger; the detail `steps` keeps it small and loses nothing.",
         )
     steps = case.rows(
         "SELECT *, count(*) OVER () AS total FROM _step_costs WHERE surprise_ns > 0 ORDER BY surprise_ns DESC LIMIT 3"

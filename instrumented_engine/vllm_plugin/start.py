@@ -1,0 +1,53 @@
+"""Describes the vLLM that we are inside, and starts the tracer that our own engine uses."""
+
+import logging
+import os
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from instrumented_engine.config import TraceConfig
+from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from instrumented_engine.telemetry.resource import describe_process
+from instrumented_engine.telemetry.tracer import Tracer
+
+TESTED_VERSIONS = ("0.32",)
+
+
+def start_tracer(scheduler: Any, logger: logging.Logger) -> Tracer:
+    version = import_module("vllm").__version__
+    if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+        words = "tracekit: the plug-in was tested with vLLM %s, not %s; check its counts against vLLM's /metrics"
+        logger.warning(words, " and ".join(TESTED_VERSIONS), version)
+    backend = OtlpSettings.from_environment()
+    folder = os.environ.get("TRACEKIT_SPANS_DIR") or (None if backend else "tracekit-spans")
+    # A new name each time, so that neither a restart nor a second engine overwrites the incident.
+    path = Path(folder) / f"vllm-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl" if folder else None
+    detail: Any = os.environ.get("TRACEKIT_DETAIL") or "full"
+    trace = TraceConfig(path, os.environ.get("TRACEKIT_RUN_NAME") or "vllm", detail)
+    tracer = Tracer(trace, describe_process("vllm", trace, {**_describe(scheduler), "service.version": version}))
+    logger.info("tracekit: spans go to %s", " and ".join(str(to) for to in (path, backend and backend.name) if to))
+    return tracer
+
+
+def _describe(scheduler: Any) -> dict[str, Any]:
+    config = scheduler.vllm_config
+    settings = {
+        "name": "vllm",
+        "role": "colocated",
+        "policy": "decode_first" if config.scheduler_config.policy == "fcfs" else "other",
+        "token_budget": scheduler.max_num_scheduled_tokens,
+        "max_seqs": scheduler.max_num_running_reqs,
+        "block_size": scheduler.block_size,
+        "num_blocks": scheduler.kv_cache_config.num_blocks - 1,  # One is kept as padding.
+        "chunked_prefill": bool(config.scheduler_config.enable_chunked_prefill),
+        "prefix_caching": bool(config.cache_config.enable_prefix_caching),
+        "max_context_tokens": config.model_config.max_model_len,
+        "overlaps_steps": bool(config.scheduler_config.async_scheduling),
+    }
+    return {
+        "gen_ai.request.model": config.model_config.model,
+        "tracekit.model.dtype": str(config.model_config.dtype).removeprefix("torch."),
+        **{f"tracekit.engine.{name}": setting for name, setting in settings.items()},
+    }

@@ -1,0 +1,147 @@
+"""The detailed results of `vllm bench serve`, AIPerf and GuideLLM, as `client_request` spans. No text is kept."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import accumulate
+from typing import Any
+
+from tracekit.formats.flat_spans import FlatSpan, attributes_of
+
+_NS_IN = {"ns": 1, "us": 1e3, "µs": 1e3, "ms": 1e6, "s": 1e9, "sec": 1e9}
+_GUIDELLM_STATUSES = {"successful": "ok", "incomplete": "aborted", "errored": "failed"}
+# With any other strategy a request is due when there is room for it, so it cannot be late.
+_GUIDELLM_TIMED_STRATEGIES = ("constant", "poisson", "trace")
+
+
+class Incomplete(Exception):
+    """The tool was not asked to keep enough."""
+
+
+def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
+    if "ttfts" not in result:
+        raise Incomplete("a summary from vllm bench serve, with no single requests: run it with --save-detailed")
+    if "start_times" not in result:
+        raise Incomplete("a result from a vllm bench serve too old to record when each request was sent")
+    run = f"vllm-bench-{result.get('date', '')}".rstrip("-")
+    # Its times are monotonic. Only their differences are used, and the date just places them roughly.
+    origin_s = 1e9
+    with suppress(ValueError):
+        origin_s = datetime.strptime(result.get("date", ""), "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
+    first_s = min(filter(None, result["start_times"]), default=0)
+    is_paced = result.get("request_rate") not in ("inf", float("inf"))
+    for index, start_s in enumerate(result["start_times"]):
+        error, gaps_s = result["errors"][index], result["itls"][index]
+        has_token = result["ttfts"][index] > 0
+        offsets_ns = [_ns(s) for s in accumulate([result["ttfts"][index], *gaps_s])] if has_token else []
+        yield _client_span(
+            {"tracekit.run.name": run, "gen_ai.request.model": result.get("model_id")},
+            sent_ns=_ns(origin_s) + _ns(max(start_s - first_s, 0)),
+            delay_ns=_ns(result["queue_times"][index]) if is_paced and "queue_times" in result else 0,
+            e2e_ns=max([_ns(result["latencies"][index]) if "latencies" in result else 0, *offsets_ns]),
+            status="failed" if error or not has_token else "ok",
+            offsets_ns=offsets_ns,
+            facts={
+                "tracekit.client.index": index,
+                "gen_ai.usage.input_tokens": result["input_lens"][index],
+                "gen_ai.usage.output_tokens": result["output_lens"][index],
+            },
+        )
+
+
+def from_aiperf(record: Mapping[str, Any]) -> FlatSpan:
+    about, metrics = record["metadata"], record["metrics"] or {}
+
+    def value(*names: str) -> Any:
+        return next((metrics[name]["value"] for name in names if name in metrics), None)
+
+    def times_ns(*names: str) -> list[int]:
+        metric: Any = next((metrics[name] for name in names if name in metrics), {"value": [], "unit": "ns"})
+        if metric["unit"] not in _NS_IN:
+            raise ValueError(f"{metric['unit']!r} is no unit of time")
+        values = metric["value"] if isinstance(metric["value"], list) else [metric["value"]]
+        return [round(float(one) * _NS_IN[metric["unit"]]) for one in values]
+
+    sent_ns, first_ns = int(about["request_start_ns"]), times_ns("time_to_first_token", "ttft")
+    has_gaps = "inter_chunk_latency" in metrics
+    is_warm_up = about.get("benchmark_phase") == "warmup"
+    return _client_span(
+        {"tracekit.run.name": "aiperf-warmup" if is_warm_up else "aiperf"},
+        sent_ns=sent_ns,
+        delay_ns=max(sent_ns - int(about.get("credit_issued_ns") or sent_ns), 0),
+        e2e_ns=next(iter(times_ns("request_latency")), int(about["request_end_ns"]) - sent_ns),
+        status="aborted" if about.get("was_cancelled") else "failed" if record.get("error") else "ok",
+        offsets_ns=list(accumulate(first_ns + times_ns("inter_chunk_latency"))) if first_ns and has_gaps else None,
+        ends_ns=first_ns + times_ns("request_latency") if first_ns else [],
+        facts={
+            "gen_ai.response.id": about.get("x_request_id"),
+            "gen_ai.usage.input_tokens": value("input_sequence_length", "error_isl"),
+            "gen_ai.usage.output_tokens": value("output_sequence_length", "output_token_count"),
+        },
+    )
+
+
+def from_guidellm(report: Mapping[str, Any]) -> Iterator[FlatSpan]:
+    """Each benchmark of a sweep is a run."""
+    for number, benchmark in enumerate(report["benchmarks"]):
+        resource = {"tracekit.run.name": f"guidellm-{number}"}
+        strategy = ((benchmark.get("config") or {}).get("strategy") or {}).get("type_")
+        for outcome, status in _GUIDELLM_STATUSES.items():
+            for request in benchmark["requests"].get(outcome) or ():
+                times_s = request["info"]["timings"]
+                if not (sent_s := times_s.get("request_start")):  # The benchmark ended before it was sent.
+                    continue
+                due_s = times_s.get("targeted_start") if strategy in _GUIDELLM_TIMED_STRATEGIES else None
+                ends_s = (times_s.get(f"{end}_token_iteration") for end in ("first", "last"))
+                yield _client_span(
+                    resource,
+                    sent_ns=_ns(sent_s),
+                    delay_ns=max(_ns(sent_s - (due_s or sent_s)), 0),
+                    e2e_ns=_ns((times_s.get("request_end") or times_s.get("resolve_end") or sent_s) - sent_s),
+                    status=status,
+                    ends_ns=[_ns(end_s - sent_s) for end_s in ends_s if end_s],
+                    facts={
+                        "gen_ai.response.id": request.get("response_id") or request["request_id"],
+                        "gen_ai.usage.input_tokens": request.get("prompt_tokens"),
+                        "gen_ai.usage.output_tokens": request.get("output_tokens"),
+                        "gen_ai.usage.cache_read.input_tokens": request.get("cached_tokens"),
+                    },
+                )
+
+
+def _client_span(
+    resource: dict[str, Any],
+    *,
+    sent_ns: int,
+    delay_ns: int,
+    e2e_ns: int,
+    status: str,
+    facts: dict[str, Any],
+    offsets_ns: list[int] | None = None,
+    ends_ns: list[int] | None = None,
+) -> FlatSpan:
+    """Times count from sending. `ends_ns` are those of the first and last token, for a tool that keeps no others."""
+    attributes = {**facts, "tracekit.request.status": status, "tracekit.client.send_delay_ns": delay_ns}
+    if offsets_ns is not None:
+        attributes["tracekit.client.token_offsets_ns"] = [delay_ns + ns for ns in offsets_ns]
+    else:
+        ends = zip(("first", "last"), ends_ns or (), strict=False)
+        attributes |= {f"tracekit.client.{end}_token_offset_ns": delay_ns + ns for end, ns in ends}
+    # From its content, so that a result which is read twice counts once.
+    digest = hashlib.sha256(json.dumps([resource, sent_ns, attributes]).encode()).hexdigest()
+    span = {
+        "traceId": digest[:32],
+        "spanId": digest[32:48],
+        "name": "client_request",
+        "kind": "SPAN_KIND_CLIENT",
+        "startTimeUnixNano": sent_ns - delay_ns,
+        "endTimeUnixNano": sent_ns + e2e_ns,
+        "attributes": attributes_of({name: item for name, item in attributes.items() if item is not None}),
+    }
+    return {**resource, "service.instance.id": "client"}, None, span
+
+
+def _ns(seconds: float) -> int:
+    return round(float(seconds) * 1e9)
