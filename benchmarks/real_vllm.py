@@ -37,7 +37,7 @@ def serving_vllm(folder: Path, *flags: str, **variables: str) -> Iterator[str]:
         port = probe.getsockname()[1]
     command = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", DEFAULT_MODEL]
     command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--max-model-len", "2048"]
-    command += ["--enforce-eager", "--enable-prompt-tokens-details", *flags]
+    command += ["--enforce-eager", "--block-size", "32", "--enable-prompt-tokens-details", *flags]
     ours = {"PYTHONPATH": str(_ROOT), "TRACEKIT_SPANS_DIR": str(folder / "spans")}
     url, log = f"http://127.0.0.1:{port}", folder / "vllm.log"
     with log.open("w") as file:

@@ -46,7 +46,10 @@ def _describe(scheduler: Any) -> dict[str, Any]:
         "max_context_tokens": config.model_config.max_model_len,
         "overlaps_steps": bool(config.scheduler_config.async_scheduling),
     }
+    groups = scheduler.kv_cache_config.kv_cache_groups
+    block_bytes = sum(group.kv_cache_spec.page_size_bytes * len(group.layer_names) for group in groups)
     return {
+        "tracekit.model.kv_bytes_per_token": block_bytes // scheduler.block_size,
         "gen_ai.request.model": config.model_config.model,
         "tracekit.model.dtype": str(config.model_config.dtype).removeprefix("torch."),
         **{f"tracekit.engine.{name}": setting for name, setting in settings.items()},

@@ -19,7 +19,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="needs vLLM: make test-vllm")
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 20, "Once upon a time, " * 21]
-SMALL_POOL = ("--num-gpu-blocks-override", "17", "--block-size", "32", "--max-model-len", "256")
+SMALL_POOL = ("--num-gpu-blocks-override", "17", "--max-model-len", "256")
 
 
 def complete(url, prompt, max_tokens=16, **more):

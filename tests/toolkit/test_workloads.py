@@ -73,7 +73,7 @@ def test_a_saved_scenario_reads_back_the_same(tmp_path, name):
         ("", "is empty"),
         (HEADER, "no requests"),
         ("a,b\n1,2", "CSV header"),
-        (f"{HEADER}01/02/2024 10:00:00,5,5", "line 2: TIMESTAMP"),
+        (f"{HEADER}31/13/2024 10:00:00,5,5", "line 2: TIMESTAMP"),
         (f"{HEADER}1,1.200,5", "line 2: ContextTokens"),
         (f"{HEADER}1,5,5\n2,5,-1", "line 3: GeneratedTokens"),
         (f"{HEADER}1,1,200,5", "line 2: has 4 fields"),
@@ -88,3 +88,23 @@ def test_a_saved_scenario_reads_back_the_same(tmp_path, name):
 def test_a_bad_workload_names_the_line_and_the_fault(read, text, message):
     with pytest.raises(TracekitError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("11/16/2023 11:59:59 AM", "11/16/2023 12:00:00.5 PM"),
+        ("30.11.2023 23:59:59", "01.12.2023 00:00:00.5"),
+        ("3/4/23 9:00:00", "3/4/23 9:00:01.5"),
+        ("16 Nov 2023 18:00:00", "16-Nov-2023 18:00:01.5"),
+        ("1700000000000", "1700000001500"),
+    ],
+    ids=lambda times: times[0],
+)
+def test_other_spellings_of_dates(read, times):
+    assert [r.arrival_ns for r in read(HEADER + "\n".join(f"{time},5,5" for time in times))] == [0, 1_500_000_000]
+
+
+def test_dates_that_could_mean_two_loads_are_refused(read):
+    with pytest.raises(TracekitError, match=r"line 3.*day-first or month-first"):
+        read(f"{HEADER}03/04/2023 23:59:59,5,5\n04/04/2023 00:00:00,5,5")

@@ -73,7 +73,7 @@ def breakdown(db: Connection, request_no: int, stage: str) -> str:
         db,
         """
         FROM _ledger JOIN _phases USING (phase) WHERE request_no = ? AND stage = ?
-        QUALIFY 100 * ns >= sum(ns) OVER () ORDER BY position
+        QUALIFY 1e2 * ns >= sum(ns) OVER () ORDER BY position
         """,
         request_no,
         stage,
@@ -93,7 +93,7 @@ def _until_first_token(db: Connection, request: dict[str, Any]) -> list[str]:
         db,
         """
         SELECT *, sum(ns) OVER () AS total_ns FROM _queue_reasons WHERE request_no = ?
-        QUALIFY 100 * ns >= total_ns ORDER BY ns DESC
+        QUALIFY 1e2 * ns >= total_ns ORDER BY ns DESC
         """,
         request_no,
     )

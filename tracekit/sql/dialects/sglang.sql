@@ -44,7 +44,8 @@ WITH RECURSIVE tree AS (
     FROM tree JOIN _spans AS child ON child.trace_id = tree.trace_id AND parent_span_id = node_id
     WHERE depth < 4
 )
-SELECT tree.span_id, tree.instance, label, name, start_ns, end_ns, events, _int(attributes, 'decode_ct') AS loop_no
+SELECT tree.span_id, tree.instance, label, name, start_ns, end_ns, events,
+    _count(_int(attributes, 'decode_ct')) AS loop_no
 FROM tree JOIN _spans AS node ON node.trace_id = tree.trace_id AND node.span_id = node_id
 WHERE start_ns > 0;
 
@@ -129,8 +130,8 @@ WITH scheduled AS (
 )
 SELECT span_id, instance, pass_no, batch_id, time_ns
 FROM scheduled JOIN _sglang_passes USING (span_id, instance, pass_no)
-QUALIFY num_scheduled - count(*) OVER own <= 1 AND bool_and(time_ns <= end_ns AND follows) OVER own
-WINDOW own AS (PARTITION BY span_id, instance);
+WINDOW own AS (PARTITION BY span_id, instance)
+QUALIFY num_scheduled - count(*) OVER own <= 1 AND bool_and(time_ns <= end_ns AND follows) OVER own;
 
 INSERT INTO _raw_members
 SELECT span_id, instance, batch_id, kind, time_ns, end_ns, has_token
@@ -172,8 +173,7 @@ SELECT 'request', 'with no scheduler stages, as when there are several tokenizer
 FROM _raw_outlines WHERE scheduled_ns IS NULL AND status = 'ok'
 UNION ALL
 SELECT 'batch', 'with members that are not in the trace', count(*)
-FROM (FROM _sglang_events WHERE name = 'schedule' QUALIFY count(*) OVER same < batch_size AND row_number() OVER same = 1
-    WINDOW same AS (PARTITION BY batch_id));
+FROM (SELECT batch_id FROM _sglang_events WHERE name = 'schedule' GROUP BY ALL HAVING count(*) < max(batch_size));
 
 CREATE OR REPLACE TABLE _phases AS FROM _hide(
     (SELECT list(phase) FROM _phases WHERE phase != 'host'),

@@ -158,7 +158,8 @@ WITH
     )
 SELECT
     piece_no, instance, busy_start_ns, busy_end_ns, length_ns, streams, stretch_ns,
-    least(typical_step_ns / stretch_ns, 1) AS decode_share,
+    -- Where steps are not mixed, a window still holds the decode step that was running when it was scheduled.
+    least(typical_step_ns / stretch_ns, if((SELECT bool_or(mixes_steps) FROM _outlines), 0.9, 0.5)) AS decode_share,
     greatest(1 - (typical_step_ns + _tolerated_prompt_ns(typical_step_ns)) / stretch_ns, 0) AS stall_share
 FROM stretched;
 

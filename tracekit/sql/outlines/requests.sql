@@ -1,7 +1,6 @@
 -- Outlines as requests, tokens, steps and members.
 
 CREATE MACRO _clamp(at_ns, from_ns, to_ns) AS CASE WHEN at_ns IS NOT NULL THEN least(greatest(at_ns, from_ns), to_ns) END;
-CREATE MACRO _count(tokens) AS CASE WHEN tokens BETWEEN 0 AND 1e9 THEN tokens END;
 
 -- Moments come from several clocks, so they are put in order here. With no first token, it never got past the queue.
 CREATE TABLE _outlines AS

@@ -35,6 +35,8 @@ CREATE MACRO _latency_ns(attributes, name) AS CASE
         THEN round(_real(attributes, 'gen_ai.latency.' || name) * 1e9)::BIGINT
 END;
 
+CREATE MACRO _count(tokens) AS CASE WHEN tokens BETWEEN 0 AND 1e9 THEN tokens END;
+
 -- Finish reasons come as a list, or as the JSON of one in a string.
 CREATE MACRO _finish_reason(attributes) AS try(_text(attributes, 'gen_ai.response.finish_reasons')::JSON ->> '$[0]');
 

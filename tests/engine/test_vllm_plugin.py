@@ -1,0 +1,124 @@
+"""The plug-in around a stand-in for vLLM's scheduler. tests/stack/test_real_vllm.py runs it in the real one."""
+
+import sys
+import time
+from types import SimpleNamespace as Bag
+
+import pytest
+
+import tracekit
+from instrumented_engine.vllm_plugin import TracedScheduler
+from instrumented_engine.vllm_plugin.observer import callers_id
+
+
+class StandIn:
+    """Runs every request in every step."""
+
+    max_num_scheduled_tokens, max_num_running_reqs, block_size = 100, 8, 4
+
+    def __init__(self, vllm_config):
+        self.vllm_config, self.scheduler_config, self.running = vllm_config, vllm_config.scheduler_config, []
+        self.kv_cache_config = Bag(
+            num_blocks=11, kv_cache_groups=[Bag(kv_cache_spec=Bag(page_size_bytes=64), layer_names="ab")]
+        )
+        self.kv_cache_manager = Bag(usage=0.5, allocate_slots=lambda request: [])
+
+    def add_request(self, request):
+        self.running.append(request)
+
+    def schedule(self):
+        tokens = {r.request_id: max(r.num_prompt_tokens - r.num_computed_tokens, 1) for r in self.running}
+        for request in self.running:
+            request.num_computed_tokens += tokens[request.request_id]
+        return Bag(num_scheduled_tokens=tokens)
+
+    def update_from_output(self, output):
+        for request in [r for r in self.running if r.request_id in output.num_scheduled_tokens]:
+            request.output_token_ids.append(7)
+            request.num_output_tokens += 1
+            if request.num_output_tokens == 3:
+                self._free_request(request)
+        return "outputs"
+
+    def _free_request(self, request):
+        self.running.remove(request)
+
+    def get_request_counts(self):
+        return len(self.running), 0
+
+    def shutdown(self):
+        pass
+
+
+class AsyncStandIn(StandIn):
+    pass
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    def scheduler(is_async=False, version="0.32.0"):
+        monkeypatch.setitem(sys.modules, "vllm", Bag(__version__=version))
+        monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.scheduler", Bag(Scheduler=StandIn))
+        monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.async_scheduler", Bag(AsyncScheduler=AsyncStandIn))
+        settings = Bag(async_scheduling=is_async, policy="fcfs", enable_chunked_prefill=True)
+        model = Bag(model="m", dtype="torch.float32", max_model_len=64)
+        cache = Bag(enable_prefix_caching=True)
+        return TracedScheduler(vllm_config=Bag(scheduler_config=settings, model_config=model, cache_config=cache))
+
+    monkeypatch.setenv("TRACEKIT_SPANS_DIR", str(tmp_path))
+    return scheduler
+
+
+def request(name):
+    counts = {"num_prompt_tokens": 5, "num_computed_tokens": 0, "num_output_tokens": 0}
+    unused = dict.fromkeys(["mm_features", "lora_request", "cache_salt", "trace_headers"])
+    return Bag(
+        request_id=f"cmpl-{name}-0-1a2b3c4d",
+        arrival_time=time.time(),
+        prompt_token_ids=[1] * 5,
+        output_token_ids=[],
+        get_finished_reason=lambda: "length",
+        **counts,
+        **unused,
+    )
+
+
+def test_overlapping_steps_give_a_ledger_that_sums(start, tmp_path, caplog):
+    scheduler = start(is_async=True)
+    scheduler.add_request(request("first"))
+    in_flight = scheduler.schedule()
+    scheduler.add_request(request("second"))
+    while in_flight.num_scheduled_tokens:
+        earlier, in_flight = in_flight, scheduler.schedule()
+        scheduler.update_from_output(earlier)
+    scheduler.shutdown()
+    trace = tracekit.open(tmp_path)
+    rows = trace.requests()
+    assert (isinstance(scheduler, AsyncStandIn), caplog.messages, trace.diagnose().problems) == (True, [], [])
+    assert (list(rows.request_id), len(trace.sql("FROM tokens"))) == (["cmpl-first", "cmpl-second"], 6)
+    assert (list(rows.loc[:, "frontend_ns":].sum(axis=1)), rows.unexplained_ns.sum()) == (list(rows.e2e_ns), 0)
+
+
+@pytest.mark.parametrize("fault", ["at the start", "in a step"])
+def test_a_fault_is_one_warning_and_serving_goes_on(fault, start, monkeypatch, caplog):
+    if fault == "at the start":
+        monkeypatch.setenv("TRACEKIT_DETAIL", "nonsense")
+    scheduler = start()
+    del scheduler.kv_cache_manager.usage
+    scheduler.add_request(served := request("r"))
+    assert [scheduler.update_from_output(scheduler.schedule()) for _ in range(3)] == ["outputs"] * 3
+    scheduler.shutdown()
+    assert (served.num_output_tokens, isinstance(scheduler, AsyncStandIn)) == (3, False)
+    assert ["tracing is off" in message for message in caplog.messages] == [True]
+
+
+def test_an_untested_version_is_warned_of(start, caplog):
+    start(version="9.1.0").shutdown()
+    assert "not 9.1.0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer"), [("1_cmpl-a-7-0-0123abcd", "cmpl-a-7"), ("chatcmpl-a-7-0123abcd", "chatcmpl-a-7"), ("5", "5")]
+)
+def test_ids_are_those_that_the_caller_sees(inner, outer):
+    assert callers_id(inner) == outer

@@ -1,0 +1,106 @@
+"""The results of other people's load generators, as the client's view."""
+
+import json
+
+import pytest
+
+import tracekit
+from tests.support.other_engines import span, write
+from tests.support.paper import EPOCH_NS, MS
+
+BENCH = {
+    "date": "20261225-042614",
+    "request_rate": 2.0,
+    "completed": 2,
+    "total_output_tokens": 6,
+    "start_times": [500.0, 500.5, 501.0],
+    "queue_times": [0.0, 0.01, 0.0],
+    "ttfts": [0.1, 0.2, 0.0],
+    "itls": [[0.01, 0.03], [0.02, 0.02], []],
+    "latencies": [0.14, 0.24, 0.0],
+    "input_lens": [10, 20, 30],
+    "output_lens": [3, 3, 0],
+    "errors": ["", "", "secret traceback"],
+    "generated_texts": ["secret", "secret", ""],
+}
+
+
+def aiperf(number, phase="profiling", **metrics):
+    about = {"x_request_id": f"id-{number}", "benchmark_phase": phase, "was_cancelled": not metrics}
+    about |= {"request_start_ns": EPOCH_NS + number * MS, "request_end_ns": EPOCH_NS + 900 * MS}
+    return {"metadata": about, "metrics": {name: {"value": v, "unit": unit} for name, (v, unit) in metrics.items()}}
+
+
+def guidellm(strategy):
+    times = {"targeted_start": 1.79e9, "request_start": 1.79e9 + 1, "first_token_iteration": 1.79e9 + 1.25}
+    times |= {"last_token_iteration": 1.79e9 + 1.75, "request_end": 1.79e9 + 2}
+    request = {"request_id": "g", "response_id": "cmpl-g", "prompt_tokens": 9, "output_tokens": 11, "output": "secret"}
+    requests = {
+        "successful": [{**request, "info": {"timings": times}}],
+        "incomplete": [{**request, "info": {"timings": {}}}],
+    }
+    return {"config": {"strategy": {"type_": strategy}}, "requests": requests}
+
+
+def saved(path, *documents):
+    path.write_text("\n".join(map(json.dumps, documents)))
+    return path
+
+
+def test_vllm_bench_alone_and_joined_to_its_spans_by_index(tmp_path):
+    trace = tracekit.open(saved(tmp_path / "result.json", BENCH, BENCH))
+    figures = trace.diagnose().metrics
+    assert (figures["source"], figures["statuses"]) == ("client", {"ok": 2, "failed": 1})
+    assert (list(trace.requests().ttft_ns[:2] / MS), figures["itl_ms"]["p50"]) == ([100, 210], 20)
+    assert "secret" not in trace.sql("FROM spans").to_json()
+    served = {"gen_ai.usage.completion_tokens": 3, "gen_ai.latency.time_to_first_token": 0.09}
+    spans = [
+        span("llm_request", EPOCH_NS, EPOCH_NS + 130 * MS, {**served, "gen_ai.request.id": f"cmpl-bench-ab-{n}-0"})
+        for n in (0, 1)
+    ]
+    write(tmp_path / "server.jsonl", spans)
+    assert list(tracekit.open(tmp_path).sql("FROM clients ORDER BY request_id").network_ttft_ns / MS) == [10, 110]
+
+
+@pytest.mark.parametrize(
+    ("lacking", "words"), [("ttfts", "--save-detailed"), ("start_times", "too old"), ("itls", "has no 'itls'")]
+)
+def test_a_result_that_lacks_single_requests_says_how_to_get_them(tmp_path, lacking, words):
+    with pytest.raises(tracekit.TracekitError, match=words):
+        tracekit.open(saved(tmp_path / "r.json", {key: item for key, item in BENCH.items() if key != lacking}))
+
+
+def test_aiperf_reads_units_and_keeps_warm_up_apart(tmp_path):
+    timed = {"time_to_first_token": (0.05, "s"), "request_latency": (80, "ms"), "inter_chunk_latency": ([10, 20], "ms")}
+    records = aiperf(0, "warmup", **timed), aiperf(1, **timed, output_sequence_length=(3, "tokens")), aiperf(2)
+    figures = tracekit.open(saved(tmp_path / "profile.jsonl", *records), run="aiperf").diagnose().metrics
+    assert (figures["statuses"], figures["ttft_ms"]["p50"], figures["itl_ms"]["p50"]) == (
+        {"ok": 1, "aborted": 1},
+        50,
+        15,
+    )
+
+
+@pytest.mark.parametrize(("run", "ttft_ms"), [("guidellm-0", 250), ("guidellm-1", 1250)])
+def test_guidellms_mean_gap_is_no_itl_and_only_a_timed_request_can_be_late(tmp_path, run, ttft_ms):
+    report = {"metadata": {"guidellm_version": "0.8.1"}, "benchmarks": [guidellm("concurrent"), guidellm("poisson")]}
+    saved(tmp_path / "benchmarks.json", report)
+    diagnosis = tracekit.open(tmp_path, run=run).diagnose()
+    figures = diagnosis.metrics
+    assert (figures["requests"], figures["ttft_ms"]["p50"], figures["tpot_ms"]["p50"], figures["itl_ms"]) == (
+        1,
+        ttft_ms,
+        50,
+        None,
+    )
+    assert "mean gap" in " ".join(diagnosis.cannot_tell)
+
+
+def test_the_real_result_agrees_with_its_own_summary_and_joins_every_span(shared_data, tmp_path):
+    result, spans = (shared_data / "vllm" / f"bench-serve.{ending}" for ending in ("result.json", "otlp.jsonl"))
+    figures, summary = tracekit.open(result).diagnose().metrics, json.loads(result.read_text())
+    for name in ("ttft", "itl", "tpot"):
+        assert figures[f"{name}_ms"]["p99"] == pytest.approx(summary[f"p99_{name}_ms"], abs=0.5)
+    tracekit.ingest(result, spans, db=tmp_path / "both.duckdb")
+    lags_ms = tracekit.open(tmp_path / "both.duckdb").sql("FROM clients").network_ttft_ns / MS
+    assert (len(lags_ms), lags_ms.min() > 0, lags_ms.max() < 50) == (40, True, True)
