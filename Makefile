@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu lint bench bench-diagnosis bench-split bench-walk samples
+.PHONY: install demo test test-backend test-vllm test-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples
 
 install: $(INSTALLED)
 
@@ -59,6 +59,10 @@ bench-diagnosis: install
 
 bench-split: install
 	$(BIN)/python -m benchmarks.split_accuracy
+
+bench-whatif: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.whatif_accuracy
+	$(BIN)/python -m benchmarks.whatif_speed
 
 bench-walk: install
 	$(BIN)/python -m benchmarks.walk_speed

@@ -45,7 +45,9 @@ class Costs:
 
     def calibration(self) -> Calibration:
         token_ns = self.step_ns / self.tokens_per_step
-        return Calibration(step_ns=self.step_ns, prompt_token_ns=token_ns, max_prompt_tokens=16_384)
+        return Calibration(
+            step_ns=self.step_ns, prompt_token_ns=token_ns, max_prompt_tokens=16_384, kv_bytes_per_token=1024
+        )
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.config import EngineConfig, Pools, SamplingParams, TraceConfig
 from instrumented_engine.errors import EngineError, RequestRefused, explaining_missing_extra
 from instrumented_engine.stream import Completion, Stream, Token
 
@@ -16,6 +16,7 @@ __all__ = [
     "Engine",
     "EngineConfig",
     "EngineError",
+    "Pools",
     "RequestRefused",
     "SamplingParams",
     "Stream",

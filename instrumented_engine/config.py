@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from instrumented_engine.errors import EngineError
@@ -12,6 +13,9 @@ TINY_MODEL = "tiny-random"
 
 Policy = Literal["decode_first", "prefill_first", "static"]
 Detail = Literal["full", "steps"]
+Role = Literal["colocated", "prefill", "decode"]
+
+LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", "compile", "fast_paths")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,31 @@ class EngineConfig:
         for name in ("token_budget", "max_seqs", "block_size", "num_blocks"):
             if getattr(self, name) is not None:
                 _require_count(name, getattr(self, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pools:
+    """Runs prefill and decode in a process each, and moves every request's KV from the one to the other."""
+
+    prefill: Mapping[str, Any] = field(default_factory=dict)
+    """What is this worker's own: fields of `EngineConfig`, options of `load_model`, and `cores`, a list of them."""
+    decode: Mapping[str, Any] = field(default_factory=dict)
+    link_gbit_per_s: float | None = None
+    """Holds the link to this rate, to stand for a slower network."""
+
+    def __post_init__(self) -> None:
+        if self.link_gbit_per_s is not None and not 0 < self.link_gbit_per_s < math.inf:
+            raise EngineError(f"link_gbit_per_s must be above 0, not {self.link_gbit_per_s}")
+        known = (*(setting.name for setting in fields(EngineConfig)), *LOAD_OPTIONS, "cores")
+        for role in ("prefill", "decode"):
+            for name in getattr(self, role):
+                _require_choice(f"a setting of the {role} worker", name, known)
+            worker_config(EngineConfig(), role, getattr(self, role))
+
+
+def worker_config(shared: EngineConfig, role: str, own: Mapping[str, Any]) -> EngineConfig:
+    config = replace(shared, **{name: setting for name, setting in own.items() if hasattr(shared, name)})
+    return replace(config, prefix_caching=False) if role == "decode" else config  # It looks up no prompts.
 
 
 @dataclass(frozen=True, kw_only=True)

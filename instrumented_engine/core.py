@@ -25,21 +25,28 @@ class Core:
         # Before the pool is sized, as measuring takes memory.
         peaks = measure_peaks(model.device, model.dtype).describe() if trace else {}
         self.limits = model.limits(config)
+        self.vocab_size = model.vocab_size
         self._eos_token_ids = model.eos_token_ids
         executor = ModelExecutor(model, self.limits)
         facts = {**model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
         self.resource = describe_run(trace or TraceConfig(), self.limits, facts)
         self._tracer = Tracer(trace, self.resource) if trace else None
         loop = EngineLoop(Scheduler(self.limits), executor, now_ns, self._tracer.record if self._tracer else None)
-        self.worker = Worker(loop, emit, watching_compilers(self.record))
+        self._worker = Worker(loop, emit, watching_compilers(self.record))
 
     def submit(self, arrival: Arrival, params: SamplingParams) -> None:
         self.record(arrival)
-        self.worker.submit(
+        self._worker.submit(
             Sequence(
                 arrival.key, arrival.prompt, params, eos_token_ids=self._eos_token_ids, cache_salt=arrival.cache_salt
             )
         )
+
+    def abort(self, key: int) -> None:
+        self._worker.abort(key)
+
+    def raise_if_failed(self) -> None:
+        self._worker.raise_if_failed()
 
     def refuse(self, arrival: Arrival, reason: str) -> None:
         """`reason` goes into a span, so it must not quote the prompt."""
@@ -52,7 +59,7 @@ class Core:
 
     def close(self) -> None:
         try:
-            self.worker.stop()
+            self._worker.stop()
         finally:
             if self._tracer:
                 self._tracer.close()

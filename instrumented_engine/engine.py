@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from typing import Self
 
 from instrumented_engine.clock import now_ns
-from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, Pools, SamplingParams, TraceConfig
 from instrumented_engine.core import Core
 from instrumented_engine.errors import EngineError, RequestRefused
-from instrumented_engine.model.loading import Model, load_model
+from instrumented_engine.model.loading import Model, load_codec, load_model
 from instrumented_engine.model.text import Prompt
+from instrumented_engine.pools.coordinator import Coordinator
 from instrumented_engine.records import Arrival
 from instrumented_engine.stream import Channel, Completion, Stream
 from instrumented_engine.telemetry.provider_bridge import current_traceparent
@@ -29,10 +30,22 @@ class Engine:
         config: EngineConfig | None = None,
         *,
         trace: TraceConfig | None = None,
+        pools: Pools | None = None,
     ) -> None:
-        self._model = model if isinstance(model, Model) else load_model(model)
+        """With `pools`, each worker loads the model for itself."""
+        config = config or EngineConfig()
         self._channels: dict[int, Channel] = {}
-        self._core = Core(self._model, config or EngineConfig(), trace, self._hand_out)
+        self._core: Core | Coordinator
+        if pools:
+            name = model.name if isinstance(model, Model) else os.fspath(model)
+            options = {"dtype": model.describe()["tracekit.model.dtype"]} if isinstance(model, Model) else {}
+            self._core = Coordinator(name, options, config, pools, trace, self._hand_out)
+            trusts = bool(pools.prefill.get("trust_remote_code"))
+            self._text = load_codec(name, self._core.vocab_size, trust_remote_code=trusts)
+        else:
+            loaded = model if isinstance(model, Model) else load_model(model)
+            self._core, self._text = Core(loaded, config, trace, self._hand_out), loaded.text
+        self.vocab_size = self._core.vocab_size
         self._joins_current_span = bool(trace and trace.tracer_provider)
         self._keys = itertools.count()
         self._closed = False
@@ -61,7 +74,7 @@ class Engine:
         request_id = request_id or f"cmpl-{uuid.uuid4().hex[:12]}"
         refusal: str | None
         try:
-            token_ids = self._model.text.encode(prompt, keep_last_tokens)
+            token_ids = self._text.encode(prompt, keep_last_tokens)
             refusal = reason = self._core.limits.why_never_fits(len(token_ids), params.max_tokens)
         except RequestRefused as error:
             # The message may quote the prompt, which no span may hold.
@@ -73,15 +86,15 @@ class Engine:
         with self._closing:
             if self._closed:
                 raise EngineError("the engine is closed")
-            self._core.worker.raise_if_failed()
+            self._core.raise_if_failed()
             arrival = Arrival(key, request_id, arrival_ns, start_ns, now_ns(), token_ids, cache_salt, traceparent)
             if refusal:
                 self._core.refuse(arrival, reason or refusal)
                 raise RequestRefused(refusal)
             self._channels[key] = channel
             self._core.submit(arrival, params)
-        to_text = self._model.text.stream_decoder(token_ids)
-        return Stream(request_id, channel, to_text, lambda: self._core.worker.abort(key))
+        to_text = self._text.stream_decoder(token_ids)
+        return Stream(request_id, channel, to_text, lambda: self._core.abort(key))
 
     def generate(self, prompts: Iterable[Prompt], params: SamplingParams | None = None) -> list[Completion]:
         """Run several prompts together and wait for all of them."""

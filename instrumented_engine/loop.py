@@ -29,22 +29,36 @@ class EngineLoop:
         self._clock = clock
         self._record = record
         self._next_step_id = 0
+        self.is_blocked = False
+        """Whether nothing could run last time, for the blocks that parked sequences hold. Only news changes that."""
+        self._blocked_step: Step | None = None
+        self.stepped_ns = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting) and not self.is_blocked
 
     def step(self) -> list[Sequence]:
         """Run one step and return the sequences that gained a token. Pass finished ones to `retire`."""
         start_ns = self._clock()
         plan = self.scheduler.schedule()
         scheduled_ns = self._clock()
-        token_ids, times = self._execute(plan)
+        token_ids, times = self._execute(plan) if plan.seqs else Execution([])
         advanced = self.scheduler.update(plan, token_ids)
-        if self._record:
+        self.stepped_ns = self._clock()
+        self.is_blocked = not plan.seqs and not plan.preemptions
+        if self._record and self.is_blocked:
+            self._blocked_step = self._describe(plan, start_ns, scheduled_ns, times)
+        elif self._record:
             self._record(self._describe(plan, start_ns, scheduled_ns, times))
         self._next_step_id += 1
         return advanced
+
+    def end_blockage(self) -> None:
+        """Call on any news. A blockage is recorded as an empty step, which gives those who waited their reason."""
+        step, self._blocked_step, self.is_blocked = self._blocked_step, None, False
+        if step and self._record:
+            self._record(step._replace(end_ns=self._clock()))
 
     def retire(self, seq: Sequence, status: Status = "ok", error: str | None = None) -> None:
         """Take a sequence out between steps, whether it finished or not, and free its blocks."""
@@ -56,7 +70,7 @@ class EngineLoop:
         return Step(
             step_id=self._next_step_id,
             start_ns=start_ns,
-            end_ns=self._clock(),
+            end_ns=self.stepped_ns,
             keys=plan.keys,
             kinds=plan.kinds,
             new_tokens=plan.new_tokens,

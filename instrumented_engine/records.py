@@ -79,6 +79,19 @@ class Delivery(NamedTuple):
     """How many were sent, if it ended well. At a stop string, the engine may have made a few more."""
 
 
+class Transfer(NamedTuple):
+    """A request's KV went from the prefill worker to the decode worker, or ended on the way."""
+
+    key: int
+    start_ns: int
+    room_ns: int
+    """When the decode worker had room for it."""
+    end_ns: int
+    num_bytes: int
+    wait_reason: WaitReason
+    has_landed: bool = True
+
+
 class Pause(NamedTuple):
     start_ns: int
     end_ns: int
@@ -92,5 +105,11 @@ class Loss(NamedTuple):
     num_records: int
 
 
-Record = Arrival | Step | Departure | Delivery | Pause | Loss
+class OnDecodeWorker(NamedTuple):
+    """With separate pools, all other steps and pauses are the prefill worker's."""
+
+    record: Step | Pause
+
+
+Record = Arrival | Step | Departure | Delivery | Transfer | Pause | OnDecodeWorker | Loss
 Recorder = Callable[[Record], None]

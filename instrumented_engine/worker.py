@@ -18,18 +18,18 @@ class Worker:
         self._loop = loop
         self._emit = emit
         self._context = context
-        self._inbox: SimpleQueue[Sequence | int | None] = SimpleQueue()
-        """A request to add, the key of one to abort, or None to stop."""
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        """What to do between steps, or None to stop."""
         self._open: dict[int, Sequence] = {}
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, seq: Sequence) -> None:
-        self._inbox.put(seq)
+        self._inbox.put(lambda: self._add(seq))
 
     def abort(self, key: int) -> None:
-        self._inbox.put(key)
+        self._inbox.put(lambda: self._abort(key))
 
     def stop(self) -> None:
         """Finish the current step, then abort whatever is still open."""
@@ -54,15 +54,20 @@ class Worker:
         must_wait = not self._loop.has_work
         while must_wait or not self._inbox.empty():
             must_wait = False
-            match self._inbox.get():
-                case None:
-                    return False
-                case Sequence() as seq:
-                    self._open[seq.key] = seq
-                    self._loop.scheduler.add(seq)
-                case int(key) if key in self._open:
-                    self._report([], [self._open[key]], "aborted")
+            errand = self._inbox.get()
+            self._loop.end_blockage()
+            if errand is None:
+                return False
+            errand()
         return True
+
+    def _add(self, seq: Sequence) -> None:
+        self._open[seq.key] = seq
+        self._loop.scheduler.add(seq)
+
+    def _abort(self, key: int) -> None:
+        if key in self._open:
+            self._report([], [self._open[key]], "aborted")
 
     def _step(self) -> None:
         try:
@@ -84,9 +89,11 @@ class Worker:
             self._loop.retire(self._open.pop(seq.key), status, self._failure)
             reason = seq.finish_reason or status
             endings[seq.key] = Ending(status, reason, seq.num_prompt_tokens, seq.num_cached_tokens, self._failure)
+        tokens = [(seq.key, seq.token_ids[-1], seq.num_cached_tokens, seq.finish_reason) for seq in advanced]
+        self._emit(Update(tokens, endings, self._load(), self._failure))
+
+    def _load(self) -> Load:
         scheduler = self._loop.scheduler
-        load = Load(
+        return Load(
             len(scheduler.running), len(scheduler.waiting), scheduler.kv.pool.num_used, scheduler.num_preemptions
         )
-        tokens = [(seq.key, seq.token_ids[-1], seq.num_cached_tokens, seq.finish_reason) for seq in advanced]
-        self._emit(Update(tokens, endings, load, self._failure))

@@ -1,9 +1,11 @@
 """Find out why an LLM request was slow, and which request made it so."""
 
 from tracekit.comparison import Change, Comparison
-from tracekit.diagnosis.results import Check, Diagnosis, Evidence, Finding
+from tracekit.diagnosis.results import Check, Diagnosis, Evidence, Finding, Recommendation
 from tracekit.errors import TracekitError
-from tracekit.notebook import budget_sweep, kv_calculator
+from tracekit.notebook import budget_sweep, kv_calculator, recorded_sweep, sweep_charts, whatif_sliders
+from tracekit.prediction.sweep import Point, Sweep
+from tracekit.prediction.whatif import Prediction
 from tracekit.store.files import ingest
 from tracekit.trace import Trace, open
 
@@ -14,10 +16,17 @@ __all__ = [
     "Diagnosis",
     "Evidence",
     "Finding",
+    "Point",
+    "Prediction",
+    "Recommendation",
+    "Sweep",
     "Trace",
     "TracekitError",
     "budget_sweep",
     "ingest",
     "kv_calculator",
     "open",
+    "recorded_sweep",
+    "sweep_charts",
+    "whatif_sliders",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 from tracekit.bootstrap import PERCENTILES, Estimate, latency_percentiles_ms, throughput
 from tracekit.database import Connection, row, rows, value
 from tracekit.diagnosis.checks import outside_failures
-from tracekit.diagnosis.integrity import source
+from tracekit.diagnosis.integrity import is_predicted, source
 from tracekit.diagnosis.load_contrast import same_work_ratio
 from tracekit.sql.build import dialect
 from tracekit.wording import series
@@ -95,13 +95,18 @@ def compare(before: Connection, after: Connection) -> Comparison:
     warnings = (
         ["The workload changed, so these differences are not the engine's alone."] if workload_changes else caveats
     )
+    predicted = [
+        f"The run {side} is predicted, not measured."
+        for side, db in (("before", before), ("after", after))
+        if is_predicted(db)
+    ]
     return Comparison(
-        verdict=" ".join([*warnings[:1], _verdict(changes)]),
+        verdict=" ".join([*predicted, *warnings[:1], _verdict(changes)]),
         metrics=changes,
         tail_phases_ns={metric: _tail_phases(before, after, metric) for metric in ("ttft", "e2e")},
         workload_changes=workload_changes,
         engine_changes=_engine_changes(before, after),
-        caveats=caveats,
+        caveats=predicted + caveats,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,10 @@ from tracekit.diagnosis.results import Diagnosis
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.formats.sources import STANDARD_INPUT
+from tracekit.prediction.advice import with_tested_advice
+from tracekit.prediction.incident import read_incident
+from tracekit.prediction.sweep import Sweep, grid, predicted_sweep
+from tracekit.prediction.whatif import Prediction, Predictor
 from tracekit.sql.build import build_run
 from tracekit.store.files import PathLike, attach_trace
 
@@ -104,9 +108,30 @@ class Trace:
         slo_tpot_ms: float | None = None,
         slo_itl_ms: float | None = None,
         baseline: "Trace | None" = None,
+        test_advice: bool | None = None,
     ) -> Diagnosis:
-        """The causes of slowness, costliest first, with evidence, culprits and what to change."""
-        return self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline)
+        """The causes of slowness, costliest first, with evidence, culprits and what to change.
+
+        Advice is tried by replay if `test_advice` is true, or if it is None and the trace is short.
+        """
+        return self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice)
+
+    def whatif(self, **settings: Any) -> Prediction:
+        """Predict this load under other settings, such as `token_budget=256` or `rate=2`. docs/whatif.md lists them."""
+        return self._predictor.predict(settings)
+
+    def sweep(
+        self,
+        *,
+        slo_ttft_ms: float | None = None,
+        slo_tpot_ms: float | None = None,
+        slo_itl_ms: float | None = None,
+        **settings: Any,
+    ) -> Sweep:
+        """Predict every combination of the settings given as lists or ranges. Single values apply throughout."""
+        vary = {name: values for name, values in settings.items() if isinstance(values, list | tuple | range)}
+        combinations = grid(vary, {name: setting for name, setting in settings.items() if name not in vary})
+        return predicted_sweep(self._predictor, combinations, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms))
 
     def walk(
         self,
@@ -155,10 +180,16 @@ class Trace:
         """Release the trace and the selections made from it. An open store cannot be ingested into."""
         self._db.close()
 
-    def _diagnose(self, targets: Targets, baseline: "Trace | None") -> Diagnosis:
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self._db, read_incident(self._db))
+
+    def _diagnose(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> Diagnosis:
         with closing(self._db.cursor()) as db, explaining_shortage():
             _apply(db, self._selection)
-            return diagnose(db, targets, baseline._db if baseline else None)
+            return with_tested_advice(
+                db, diagnose(db, targets, baseline._db if baseline else None), targets, test_advice
+            )
 
     def _study(self, targets: Targets, baseline: "Trace | None") -> "Study":
         from tracekit.views.catalog import Study
@@ -184,6 +215,11 @@ class Trace:
 def connection(trace: Trace) -> Connection:
     """For the package's own front ends, which need rows as Python values."""
     return trace._db
+
+
+def predictor(trace: Trace) -> Predictor:
+    """Likewise."""
+    return trace._predictor
 
 
 def _apply(db: Connection, selection: dict[str, object]) -> None:

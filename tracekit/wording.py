@@ -38,3 +38,10 @@ def series(items: Iterable[str]) -> str:
     """a, b and c."""
     *others, last = list(items) or ["none"]
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def amount(metric: str, number: float | None) -> str:
+    """A figure of the metric with that name: milliseconds, or else tokens a second."""
+    if number is None:
+        return "unknown"
+    return duration(number * 1e6) if metric.endswith("_ms") else f"{number:,.1f} tok/s"

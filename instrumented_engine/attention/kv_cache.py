@@ -27,6 +27,23 @@ class KVCache:
         self.keys = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         self.values = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
 
+    def gather(self, blocks: list[int]) -> Tensor:
+        """Those blocks of every layer, end to end in host memory."""
+        index = torch.tensor(blocks, device=self.keys[0].device)
+        return torch.cat([layer.index_select(0, index).flatten() for layer in (*self.keys, *self.values)]).cpu()
+
+    def empty_payload(self, num_blocks: int) -> Tensor:
+        size = num_blocks * sum(layer[0].numel() for layer in (*self.keys, *self.values))
+        return torch.empty(size, dtype=self.keys[0].dtype, pin_memory=self.keys[0].is_cuda)
+
+    def scatter(self, blocks: list[int], payload: Tensor) -> None:
+        """The reverse of `gather`."""
+        layers, device = (*self.keys, *self.values), self.keys[0].device
+        index = torch.tensor(blocks, device=device)
+        parts = payload.to(device).split([len(blocks) * layer[0].numel() for layer in layers])
+        for layer, part in zip(layers, parts, strict=True):
+            layer.index_copy_(0, index, part.view(len(blocks), *layer.shape[1:]))
+
 
 class PagedStep:
     """Stands in for a model's attention during one forward pass over a packed batch."""

@@ -46,6 +46,10 @@ def off_thread(work: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
+def count_gpus() -> int:
+    return torch.cuda.device_count()
+
+
 def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"

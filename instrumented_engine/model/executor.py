@@ -70,7 +70,7 @@ class ModelExecutor:
         return partial(self._forward, Batch.build(segments, self._limits.block_size, self._model.device))
 
     def _forward(self, batch: Batch) -> Tensor:
-        return packed_logits(self._model.network, batch, PagedStep(self._cache, batch, self._model.attention))
+        return packed_logits(self._model.network, batch, PagedStep(self.cache, batch, self._model.attention))
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton, events and graphs all go by the thread's current device."""
@@ -81,7 +81,7 @@ class ModelExecutor:
     def _set_up(self) -> None:
         model, on_gpu = self._model, self._model.device.type == "cuda"
         with explaining_shortage(model.device, "while warming up", self._advice), self._on_device():
-            self._cache = _allocate_cache(model, self._limits)
+            self.cache = _allocate_cache(model, self._limits)
             self._timer: StepTimer = CudaTimer() if on_gpu else CpuTimer()
             self._warm_up()
             if model.can_replay:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from instrumented_engine.config import EngineConfig, Policy
+from instrumented_engine.config import EngineConfig, Policy, Role
 
 DEFAULT_TOKEN_BUDGET = 512
 
@@ -17,6 +17,7 @@ class Limits:
     chunked_prefill: bool
     prefix_caching: bool
     max_context_tokens: int
+    role: Role = "colocated"
 
     @classmethod
     def resolve(cls, config: EngineConfig, *, max_context_tokens: int, spare_kv_tokens: int) -> "Limits":
@@ -51,12 +52,29 @@ class Limits:
         if prompt_tokens + max_tokens > self.max_context_tokens:
             return f"{asked} exceed the model's context of {self.max_context_tokens} tokens"
         # The last token is sampled but never fed back, so it needs no KV.
-        num_blocks = self.blocks_for(prompt_tokens + max_tokens - 1)
+        num_blocks = self.blocks_for(prompt_tokens + (0 if self.role == "prefill" else max_tokens - 1))
         if num_blocks > self.num_blocks:
             return f"{asked} need {num_blocks} KV blocks, and num_blocks is {self.num_blocks}"
-        if not self.chunked_prefill and prompt_tokens > self.token_budget:
+        if self.role != "decode" and not self.chunked_prefill and prompt_tokens > self.token_budget:
             return (
                 f"a prompt of {prompt_tokens} tokens exceeds token_budget ({self.token_budget}) "
                 "and chunked prefill is off"
             )
         return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolLimits(Limits):
+    """The decode worker's, and through them, what a request must fit on both."""
+
+    prefill: Limits
+
+    @classmethod
+    def of(cls, prefill: Limits, decode: Limits) -> "PoolLimits":
+        return cls(**vars(decode), prefill=prefill)
+
+    def why_never_fits(self, prompt_tokens: int, max_tokens: int) -> str | None:
+        if reason := self.prefill.why_never_fits(prompt_tokens, max_tokens):
+            return f"{reason} on the prefill worker" if prompt_tokens else reason
+        reason = super().why_never_fits(prompt_tokens, max_tokens)
+        return reason and f"{reason} on the decode worker"

@@ -18,11 +18,13 @@ class Scheduler:
     and the last sequence, which is the one to preempt, is never already in the plan.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, kv: KVManager | None = None) -> None:
         self.limits = limits
-        self.kv = KVManager(limits)
+        self.kv = kv or KVManager(limits)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.parked: set[Sequence] = set()
+        """With separate pools: they hold blocks, and do not run, while their KV is on its way."""
         self.num_preemptions = 0
         self._static_batch: set[Sequence] = set()
 
@@ -31,9 +33,29 @@ class Scheduler:
         self.waiting.append(seq)
 
     def remove(self, seq: Sequence) -> None:
-        (self.running if seq.block_table else self.waiting).remove(seq)
+        (self.parked if seq in self.parked else self.running if seq.block_table else self.waiting).remove(seq)
         self.kv.release(seq)
-        assert self.running or self.kv.pool.num_used == 0, "blocks leaked"
+        assert self.running or self.parked or self.kv.pool.num_used == 0, "blocks leaked"
+
+    def park(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self.parked.add(seq)
+
+    def try_reserve(self, seq: Sequence) -> WaitReason:
+        """Parks a sequence that was prefilled elsewhere, with a slot and blocks to land in. Or says why not."""
+        if len(self.running) + len(self.parked) >= self.limits.max_seqs:
+            return "max_seqs"
+        if self.waiting or not self.kv.has_room_for(seq, []):  # The preempted come back first.
+            return "kv_blocks"
+        self.kv.adopt(seq, [])
+        self.kv.try_grow(seq, len(seq.token_ids))
+        seq.num_computed_tokens = len(seq.token_ids) - 1
+        self.parked.add(seq)
+        return "none"
+
+    def unpark(self, seq: Sequence) -> None:
+        self.parked.remove(seq)
+        self.running.insert(sum(other.kind == "decode" for other in self.running), seq)
 
     def schedule(self) -> Plan:
         plan = Plan(budget_left=self.limits.token_budget)
@@ -44,7 +66,7 @@ class Scheduler:
             self._schedule_prompts_or_decodes(plan)
         if plan.preemptions:
             plan.wait_reason = "kv_blocks"
-        assert plan.seqs or not (self.running or self.waiting), "there is work, and the step is empty"
+        assert plan.seqs or self.parked or not (self.running or self.waiting), "there is work, and the step is empty"
         return plan
 
     def update(self, plan: Plan, sampled: list[int]) -> list[Sequence]:
@@ -94,7 +116,7 @@ class Scheduler:
 
     def _try_admit(self, plan: Plan, seq: Sequence) -> WaitReason:
         # The obstacles are in order of how long they last, so the reason given is the binding one.
-        if len(self.running) == self.limits.max_seqs:
+        if len(self.running) + len(self.parked) * (self.limits.role == "decode") >= self.limits.max_seqs:
             return "max_seqs"
         if self.limits.policy == "static" and seq not in self._static_batch:
             return "policy"

@@ -1,22 +1,25 @@
 """The process that runs the model. With its own GIL, no amount of HTTP or tokenizing can hold up a step."""
 
 import gc
-import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instrumented_engine import clock
 from instrumented_engine.errors import EngineError
+from instrumented_engine.pipes import Sender, receive, to_parent
+from instrumented_engine.pools.coordinator import Coordinator
 from instrumented_engine.processes import become_child
 from instrumented_engine.records import Delivery
-from instrumented_engine.server.messages import Ready, Refuse, Sender, Start, Submit, receive
+from instrumented_engine.server.messages import Ready, Refuse, Start, Submit
+
+if TYPE_CHECKING:
+    from instrumented_engine.core import Core
 
 
 def main() -> None:
     become_child()
-    sender = Sender(os.fdopen(os.dup(sys.stdout.fileno()), "wb"))
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library's print would corrupt the messages.
+    sender = to_parent()
     messages = receive(sys.stdin.buffer)
     try:
         _serve(next(messages), messages, sender)
@@ -27,15 +30,15 @@ def main() -> None:
 
 
 def _serve(start: Start, messages: Iterator[Any], sender: Sender) -> None:
-    from instrumented_engine.core import Core  # Only once standard output is safe.
-    from instrumented_engine.model.loading import load_model
-
     clock.use_anchor(start.clock_anchor_ns)
-    model = load_model(start.model, **start.load_options)
-    core = Core(model, start.config, start.trace, sender.send)
+    core: Core | Coordinator
+    if start.pools:
+        core = Coordinator(start.model, start.load_options, start.config, start.pools, start.trace, sender.send)
+    else:
+        core = _start_colocated(start, sender)
     gc.collect()
     gc.freeze()  # Or each full collection would walk everything that torch imported.
-    sender.send(Ready(core.limits, model.vocab_size, core.resource))
+    sender.send(Ready(core.limits, core.vocab_size, core.resource))
     undelivered: set[int] = set()
     try:
         for message in messages:
@@ -48,12 +51,19 @@ def _serve(start: Start, messages: Iterator[Any], sender: Sender) -> None:
                 case Delivery(key):
                     undelivered.discard(key)
                     core.record(message)
-                    core.worker.abort(key)
+                    core.abort(key)
     finally:
         for key in undelivered:  # The HTTP process has died.
             core.record(Delivery(key, clock.now_ns(), "aborted", None, None))
         core.close()
         gc.unfreeze()
+
+
+def _start_colocated(start: Start, sender: Sender) -> "Core":
+    from instrumented_engine.core import Core  # Only once standard output is safe.
+    from instrumented_engine.model.loading import load_model
+
+    return Core(load_model(start.model, **start.load_options), start.config, start.trace, sender.send)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from instrumented_engine import clock
-from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
+from instrumented_engine.config import EngineConfig, Pools, SamplingParams, TraceConfig
 from instrumented_engine.errors import EngineError
+from instrumented_engine.pipes import Sender, receive
 from instrumented_engine.processes import start_module
 from instrumented_engine.records import Arrival, Delivery
-from instrumented_engine.server.messages import Ready, Refuse, Sender, Start, Submit, receive
+from instrumented_engine.server.messages import Ready, Refuse, Start, Submit
 from instrumented_engine.updates import Ending, Load, Update
 
 Output = asyncio.Queue[tuple[int, int, str | None] | Ending]
@@ -20,7 +21,12 @@ Output = asyncio.Queue[tuple[int, int, str | None] | Ending]
 
 class RemoteEngine:
     def __init__(
-        self, model: str, load_options: dict[str, Any], config: EngineConfig, trace: TraceConfig | None
+        self,
+        model: str,
+        load_options: dict[str, Any],
+        config: EngineConfig,
+        trace: TraceConfig | None,
+        pools: Pools | None,
     ) -> None:
         self.load = Load()
         self.failure: str | None = None
@@ -29,7 +35,7 @@ class RemoteEngine:
         self._process = start_module("instrumented_engine.server.engine_process")
         assert self._process.stdin and self._process.stdout
         self._sender, self._messages = Sender(self._process.stdin), receive(self._process.stdout)
-        self._sender.send(Start(model, load_options, config, trace, clock.anchor_ns()))
+        self._sender.send(Start(model, load_options, config, trace, pools, clock.anchor_ns()))
         self._reader: threading.Thread | None = None
 
     @property

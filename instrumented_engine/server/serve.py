@@ -13,7 +13,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from instrumented_engine.config import EngineConfig, TraceConfig
+from instrumented_engine.config import EngineConfig, Pools, TraceConfig
 from instrumented_engine.errors import EngineError
 from instrumented_engine.server.app import ApiConfig, create_app
 from instrumented_engine.server.generation import Frontend
@@ -50,11 +50,12 @@ def serve(
     load_options: dict[str, Any],
     config: EngineConfig,
     trace: TraceConfig | None,
+    pools: Pools | None,
     api: ApiConfig,
     on_ready: Callable[[], None],
 ) -> None:
     """`listener` is bound, and starts listening once the model is ready."""
-    with closing(RemoteEngine(model, load_options, config, trace)) as engine:
+    with closing(RemoteEngine(model, load_options, config, trace, pools)) as engine:
         from instrumented_engine.model.loading import load_codec  # Slow, so it overlaps the engine's own start.
 
         limits, vocab_size, resource = engine.wait_until_ready()

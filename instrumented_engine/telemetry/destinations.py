@@ -12,17 +12,18 @@ from instrumented_engine.telemetry.spans import Span
 
 
 class Destinations:
-    def __init__(self, path: Path | None, backend: OtlpSettings | None, resource: Mapping[str, Any]) -> None:
-        self._outboxes = [Outbox(SpanFile(path, resource), resource)] if path else []
+    def __init__(self, path: Path | None, backend: OtlpSettings | None, *resources: Mapping[str, Any]) -> None:
+        self._outboxes = [[Outbox(SpanFile(path, resource), resource)] if path else [] for resource in resources]
         if backend:
             from instrumented_engine.telemetry.backend import Backend  # gRPC is slow to import.
 
-            self._outboxes.append(Outbox(Backend(backend, resource), resource))
+            for outboxes, resource in zip(self._outboxes, resources, strict=True):
+                outboxes.append(Outbox(Backend(backend, resource), resource))
 
-    def put(self, spans: list[Span]) -> None:
-        for outbox in self._outboxes:
+    def put(self, spans: list[Span], worker: int = 0) -> None:
+        for outbox in self._outboxes[worker]:
             outbox.put(spans)
 
     def close(self) -> None:
-        if problems := [problem for outbox in self._outboxes if (problem := outbox.close())]:
+        if problems := [problem for outboxes in self._outboxes for outbox in outboxes if (problem := outbox.close())]:
             raise EngineError("; ".join(problems))

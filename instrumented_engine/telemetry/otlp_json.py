@@ -23,7 +23,7 @@ def encode_line(resource: Mapping[str, Any], spans: Iterable[Span]) -> bytes:
 
 
 def _span(span: Span) -> str:
-    name, (trace_id, span_id), parent_span_id, start_ns, end_ns, attributes, link, error, _ = span
+    name, (trace_id, span_id), parent_span_id, start_ns, end_ns, attributes, link, error, _, _ = span
     parent = f',"parentSpanId":"{parent_span_id:016x}"' if parent_span_id else ""
     links = f',"links":[{{"traceId":"{link.trace_id:032x}","spanId":"{link.span_id:016x}"}}]' if link else ""
     status = f',"status":{{"code":{_STATUS_ERROR},"message":{_text(error)}}}' if error else ""

@@ -1,8 +1,6 @@
 """Makes the spans through a host program's own `TracerProvider`, with its ids, sampler and exporters."""
 
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from opentelemetry import trace as otel
 from opentelemetry.context import Context
@@ -11,7 +9,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.errors import EngineError, first_line
 from instrumented_engine.records import Arrival, Record
-from instrumented_engine.telemetry.spans import SCOPE, Span, SpanBuilder, caller_context
+from instrumented_engine.telemetry.spans import SCOPE, Resources, Span, SpanBuilder, caller_context
 
 
 def current_traceparent() -> str | None:
@@ -21,13 +19,13 @@ def current_traceparent() -> str | None:
 
 
 class ProviderBridge:
-    def __init__(self, trace: TraceConfig, resource: Mapping[str, Any]) -> None:
+    def __init__(self, trace: TraceConfig, resources: Resources) -> None:
         assert trace.tracer_provider is not None
         # The resource is the host's, so the engine's own description goes on the scope.
         own = ("tracekit.", "gen_ai.", "service.instance.id")
-        facts = {name: fact for name, fact in resource.items() if name.startswith(own)}
-        self._tracer = trace.tracer_provider.get_tracer(SCOPE, attributes=facts)
-        self._builder = SpanBuilder(resource, trace.detail)
+        scopes = ({name: fact for name, fact in resource.items() if name.startswith(own)} for resource in resources)
+        self._tracers = [trace.tracer_provider.get_tracer(SCOPE, attributes=facts) for facts in scopes]
+        self._builder = SpanBuilder(resources, trace.detail)
         self._requests: dict[int, otel.Span] = {}
         """By the id that the builder gave them."""
         self._step_link: list[otel.Link] = []
@@ -49,7 +47,7 @@ class ProviderBridge:
     def _emit(self, record: Record, span: Span) -> None:
         if isinstance(record, Arrival) and span.name == "request_arrived":
             assert span.parent_span_id is not None
-            self._requests[span.parent_span_id] = self._tracer.start_span(
+            self._requests[span.parent_span_id] = self._tracers[span.worker].start_span(
                 "request", caller_context(record.traceparent), otel.SpanKind.SERVER, start_time=record.arrival_ns
             )
         if span.name == "request":
@@ -58,7 +56,7 @@ class ProviderBridge:
         else:
             parent = otel.set_span_in_context(self._requests[span.parent_span_id]) if span.parent_span_id else Context()
             links = self._step_link if span.link else None
-            made = self._tracer.start_span(
+            made = self._tracers[span.worker].start_span(
                 span.name, parent, attributes=span.attributes, links=links, start_time=span.start_ns
             )
         if span.name == "engine_step":

@@ -17,7 +17,7 @@ SCHEMA_VERSION = 1
 
 def describe_run(trace: TraceConfig, limits: Limits, facts: Mapping[str, Any]) -> dict[str, Any]:
     settings = {f"tracekit.engine.{name}": value for name, value in asdict(limits).items()}
-    return describe_process("instrumented_engine", trace, {"tracekit.engine.role": "colocated", **settings, **facts})
+    return describe_process("instrumented_engine", trace, {**settings, **facts})
 
 
 def describe_process(service: str, trace: TraceConfig, facts: Mapping[str, Any]) -> dict[str, Any]:

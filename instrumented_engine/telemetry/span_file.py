@@ -2,10 +2,12 @@
 
 import gzip
 import sys
+import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.errors import EngineError
@@ -42,16 +44,18 @@ def _lock(file: BinaryIO, path: Path) -> None:
         pass  # Some network file systems have no locks.
 
 
-def write_records(records: Iterable[Record], trace: TraceConfig, resource: Mapping[str, Any]) -> None:
-    """For records that are already complete, and so need no process of their own."""
+def write_records(records: Iterable[Record], trace: TraceConfig, *resources: Mapping[str, Any]) -> None:
+    """For records that are already complete, and so need no process of their own. It appends."""
     assert trace.path is not None
-    file = SpanFile(Path(trace.path), resource)
-    for spans in SpanBuilder(resource, trace.detail).batches(records):
-        file.send(spans)
+    files = [SpanFile(Path(trace.path), resource) for resource in resources]
+    for worker, spans in SpanBuilder(resources, trace.detail).batches(records):
+        files[worker].send(spans)
 
 
 class SpanFile:
     patience_s = 3.0
+    _locks: ClassVar[defaultdict[Path, threading.Lock]] = defaultdict(threading.Lock)
+    """Two workers' spans share one file."""
 
     def __init__(self, path: Path, resource: Mapping[str, Any]) -> None:
         self.name = str(path)
@@ -63,10 +67,11 @@ class SpanFile:
         line = encode_line(self._resource, spans)
         if self._path.suffix == ".gz":
             line = gzip.compress(line, compresslevel=4)  # A whole member, so the file is readable at any moment.
-        if self._path.is_fifo():
-            self._write_to_pipe(line)
-        else:
-            self._append(line)
+        with self._locks[self._path]:
+            if self._path.is_fifo():
+                self._write_to_pipe(line)
+            else:
+                self._append(line)
 
     def _append(self, line: bytes) -> None:
         """By name each time, so that the file can be rotated."""

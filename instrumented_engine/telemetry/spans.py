@@ -1,6 +1,6 @@
 """Derives the spans of schema version 1 from the engine's records. See docs/spans.md."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,7 +12,18 @@ from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from instrumented_engine.config import Detail
-from instrumented_engine.records import Arrival, Delivery, Departure, Loss, Pause, Preemption, Record, Step
+from instrumented_engine.records import (
+    Arrival,
+    Delivery,
+    Departure,
+    Loss,
+    OnDecodeWorker,
+    Pause,
+    Preemption,
+    Record,
+    Step,
+    Transfer,
+)
 from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
 
 SCOPE = "instrumented_engine"
@@ -21,6 +32,10 @@ _STEPS_PER_TRACE = 100
 _SPANS_PER_BATCH = 1000
 _KIND_INTERNAL = 1
 _KINDS = {"request": 2, "client_request": 3}
+
+
+Resources = Sequence[Mapping[str, Any]]
+"""The engine's, or the prefill worker's and the decode worker's."""
 
 
 class SpanId(NamedTuple):
@@ -39,6 +54,8 @@ class Span(NamedTuple):
     error: str | None = None
     is_sampled: bool = True
     """Whether it goes to a backend. A file gets it either way."""
+    worker: int = 0
+    """Whose resource it goes under. With separate pools, the decode worker is 1."""
 
     @property
     def kind(self) -> int:
@@ -63,6 +80,8 @@ class _OpenRequest:
     id: SpanId
     caller_span_id: int | None
     is_sampled: bool
+    queued_ns: int
+    worker: int = 0
     cached_tokens: int = 0
     computed_tokens: int = 0
     cache: CacheVerdict | None = None
@@ -76,7 +95,9 @@ class _OpenRequest:
 class SpanBuilder:
     """Feed it one engine's records in order. Each span comes out as soon as its end is known."""
 
-    def __init__(self, resource: Mapping[str, Any], detail: Detail, sampler: Sampler | None = None) -> None:
+    def __init__(self, resources: Resources, detail: Detail, sampler: Sampler | None = None) -> None:
+        resource = resources[0]
+        self._last_instance = resources[-1]["service.instance.id"]
         self._sampler = sampler
         self._detail = detail
         self._ids = RandomIdGenerator()
@@ -84,26 +105,33 @@ class SpanBuilder:
             resource["tracekit.engine.block_size"], resource["tracekit.engine.prefix_caching"]
         )
         self._open: dict[int, _OpenRequest] = {}
-        self._start_timeline_trace()
+        self._timelines = [self._new_timeline_trace() for _ in resources]
 
-    def batches(self, records: Iterable[Record]) -> Iterator[list[Span]]:
+    def batches(self, records: Iterable[Record]) -> Iterator[tuple[int, list[Span]]]:
+        """Each with the worker that its spans belong to."""
         spans = (span for record in records for span in self.build(record))
         while batch := list(islice(spans, _SPANS_PER_BATCH)):
-            yield batch
+            for worker in range(len(self._timelines)):
+                if own := [span for span in batch if span.worker == worker]:
+                    yield worker, own
 
-    def build(self, record: Record) -> Iterator[Span]:
+    def build(self, record: Record, worker: int = 0) -> Iterator[Span]:
         match record:
             case Arrival():
                 yield from self._arrive(record)
             case Step():
-                yield from self._step(record)
+                yield from self._step(record, worker)
+            case OnDecodeWorker():
+                yield from self.build(record.record, worker=1)
+            case Transfer() if record.key in self._open:
+                yield self._transfer(self._open[record.key], record)
             case Departure() if record.key in self._open:
                 yield from self._depart(record)
             case Delivery() if record.key in self._open:
                 self._open[record.key].delivery = record
                 yield from self._close_if_ended(self._open[record.key])
             case Pause(start_ns, end_ns, reason):
-                yield self._on_timeline("host_pause", start_ns, end_ns, {"tracekit.pause.reason": reason})
+                yield self._on_timeline(worker, "host_pause", start_ns, end_ns, {"tracekit.pause.reason": reason})
             case Loss(time_ns, num_records):
                 for request in self._open.values():
                     request.is_waiting = False
@@ -114,7 +142,7 @@ class SpanBuilder:
         caller = get_current_span(context).get_span_context()
         trace_id = caller.trace_id or self._ids.generate_trace_id()
         request = _OpenRequest(
-            arrival, self._new_id(trace_id), caller.span_id or None, self._samples(context, trace_id)
+            arrival, self._new_id(trace_id), caller.span_id or None, self._samples(context, trace_id), arrival.queued_ns
         )
         self._open[arrival.key] = request
         identity = _identity(arrival)
@@ -124,10 +152,21 @@ class SpanBuilder:
         if arrival.tokenize_start_ns is not None:
             yield self._child(request, "tokenize", arrival.tokenize_start_ns, arrival.queued_ns, {})
 
-    def _step(self, step: Step) -> Iterator[Span]:
+    def _transfer(self, request: _OpenRequest, transfer: Transfer) -> Span:
+        attributes = {
+            "tracekit.transfer.bytes": transfer.num_bytes,
+            "tracekit.transfer.wait_ns": transfer.room_ns - transfer.start_ns,
+            "tracekit.transfer.wait_reason": transfer.wait_reason,
+            "tracekit.transfer.to_instance": self._last_instance,
+        }
+        span = self._child(request, "kv_transfer", transfer.start_ns, transfer.end_ns, attributes)
+        request.worker, request.queued_ns, request.is_waiting = 1, transfer.end_ns, transfer.has_landed
+        return span
+
+    def _step(self, step: Step, worker: int) -> Iterator[Span]:
         if step.step_id % _STEPS_PER_TRACE == 0:
-            self._start_timeline_trace()
-        step_span = self._on_timeline("engine_step", step.start_ns, step.end_ns, _step_attributes(step))
+            self._timelines[worker] = self._new_timeline_trace()
+        step_span = self._on_timeline(worker, "engine_step", step.start_ns, step.end_ns, _step_attributes(step))
         yield step_span
         for preemption in step.preemptions:
             if victim := self._open.get(preemption.key):
@@ -138,10 +177,11 @@ class SpanBuilder:
             if request is None:  # Its arrival was lost.
                 continue
             if request.is_waiting:
-                if request.eviction is None:
+                if request.eviction is None and worker == 0:
                     self._admit(request, cached_tokens=context_tokens)
                 yield self._end_wait(request, step.start_ns)
-            request.computed_tokens = max(request.computed_tokens, context_tokens + new_tokens)
+            if worker == 0:  # Only there can a later prompt reuse it.
+                request.computed_tokens = max(request.computed_tokens, context_tokens + new_tokens)
             if self._detail == "full":
                 attributes = {
                     "tracekit.step.id": step.step_id,
@@ -163,7 +203,7 @@ class SpanBuilder:
     def _end_wait(self, request: _OpenRequest, end_ns: int) -> Span:
         request.is_waiting = False
         if request.eviction is None:
-            return self._child(request, "queue", request.arrival.queued_ns, end_ns, {})
+            return self._child(request, "queue", min(request.queued_ns, end_ns), end_ns, {})
         (step, preemption), request.eviction = request.eviction, None
         attributes = {
             "tracekit.step.id": step.step_id,
@@ -204,13 +244,13 @@ class SpanBuilder:
         extent = (request.caller_span_id, arrival.arrival_ns, end_ns)
         yield Span("request", request.id, *extent, attributes, None, departure.error, request.is_sampled)
 
-    def _start_timeline_trace(self) -> None:
-        self._timeline_trace_id = self._ids.generate_trace_id()
-        self._timeline_is_sampled = self._samples(Context(), self._timeline_trace_id)
+    def _new_timeline_trace(self) -> tuple[int, bool]:
+        trace_id = self._ids.generate_trace_id()
+        return trace_id, self._samples(Context(), trace_id)
 
-    def _on_timeline(self, name: str, start_ns: int, end_ns: int, attributes: Mapping[str, Any]) -> Span:
-        span_id = self._new_id(self._timeline_trace_id)
-        return Span(name, span_id, None, start_ns, end_ns, attributes, is_sampled=self._timeline_is_sampled)
+    def _on_timeline(self, worker: int, name: str, start_ns: int, end_ns: int, attributes: Mapping[str, Any]) -> Span:
+        trace_id, is_sampled = self._timelines[worker]
+        return Span(name, self._new_id(trace_id), None, start_ns, end_ns, attributes, None, None, is_sampled, worker)
 
     def _samples(self, context: Context, trace_id: int) -> bool:
         return self._sampler is None or self._sampler.should_sample(context, trace_id, "request").decision.is_sampled()
@@ -227,8 +267,8 @@ class SpanBuilder:
         attributes: Mapping[str, Any],
         link: SpanId | None = None,
     ) -> Span:
-        span_id = self._new_id(request.id.trace_id)
-        return Span(name, span_id, request.id.span_id, start_ns, end_ns, attributes, link, None, request.is_sampled)
+        ids = self._new_id(request.id.trace_id), request.id.span_id
+        return Span(name, *ids, start_ns, end_ns, attributes, link, None, request.is_sampled, request.worker)
 
 
 def _identity(arrival: Arrival) -> dict[str, Any]:

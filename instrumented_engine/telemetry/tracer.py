@@ -27,14 +27,14 @@ class Sink(Protocol):
 
 
 class Tracer:
-    def __init__(self, trace: TraceConfig, resource: Mapping[str, Any]) -> None:
+    def __init__(self, trace: TraceConfig, *resources: Mapping[str, Any], watches_gc: bool = True) -> None:
         # A host's provider has its own exporters, which the same variables have set up.
         backend = None if trace.tracer_provider else OtlpSettings.from_environment()
-        sinks: list[Sink] = [WriterProcess(trace, backend, resource)] if trace.path or backend else []
+        sinks: list[Sink] = [WriterProcess(trace, backend, resources)] if trace.path or backend else []
         if trace.tracer_provider:
-            sinks.append(ProviderBridge(trace, resource))
+            sinks.append(ProviderBridge(trace, resources))
         self._pumps = [_Pump(sink) for sink in sinks]
-        self._gc_watch = GcWatch(self.record)
+        self._gc_watch = GcWatch(self.record) if watches_gc else None
 
     def record(self, record: Record) -> None:
         """All that the engine thread ever does for tracing. It takes no lock, since a collection may call it."""
@@ -45,7 +45,8 @@ class Tracer:
                 pump.num_dropped += 1
 
     def close(self) -> None:
-        self._gc_watch.close()
+        if self._gc_watch:
+            self._gc_watch.close()
         with ExitStack() as closing:
             for pump in self._pumps:
                 closing.callback(pump.close)

@@ -19,17 +19,17 @@ from instrumented_engine.telemetry.spans import SpanBuilder
 
 def main() -> None:
     become_child()
-    path, backend, detail, resource = pickle.load(sys.stdin.buffer)
-    builder = SpanBuilder(resource, detail, TracerProvider().sampler if backend else None)
-    destinations = Destinations(path, backend, resource)
+    path, backend, detail, resources = pickle.load(sys.stdin.buffer)
+    builder = SpanBuilder(resources, detail, TracerProvider().sampler if backend else None)
+    destinations = Destinations(path, backend, *resources)
     if hasattr(os, "nice"):
         os.nice(10)  # Where cores are few, the engine goes first.
     gc.freeze()
     gc.set_threshold(100_000)  # Spans hold no cycles, and looking for some would double the work.
     print("ready", flush=True)
     for records in _messages(sys.stdin.buffer):
-        for spans in builder.batches(records):
-            destinations.put(spans)
+        for worker, spans in builder.batches(records):
+            destinations.put(spans, worker)
     try:
         destinations.close()
     except EngineError as error:

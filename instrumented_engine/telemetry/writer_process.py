@@ -6,10 +6,8 @@ Encoding spans in the engine's process would hold the GIL, and so cause the very
 import logging
 import pickle
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.errors import EngineError
@@ -17,16 +15,17 @@ from instrumented_engine.processes import start_module
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from instrumented_engine.telemetry.span_file import claimed
+from instrumented_engine.telemetry.spans import Resources
 
 _logger = logging.getLogger(__name__)
 
 
 class WriterProcess:
-    def __init__(self, trace: TraceConfig, backend: OtlpSettings | None, resource: Mapping[str, Any]) -> None:
+    def __init__(self, trace: TraceConfig, backend: OtlpSettings | None, resources: Resources) -> None:
         self._claim = ExitStack()
         path = self._claim.enter_context(claimed(Path(trace.path))) if trace.path else None
         self.process = start_module("instrumented_engine.telemetry.writer")
-        self._write((path, backend, trace.detail, resource))
+        self._write((path, backend, trace.detail, resources))
         assert self.process.stdout is not None
         self.process.stdout.readline()  # Its start-up would otherwise compete with the first steps.
 

@@ -88,7 +88,7 @@ def test_the_demo_falls_back_to_a_tiny_model_and_says_so(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "random weights" in result.stderr
-    assert all(words in result.stdout for words in ("prefill_interference", "long-", "The trade", "What to open next"))
+    assert all(words in result.stdout for words in ("prefill_interference", "long-", "real rerun", "What to open next"))
     largest_steps = [
         tracekit.open(tmp_path / "tracekit-demo" / name).sql("FROM steps").prompt_tokens.max()
         for name in ("unchunked.jsonl", "chunked.jsonl")
@@ -109,3 +109,24 @@ def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_
     assert cli("run", "--workload", workload, *flags, "--out", tmp_path / "t.jsonl").code == 0
     diagnosis = cli("diagnose", tmp_path / "t.jsonl", "--json").json
     assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 12}, [])
+
+
+def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_is_named(cli, tmp_path):
+    first, folder = tmp_path / "first.jsonl", tmp_path / "runs"
+    assert cli("run", *TINY, "--num-blocks", 500, "--scenario", "kv_transfer", "--first", 4, "--out", first).code == 0
+    assert "kv_transfer" in [finding.cause for finding in tracekit.open(first).diagnose().findings]
+    flags = [
+        "--set",
+        "disaggregate=false",
+        "--vary",
+        "token_budget=32,64",
+        "--real",
+        folder,
+        "--device",
+        "cpu",
+        "--json",
+    ]
+    sweep = cli("sweep", first, *flags).json
+    reruns = [tracekit.open(path) for path in sorted(folder.iterdir())]
+    assert (sweep["predicted"], [run.sql("FROM steps").prompt_tokens.max() for run in reruns]) == (False, [32, 64])
+    assert list(reruns[0].requests().input_tokens) == list(tracekit.open(first).requests().input_tokens)

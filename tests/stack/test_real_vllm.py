@@ -62,7 +62,9 @@ def test_installing_changes_nothing_that_vllm_has():
 def test_interference_cache_hits_and_token_times(stock_texts, cli, tmp_path):
     with collecting(tmp_path) as collector:
         own_spans = ("--otlp-traces-endpoint", f"{collector.endpoints['http/protobuf']}/v1/traces")
-        with serving_vllm(tmp_path, *PLUGIN, *own_spans, "--max-num-batched-tokens", "8192") as url:
+        with serving_vllm(
+            tmp_path, *PLUGIN, *own_spans, "--max-num-batched-tokens", "8192", TRACEKIT_RUN_NAME="full"
+        ) as url:
             assert greedy_texts(url) == stock_texts
             assert complete(url, "1, 2, 3,", 50, stop=" 6")["choices"][0]["finish_reason"] == "stop"
             out = tmp_path / "spans" / "client.jsonl"
@@ -77,7 +79,9 @@ def test_interference_cache_hits_and_token_times(stock_texts, cli, tmp_path):
     since_s = whole.sql(
         "SELECT (min(start_ns) FILTER (request_id = 'cmpl-chat-0') - min(start_ns)) / 1e9 FROM requests"
     )
-    trace, flat = (one.select(since_s=since_s.iloc[0, 0] - 0.01) for one in (whole, tracekit.open(collector.folder)))
+    trace, flat = (
+        one.select(since_s=since_s.iloc[0, 0] - 0.01) for one in (whole, tracekit.open(collector.folder, run="vllm"))
+    )
     finding, inferred = trace.diagnose().findings[0], flat.diagnose().findings[0]
     assert (finding.cause, inferred.cause) == ("prefill_interference",) * 2
     assert (finding.culprits[0][:10], f"{finding.culprits[0]}-0") == ("cmpl-long-", inferred.culprits[0])

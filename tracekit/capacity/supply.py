@@ -4,6 +4,7 @@ from typing import Any
 
 from tracekit.capacity.demand import describe_demand
 from tracekit.database import Connection, row, rows
+from tracekit.diagnosis.integrity import is_predicted
 
 _OCCUPANCY = """
     sum(decode_seqs * busy_ns) / sum(busy_ns) AS mean_decodes,
@@ -39,6 +40,7 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
         )
     return {
         "source": "trace",
+        "predicted": is_predicted(db),
         **report,
         "served_output_tokens_per_s": served["output_tokens_per_s"],
         **{name: served[name] for name in ("ttft_ms", "itl_ms", "tpot_ms", "e2e_ms")},

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, load, run, serve, sizing, transport, viewing
+from tracekit.cli import analyse, demo, load, predicting, run, serve, sizing, transport, viewing
 from tracekit.cli.terminal import warn
 from tracekit.errors import TracekitError
 
@@ -27,6 +27,8 @@ for command in (
     analyse.requests,
     analyse.blame,
     analyse.compare,
+    predicting.whatif,
+    predicting.sweep,
     viewing.report,
     viewing.lab,
     sizing.capacity,

@@ -12,7 +12,7 @@ from tracekit.cli.terminal import say, show_json, warn
 from tracekit.database import rows
 from tracekit.diagnosis import story
 from tracekit.diagnosis.client_only import GET_SERVER_SPANS
-from tracekit.diagnosis.integrity import problems, source
+from tracekit.diagnosis.integrity import PREDICTED, is_predicted, problems, source
 from tracekit.errors import TracekitError
 from tracekit.trace import connection
 from tracekit.wording import count
@@ -31,6 +31,7 @@ def diagnose(
     ] = False,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
+    test_advice: Annotated[bool | None, typer.Option(help="Try the advice by replay: if the trace is short.")] = None,
     run: Run = None,
     instance: Instance = None,
     since_s: Since = None,
@@ -45,6 +46,7 @@ def diagnose(
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
         baseline=options.open_baseline(trace, baseline, baseline_run),
+        test_advice=test_advice,
     )
     if as_json:
         show_json(diagnosis.to_dict())
@@ -137,6 +139,6 @@ def _open_and_warn(
     path: Path, run: str | None, instance: str | None, since_s: float | None, until_s: float | None
 ) -> tracekit.Trace:
     trace = open_selection(path, run, instance, since_s, until_s)
-    for problem in problems(connection(trace)):
+    for problem in [PREDICTED] * is_predicted(connection(trace)) + problems(connection(trace)):
         warn(f"warning: {problem}")
     return trace

@@ -13,29 +13,19 @@ from instrumented_engine.errors import ModelUnavailable
 from tracekit.cli import reports
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
 from tracekit.cli.run import INTERRUPTED, as_flags
-from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, warn
+from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, show_table, warn
 from tracekit.database import row, value
-from tracekit.diagnosis.chunk_size import plan_chunks
 from tracekit.experiments.replay import replay
 from tracekit.experiments.scenarios import balanced, prefill_interference
 from tracekit.experiments.traffic import Traffic
+from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.trace import connection
-from tracekit.wording import count, duration
+from tracekit.wording import amount, count, duration
 from tracekit.workloads.jsonl_layout import write_workload
 from tracekit.workloads.request import Workload
 
 if TYPE_CHECKING:
     from instrumented_engine.model.loading import Model
-
-_HEADLINE_METRICS = (
-    "worst_gap_p99_ms",
-    "itl_p50_ms",
-    "itl_p90_ms",
-    "ttft_p50_ms",
-    "ttft_p99_ms",
-    "e2e_p50_ms",
-    "output_tokens_per_s",
-)
 
 
 def demo(
@@ -57,24 +47,41 @@ def demo(
     if not as_json:
         _show_verdict(diagnosis)
 
-    db = connection(before)
-    plan = plan_chunks(db, value(db, "SELECT instance FROM instances"), None)
-    fix = {"chunked_prefill": True, "token_budget": plan.token_budget if plan else balanced(traffic)["token_budget"]}
+    fix = _fix(diagnosis, traffic)
+    prediction = before.whatif(**fix)
     narrate(f"2. The same load again, with {as_flags(fix)}")
-    after = _record(loaded, fix, scenario.workload, after_path)
+    after = _record(loaded, scenario.settings | fix, scenario.workload, after_path)
     comparison = before.compare(after)
     report_path = out / "report.html"
     before.report(report_path)
     if as_json:
         traces = {"report": str(report_path), "before": str(before_path), "after": str(after_path)}
-        show_json(
-            {"model": loaded.name, **traces, "diagnosis": diagnosis.to_dict(), "comparison": comparison.to_dict()}
-        )
+        results: dict[str, Any] = {"diagnosis": diagnosis, "comparison": comparison, "prediction": prediction}
+        show_json({"model": loaded.name, **traces, **{name: result.to_dict() for name, result in results.items()}})
         return
-    reports.show_changes([c for metric in _HEADLINE_METRICS for c in comparison.metrics if c.metric == metric])
     _show_trade(before, after)
     show_list("Read with care", comparison.caveats)
     _show_next(before, before_path, after_path, report_path)
+    _show_prediction(prediction, comparison)
+
+
+def _fix(diagnosis: tracekit.Diagnosis, traffic: Traffic) -> dict[str, Any]:
+    for finding in diagnosis.findings:
+        if finding.cause == "prefill_interference" and finding.recommendation:
+            return finding.recommendation.settings
+    return {"chunked_prefill": True, "token_budget": balanced(traffic)["token_budget"]}
+
+
+def _show_prediction(prediction: tracekit.Prediction, comparison: tracekit.Comparison) -> None:
+    heading("3. What the first trace alone predicted, next to the real rerun")
+    body = []
+    for change in (change for name in HEADLINES for change in comparison.metrics if change.metric == name):
+        predicted = figure(prediction.metrics, change.metric)
+        error = f"{predicted / change.after - 1:+.0%}" if predicted and change.after else ""
+        body.append(
+            (change.label, *(amount(change.metric, n) for n in (change.before, predicted, change.after)), error)
+        )
+    show_table(["", "before", "predicted", "real rerun", "error"], body)
 
 
 def _default_or_tiny() -> "Model":
@@ -118,7 +125,6 @@ def _show_trade(before: tracekit.Trace, after: tracekit.Trace) -> None:
         FROM requests
     """
     old, new = row(connection(before), query), row(connection(after), query)
-    heading("3. The trade")
     for what, name in (
         ("the worst freeze of a stream", "worst_gap_ns"),
         (f"the TTFT of the {old['tokens']:,}-token prompt", "ttft_ns"),
@@ -142,6 +148,7 @@ def _show_next(before: tracekit.Trace, before_path: Path, after_path: Path, repo
         f"requests {old} --id {victim}",
         f"blame {old}",
         f"compare {old} {new}",
+        f"sweep {old} --set chunked_prefill=true --vary token_budget=16:256:5",
         "scenarios",
     ):
         show_command(f"tracekit {command}")

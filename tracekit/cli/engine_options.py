@@ -1,12 +1,16 @@
 """The flags that `run` and `serve` share. Each command hands its arguments back here by name."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
-from instrumented_engine import EngineConfig
+from instrumented_engine import EngineConfig, Pools
+from instrumented_engine.config import LOAD_OPTIONS
+from tracekit.cli.options import parse_settings
+from tracekit.errors import TracekitError
 
 
 def option(panel: str, help_text: str, *names: str, **others: Any) -> Any:
@@ -26,6 +30,11 @@ BlockSize = Annotated[int | None, option("Engine", "Tokens in a KV block: 16.")]
 NumBlocks = Annotated[int | None, option("Engine", "KV blocks: by default, from free memory.")]
 ChunkedPrefill = Annotated[bool | None, option("Engine", "Split prompts to fit the budget: on.")]
 PrefixCaching = Annotated[bool | None, option("Engine", "Reuse the KV of shared prefixes: on.")]
+Disaggregate = Annotated[bool | None, option("Pools", "Run prefill and decode in a process each: off.")]
+WorkerSettings = Annotated[
+    list[str] | None, option("Pools", "This worker's own setting, device or cores. Repeatable.", metavar="NAME=VALUE")
+]
+LinkRate = Annotated[float | None, option("Pools", "Hold the link between them to this rate.")]
 Detail = Annotated[str, typer.Option(help="full, or steps for no per-token spans.")]
 RunName = Annotated[str | None, typer.Option(help="Default: the trace's file name.")]
 
@@ -38,4 +47,27 @@ def chosen_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in ("device", "dtype", "trust_remote_code", "compile", "fast_paths")}
+    return {name: arguments[name] for name in LOAD_OPTIONS}
+
+
+def chosen_pools(arguments: Mapping[str, Any], scenario_pools: Pools | None = None) -> Pools | None:
+    """The flags, over whatever a scenario asks for."""
+    base = scenario_pools or Pools()
+    if not (bool(scenario_pools) if arguments["disaggregate"] is None else arguments["disaggregate"]):
+        if arguments["prefill"] or arguments["decode"] or arguments["link_gbit_per_s"] is not None:
+            raise TracekitError("--prefill, --decode and --link-gbit-per-s need --disaggregate")
+        return None
+    own = {}
+    for role in ("prefill", "decode"):
+        own[role] = {**load_options(arguments), **getattr(base, role), **parse_settings(arguments[role], f"--{role}")}
+        if "cores" in own[role]:
+            own[role]["cores"] = _cores(str(own[role]["cores"]))
+    rate = base.link_gbit_per_s if arguments["link_gbit_per_s"] is None else arguments["link_gbit_per_s"]
+    return Pools(prefill=own["prefill"], decode=own["decode"], link_gbit_per_s=rate)
+
+
+def _cores(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", text):
+        raise TracekitError(f"cores must be like 0-3,8, not {text!r}")
+    ranges = (list(map(int, part.split("-"))) for part in text.split(","))
+    return [core for ends in ranges for core in range(ends[0], ends[-1] + 1)]

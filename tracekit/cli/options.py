@@ -1,7 +1,8 @@
 """Arguments that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,3 +49,28 @@ def open_other(path: Path, run: str | None, flag: str) -> tracekit.Trace:
         return tracekit.open(path, run=run)
     except tracekit.TracekitError as error:
         raise tracekit.TracekitError(str(error).replace("with --run:", f"with {flag}:")) from None
+
+
+def parse_settings(pairs: list[str] | None, flag: str) -> dict[str, Any]:
+    """From NAME=VALUE. A name may be spelled as its flag is."""
+    return {name: parse_value(text) for name, text in split_pairs(pairs, flag).items()}
+
+
+def split_pairs(pairs: list[str] | None, flag: str) -> dict[str, str]:
+    found = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        name = name.strip().lstrip("-").replace("-", "_").replace(".", "_")
+        if not (name and equals and text.strip()):
+            raise tracekit.TracekitError(f"{flag} takes NAME=VALUE, not {pair!r}")
+        if name in found:
+            raise tracekit.TracekitError(f"{flag} names {name} twice")
+        found[name] = text.strip()
+    return found
+
+
+def parse_value(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "on": True, "false": False, "off": False}.get(text.lower(), text)

@@ -5,7 +5,7 @@ from typing import Any
 from tracekit.cli.terminal import heading, plain, say, show_list, show_table
 from tracekit.comparison import Change, Comparison
 from tracekit.diagnosis.results import Diagnosis, Finding
-from tracekit.wording import count, duration, percent
+from tracekit.wording import amount, count, duration, percent
 
 _LATENCIES = {
     "ttft_ms": "TTFT",
@@ -30,11 +30,12 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     show_list("Problems with the trace", diagnosis.problems)
     for rank, finding in enumerate(diagnosis.findings, start=1):
         heading(f"{rank}. {finding.cause}: ~{duration(finding.cost_ns)} of request time")
-        show_finding(finding, with_summary=finding.summary != diagnosis.verdict)
+        show_finding(finding, with_summary=finding.summary not in diagnosis.verdict)
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
     rate = "" if metrics["output_tokens_per_s"] is None else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
-    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, as the {metrics['source']} saw them")
+    basis = "as predicted" if metrics["predicted"] else f"as the {metrics['source']} saw them"
+    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, {basis}")
     show_latencies(metrics)
     if diagnosis.targets:
         _show_targets(diagnosis.targets)
@@ -170,10 +171,7 @@ def show_comparison(comparison: Comparison) -> None:
 def show_changes(changes: list[Change]) -> None:
     def cells(change: Change) -> tuple[Any, ...]:
         is_time = change.metric.endswith("_ms")
-        values = (
-            "unknown" if value is None else duration(value * 1e6) if is_time else f"{value:,.1f} tok/s"
-            for value in (change.before, change.after)
-        )
+        values = (amount(change.metric, value) for value in (change.before, change.after))
         ends = (_signed(end * 1e6) if is_time else f"{end:+,.1f}" for end in change.interval or ())
         missing = "" if None in (change.before, change.after) else "too few"
         return (change.label, *values, " to ".join(ends) or missing, plain(change.outcome, _STYLES[change.outcome]))

@@ -3,6 +3,7 @@
 import shlex
 import signal
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from instrumented_engine.config import DEFAULT_MODEL
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from tracekit.cli import engine_options as flags
 from tracekit.cli import workload_options as load_flags
-from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
+from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, quieten_libraries, showing_progress
 from tracekit.cli.options import AsJson
 from tracekit.cli.terminal import say, show_command, show_json, show_table, warn
 from tracekit.experiments.replay import replay
@@ -45,6 +46,10 @@ def run(
     num_blocks: flags.NumBlocks = None,
     chunked_prefill: flags.ChunkedPrefill = None,
     prefix_caching: flags.PrefixCaching = None,
+    disaggregate: flags.Disaggregate = None,
+    prefill: flags.WorkerSettings = None,
+    decode: flags.WorkerSettings = None,
+    link_gbit_per_s: flags.LinkRate = None,
     detail: flags.Detail = "full",
     run_name: flags.RunName = None,
     as_json: AsJson = False,
@@ -56,14 +61,20 @@ def run(
     trace = ie.TraceConfig(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
     OtlpSettings.from_environment()
     choice = load_flags.WorkloadChoice(arguments)
+    flags.chosen_pools(arguments, ie.Pools() if scenario else None)
 
-    loaded = load_quietly(model, **flags.load_options(arguments))
-    plan = choice.plan(lambda: calibrate_aloud(loaded))
+    load = cache(lambda: load_quietly(model, **flags.load_options(arguments)))
+    plan = choice.plan(lambda: calibrate_aloud(load()))
+    pools = flags.chosen_pools(arguments, plan.pools)
+    if pools:
+        load.cache_clear()  # Each worker loads its own.
+        quieten_libraries(model)
+    loaded = model if pools else load()
     requests, settings = plan.workload, _combine(plan.settings, chosen)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with showing_progress(len(requests)) as progress:
         config = ie.EngineConfig(**settings)
-        outcome = replay(loaded, config, requests, trace, gc_pause_ns=plan.gc_pause_ns, progress=progress)
+        outcome = replay(loaded, config, requests, trace, pools=pools, gc_pause_ns=plan.gc_pause_ns, progress=progress)
 
     if outcome.first_refusal:
         warn(f"warning: {outcome.statuses['refused']:,} refused; for the first, {outcome.first_refusal}")
@@ -75,7 +86,11 @@ def run(
         if save_workload:
             say("To run the same load again, with settings to vary:")
             replay_flags = {"model": model, "workload": save_workload, **settings}
+            if pools:
+                replay_flags |= {"disaggregate": True, "link_gbit_per_s": pools.link_gbit_per_s}
             show_command(f"tracekit run {as_flags(replay_flags)} --out again.jsonl")
+    if outcome.failure:
+        raise ie.EngineError(f"{outcome.failure}; the trace holds what came before")
     if outcome.interrupted:
         raise typer.Exit(INTERRUPTED)
 
@@ -89,6 +104,8 @@ def scenarios() -> None:
 def as_flags(settings: dict[str, Any]) -> str:
     words = []
     for name, setting in settings.items():
+        if setting is None:
+            continue
         flag = name.replace("_", "-")
         words += (
             [f"--{flag}" if setting else f"--no-{flag}"] if isinstance(setting, bool) else [f"--{flag}", str(setting)]

@@ -42,6 +42,10 @@ def serve(
     num_blocks: flags.NumBlocks = None,
     chunked_prefill: flags.ChunkedPrefill = None,
     prefix_caching: flags.PrefixCaching = None,
+    disaggregate: flags.Disaggregate = None,
+    prefill: flags.WorkerSettings = None,
+    decode: flags.WorkerSettings = None,
+    link_gbit_per_s: flags.LinkRate = None,
     detail: flags.Detail = "full",
     run_name: flags.RunName = None,
 ) -> None:
@@ -49,6 +53,7 @@ def serve(
     arguments = dict(locals())
     config = ie.EngineConfig(**flags.chosen_settings(arguments))
     trace = ie.TraceConfig(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
+    pools = flags.chosen_pools(arguments)
     backend = OtlpSettings.from_environment()
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):
         raise ie.EngineError("the API key must be printable ASCII, not empty, and without spaces at its ends")
@@ -76,9 +81,8 @@ def serve(
             max_queued=max_queued,
             drain_s=drain_s,
         )
-        run_server(
-            listener, model, flags.load_options(arguments), config, trace if out or backend else None, api, announce
-        )
+        recording = trace if out or backend else None
+        run_server(listener, model, flags.load_options(arguments), config, recording, pools, api, announce)
     if out and out.is_file() and out.stat().st_size:
         say(f"Wrote {out}. Next:")
         show_command(f"tracekit diagnose {shlex.quote(str(out))}")

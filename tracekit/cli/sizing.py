@@ -13,6 +13,7 @@ from tracekit.capacity.supply import headroom_labels
 from tracekit.cli.options import AsJson, Instance, Run, Since, Until, open_selection
 from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, say, show_json, show_list, show_table
+from tracekit.diagnosis.integrity import PREDICTED
 from tracekit.errors import TracekitError
 from tracekit.store.files import is_trace
 from tracekit.wording import count, duration, percent, size
@@ -40,6 +41,8 @@ def capacity(
     if as_json:
         show_json(report)
         return
+    if report.get("predicted"):
+        say(PREDICTED, "bold")
     _show_demand(report)
     if report["source"] == "trace":
         _show_supply(report)

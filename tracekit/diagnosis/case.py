@@ -52,8 +52,11 @@ class Case:
             """
             FROM _instances LEFT JOIN _yardsticks USING (instance) LEFT JOIN cost_models USING (instance)
             WHERE instance = (
-                SELECT instance FROM _charges JOIN _requests USING (request_no)
-                WHERE cause = ? GROUP BY instance ORDER BY sum(ns) DESC, instance LIMIT 1
+                SELECT if(stage = 'ttft', instance, coalesce(last_instance, instance)) AS host
+                FROM _charges JOIN _requests USING (request_no) LEFT JOIN (
+                    SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays GROUP BY request_no
+                ) USING (request_no)
+                WHERE cause = ? GROUP BY host ORDER BY sum(ns) DESC, host LIMIT 1
             )
             """,
             self.cause,
@@ -94,7 +97,8 @@ class Case:
     def setting(self, name: str) -> str:
         """A flag, with its present value if the trace records it."""
         unit = " blocks" if name == "num_blocks" else ""
-        return self.flag(name) if self.engine[name] is None else f"{self.flag(name)} (now {self.engine[name]}{unit})"
+        where = f" on the {self.engine['role']} worker" if self.engine["role"] in ("prefill", "decode") else ""
+        return self.flag(name) + where + ("" if self.engine[name] is None else f" (now {self.engine[name]}{unit})")
 
     def finding(
         self, summary: str, evidence: list[Evidence], culprits: list[dict[str, Any]], advice: str, trade_off: str

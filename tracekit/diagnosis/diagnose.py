@@ -46,8 +46,11 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
         steps += map(_in_doubt, six_steps) if unexplained_share > _BLIND_SHARE else six_steps
         verdict = _verdict(findings, unexplained_share, report)
         cannot_tell = integrity.cannot_tell(db, targets) if has_steps else outline_checks.cannot_tell(db, targets)
+    if figures["predicted"]:
+        findings = [replace(f, evidence=[replace(e, basis="estimated") for e in f.evidence]) for f in findings]
+    label = integrity.PREDICTED * figures["predicted"]
     return Diagnosis(
-        verdict=" ".join(filter(None, (_unserved(figures), checks.outside_failures(db), verdict))),
+        verdict=" ".join(filter(None, (label, _unserved(figures), checks.outside_failures(db), verdict))),
         findings=findings,
         checks=[checks.whole_trace(problems, has_steps=has_steps), *steps],
         metrics=figures,
@@ -61,6 +64,7 @@ def metrics(db: Connection) -> dict[str, Any]:
     statuses = rows(db, "SELECT status, count(*) AS number FROM requests GROUP BY status ORDER BY 2 DESC, 1")
     return {
         "source": integrity.source(db),
+        "predicted": integrity.is_predicted(db),
         "statuses": {found["status"]: found["number"] for found in statuses},
         **row(db, "FROM metrics"),
     }

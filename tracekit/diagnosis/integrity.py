@@ -5,6 +5,7 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.sql.build import dialect
 from tracekit.wording import count, duration, percent
 
+PREDICTED = "Predicted by a what-if, not measured."
 # Fewer decode-only steps than this pin the cost model down too loosely to trust.
 _MIN_DECODE_STEPS = 10
 
@@ -75,6 +76,10 @@ _CLIENT_DAMAGE = {
 def source(db: Connection) -> str:
     """Whose spans the run is made of: `engine` or `client`."""
     return "client" if dialect(db) == "client" else "engine"
+
+
+def is_predicted(db: Connection) -> bool:
+    return bool(value(db, "SELECT bool_or(is_predicted) FROM _instances"))
 
 
 def problems(db: Connection) -> list[str]:

@@ -11,7 +11,9 @@ NAME = "Separate pools?"
 
 
 def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
-    if "prefill_interference" not in causes and not _chunks_break_ttft(db, targets, causes):
+    if value(db, "SELECT bool_or(role = 'decode') FROM instances"):
+        return Check(NAME, "clear", "It has separate pools already. To weigh them: whatif --set disaggregate=false.")
+    if not is_in_question(db, targets, causes):
         return Check(NAME, "clear", "Prompts are not what holds streams up, so separate pools would not help.")
     if targets.stream_ns is None:
         return Check(
@@ -69,6 +71,10 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
     if load["kv_bytes_per_token"]:
         traffic = f"{size(load['tokens_per_s'] * load['kv_bytes_per_token'])} of KV a second"
     return Check(NAME, "found", f"{obstacle} (estimated). Separate pools would avoid that, and move {traffic}.")
+
+
+def is_in_question(db: Connection, targets: Targets, causes: set[str]) -> bool:
+    return "prefill_interference" in causes or _chunks_break_ttft(db, targets, causes)
 
 
 def _chunks_break_ttft(db: Connection, targets: Targets, causes: set[str]) -> bool:

@@ -12,6 +12,22 @@ class Evidence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Recommendation:
+    """A change that was tried by replaying the trace. Every figure here is predicted."""
+
+    settings: dict[str, Any]
+    """As `whatif` takes them."""
+    flags: str
+    """As the engine takes them."""
+    effects: dict[str, dict[str, float]]
+    """By metric, `before` and `after`."""
+    better: list[str]
+    worse: list[str]
+    """The metrics that move by a tenth or more."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     cause: str
     summary: str
@@ -23,6 +39,7 @@ class Finding:
     advice: str
     trade_off: str
     """What following the advice will make worse."""
+    recommendation: Recommendation | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tracekit.database import Connection, row, rows
+from tracekit.diagnosis.integrity import PREDICTED, is_predicted
 from tracekit.errors import TracekitError
 from tracekit.wording import count, duration, series
 
@@ -64,7 +65,7 @@ def tell(db: Connection, request_no: int) -> list[str]:
     for client in rows(db, "FROM _clients WHERE request_no = ?", request_no):
         first = "no token" if client["ttft_ns"] is None else f"a first token at {duration(client['ttft_ns'])}"
         story.append(f"Its client saw {first}, and an end ({client['status']}) at {duration(client['e2e_ns'])}.")
-    return story
+    return [PREDICTED] * is_predicted(db) + story
 
 
 def breakdown(db: Connection, request_no: int, stage: str) -> str:

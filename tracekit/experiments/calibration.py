@@ -31,6 +31,7 @@ class Calibration:
     """A decode step of a few sequences."""
     prompt_token_ns: float
     max_prompt_tokens: int
+    kv_bytes_per_token: int | None = None
     tokens_per_word: float | None = None
     """This and the next are None for a model with no tokenizer."""
     tokenize_word_ns: float | None = None
@@ -85,6 +86,7 @@ def calibrate(model: "Model") -> Calibration:
         step_ns=step_ns,
         prompt_token_ns=prompt_token_ns(prefill_ns, step_ns, num_tokens),
         max_prompt_tokens=max_prompt_tokens,
+        kv_bytes_per_token=model.kv_bytes_per_token,
         tokens_per_word=tokens_per_word,
         tokenize_word_ns=tokenize_word_ns,
     )

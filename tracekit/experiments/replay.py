@@ -29,37 +29,47 @@ class Outcome:
     statuses: Counter[str] = field(default_factory=Counter)
     first_refusal: str | None = None
     interrupted: bool = False
+    failure: str | None = None
+    """Why the engine stopped serving."""
 
 
 def replay(
-    model: "Model",
+    model: "Model | str",
     config: ie.EngineConfig,
     workload: Workload,
     trace: ie.TraceConfig,
     *,
+    pools: ie.Pools | None = None,
     gc_pause_ns: float | None = None,
     progress: Progress = lambda sent, ended: None,
 ) -> Outcome:
     """On Ctrl-C, open requests are aborted and the trace is completed."""
-    _require_one_to_fit(model, config, workload)
+    if not isinstance(model, str) and not pools:
+        _require_one_to_fit(model, config, workload)
     outcome = Outcome()
     streams: list[ie.Stream] = []
     with ExitStack() as stack:
         stack.enter_context(_start_up_objects_frozen())
         if gc_pause_ns:
             stack.enter_context(garbage.collecting(gc_pause_ns))
-        engine = stack.enter_context(ie.Engine(model, config, trace=trace))
+        engine = stack.enter_context(ie.Engine(model, config, trace=trace, pools=pools))
         try:
-            _send_all(engine, model.vocab_size, workload, streams, outcome, progress)
+            _send_all(engine, workload, streams, outcome, progress)
         except KeyboardInterrupt:
             outcome.interrupted = True
-    outcome.statuses.update("aborted" if s.result().finish_reason == "aborted" else "ok" for s in streams)
+        except ie.EngineError as error:
+            outcome.failure = str(error)
+    for stream in streams:
+        try:
+            outcome.statuses["aborted" if stream.result().finish_reason == "aborted" else "ok"] += 1
+        except ie.EngineError as error:
+            outcome.statuses["failed"] += 1
+            outcome.failure = outcome.failure or str(error)
     return outcome
 
 
 def _send_all(
     engine: "ie.Engine",
-    vocab_size: int,
     workload: Workload,
     streams: list[ie.Stream],
     outcome: Outcome,
@@ -78,7 +88,7 @@ def _send_all(
 
     origin_ns = engine.now_ns() + _LEAD_NS
     for row, request in enumerate(workload):
-        prompt = synthetic_prompt(request, row, vocab_size) if request.prompt is None else request.prompt
+        prompt = synthetic_prompt(request, row, engine.vocab_size) if request.prompt is None else request.prompt
         due_ns = origin_ns + request.arrival_ns
         wait(due_ns)
         try:

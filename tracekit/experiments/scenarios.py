@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from instrumented_engine import Pools
+from tracekit.errors import TracekitError
 from tracekit.experiments.traffic import BLOCK_TOKENS, Traffic, blocks_for, merged
 from tracekit.workloads.request import Part, Workload
 
@@ -17,6 +19,7 @@ class Scenario:
     """For `diagnose`, where the cause is only a finding against a target."""
     gc_pause_ns: float | None = None
     """If set, the process holds a heap that takes this long to collect, and collects it now and then."""
+    pools: Pools | None = None
 
 
 def balanced(traffic: Traffic) -> dict[str, Any]:
@@ -111,6 +114,18 @@ def frontend(traffic: Traffic) -> Scenario:
     return Scenario(merged(logs, traffic.chats(traffic.arrivals(12, 14, 3), (8, 20))), balanced(traffic))
 
 
+def kv_transfer(traffic: Traffic) -> Scenario:
+    """Separate pools, with a link so slow that moving a prompt's KV takes twice as long as computing it."""
+    calibration = traffic.calibration
+    if calibration.kv_bytes_per_token is None:
+        raise TracekitError(
+            "kv_transfer plants its cause between the engine's workers, so only `tracekit run` can run it"
+        )
+    gbit_per_s = float(f"{8 * calibration.kv_bytes_per_token / (2 * calibration.prompt_token_ns):.3g}")
+    workload = merged(traffic.documents(traffic.arrivals(8, 30), 8, (10, 20)))
+    return Scenario(workload, {"token_budget": traffic.budget(12)}, pools=Pools(link_gbit_per_s=gbit_per_s))
+
+
 SCENARIOS: dict[str, Callable[[Traffic], Scenario]] = {
     build.__name__: build
     for build in (
@@ -128,5 +143,6 @@ SCENARIOS: dict[str, Callable[[Traffic], Scenario]] = {
         slow_decode,
         host_stall,
         frontend,
+        kv_transfer,
     )
 }

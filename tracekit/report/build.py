@@ -29,10 +29,10 @@ _DOCUMENT = """<!doctype html>
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline' 'unsafe-eval'">
 <link rel="icon" href="data:,">
-<title>tracekit: {run}</title>
+<title>tracekit: {title}</title>
 <style>{style}</style>
 <body class="tk">
-<h1>Run {run}</h1>
+<h1>{title}</h1>
 {sections}
 <div id="notice" role="status" hidden></div>
 <script type="application/json" id="pages">{pages}</script>
@@ -47,16 +47,27 @@ def write_report(study: Study, run: str, path: Path) -> None:
     pages = {"verdict": study.page(verdict.verdict, whole)}
     pages |= {name: study.view_page(name, whole) for name in study.view_names}
     sections = [
-        (element("h2", VIEWS[name].title) if name in VIEWS else Markup(""))
-        + Markup('<section id="{}">{}</section>').format(name, Markup(page.content()["html"]))
+        (element("h2", VIEWS[name].title) if name in VIEWS else Markup("")) + _section(name, page)
         for name, page in pages.items()
     ]
+    _write(path, f"Run {run}", sections, pages, _clicks(study, pages))
+
+
+def write_page(page: Page, title: str, path: Path) -> None:
+    _write(path, title, [_section("verdict", page)], {"verdict": page}, {})
+
+
+def _section(name: str, page: Page) -> Markup:
+    return Markup('<section id="{}">{}</section>').format(name, Markup(page.content()["html"]))
+
+
+def _write(path: Path, title: str, sections: list[Markup], pages: dict[str, Page], clicks: dict[str, Page]) -> None:
     data = {
         "specs": {name: page.specs for name, page in pages.items()},
-        "clicks": {action: page.content() for action, page in _clicks(study, pages).items()},
+        "clicks": {action: page.content() for action, page in clicks.items()},
     }
     document = Markup(_DOCUMENT).format(
-        run=run,
+        title=title,
         style=Markup(read_asset("tracekit.views", "panel.css") + read_asset("tracekit.report", "report.css")),
         sections=Markup("\n").join(sections),
         pages=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),

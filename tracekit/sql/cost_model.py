@@ -14,6 +14,7 @@ from tracekit.database import Connection, rows
 Floats = NDArray[np.float64]
 
 _FEATURES = "1, decode_seqs, decode_context_tokens, prompt_tokens, prompt_pairs"
+_HAS_WORK = "busy_ns > 0 AND decode_seqs + prompt_seqs > 0"
 _BATCH_TERMS = [1, 2]
 # Decode-only steps show the decode part directly. The others only settle what those leave open.
 _PROMPT_STEP_WEIGHT = 0.05
@@ -30,23 +31,26 @@ def fit_cost_models(db: Connection) -> None:
             prompt_token_ns DOUBLE, prompt_pair_ns DOUBLE, decode_only_steps BIGINT, decode_error DOUBLE
         )
     """)
-    for found in rows(db, "SELECT DISTINCT instance FROM _step_work WHERE busy_ns > 0"):
-        query = f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE busy_ns > 0 AND instance = ? ORDER BY step_no"
+    for found in rows(db, f"SELECT DISTINCT instance FROM _step_work WHERE {_HAS_WORK}"):
+        query = f"SELECT busy_ns, {_FEATURES} FROM _step_work WHERE {_HAS_WORK} AND instance = ? ORDER BY step_no"
         columns = db.execute(query, [found["instance"]]).fetchnumpy().values()
         table = np.column_stack([np.asarray(column, dtype=np.float64) for column in columns])
         busy_ns, features = table[:, 0], table[:, 1:]
         is_decode_only = features[:, 3] == 0
         if (~is_decode_only).sum() < _MIN_STEPS_FOR_PAIRS:
             features[:, 4] = 0
-        coefficients = _fit(features, busy_ns, is_decode_only)
+        coefficients = fit_prices(features, busy_ns, np.where(is_decode_only, 1.0, _PROMPT_STEP_WEIGHT))
         errors = np.abs(features @ coefficients / busy_ns - 1)[is_decode_only]
         decode_error = float(np.median(errors)) if len(errors) else None
         values = [found["instance"], *coefficients.tolist(), len(errors), decode_error]
         db.execute("INSERT INTO cost_models VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
 
-def _fit(features: Floats, busy_ns: Floats, is_decode_only: NDArray[np.bool_]) -> Floats:
-    """Non-negative least squares on relative error, with Huber weights against hiccups."""
+def fit_prices(features: Floats, busy_ns: Floats, prior_weights: Floats) -> Floats:
+    """Non-negative least squares on relative error, with Huber weights against hiccups.
+
+    The first three features are 1, decoding sequences, and their context tokens.
+    """
     from scipy.optimize import nnls  # Slow to import, and `--help` has no use for it.
 
     relative = features / busy_ns[:, None]
@@ -54,7 +58,6 @@ def _fit(features: Floats, busy_ns: Floats, is_decode_only: NDArray[np.bool_]) -
     design = relative / scale
     # If the batch never varies, its cost is called fixed, so that it is not extrapolated.
     ridge = _RIDGE * np.eye(features.shape[1])[_BATCH_TERMS]
-    prior_weights = np.where(is_decode_only, 1.0, _PROMPT_STEP_WEIGHT)
     weights = prior_weights
     for _ in range(_ROBUST_ROUNDS):
         matrix = np.vstack([design * weights[:, None], ridge])

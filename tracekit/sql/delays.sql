@@ -90,13 +90,15 @@ WITH
         GROUP BY request_no, stage, state
     ),
     room_waits AS (
-        SELECT request_no, sum(transfer_wait_ns) AS room_ns FROM _child_spans WHERE name = 'kv_transfer' GROUP BY ALL
+        SELECT request_no, sum(transfer_wait_ns) AS room_ns, max(transfer_wait_reason) AS room_reason
+        FROM _child_spans WHERE name = 'kv_transfer' GROUP BY ALL
     ),
     facts AS (
         SELECT
             totals.*,
             state IN ('queue', 'prefilling', 'streaming', 'recomputing') AS is_in_engine,
             least(greatest(coalesce(room_ns, 0), 0), length_ns) AS room_ns,
+            coalesce(room_reason, 'kv_blocks') AS room_reason,
             -- The steps that are missing were due anyway, for the tokens that are missing.
             if(status = 'unfinished' OR stage = 'ttft' AND NOT coalesce(saw_first_token, false), NULL,
                 2 * step_ns * (1 + greatest(output_tokens - coalesce(seen_tokens, 0), 0))) AS missing_steps_ns
@@ -107,7 +109,10 @@ WITH
         FROM facts, (VALUES
             ('kv_pressure', 'preempted', state = 'preempted', length_ns, 0),
             ('kv_pressure', 'recompute', state = 'recomputing', busy_ns, 0),
-            ('kv_pressure', 'transfer_room', state = 'kv_transfer', room_ns, 0),
+            ('kv_pressure', 'transfer_room', state = 'kv_transfer' AND room_reason = 'kv_blocks', room_ns, 0),
+            ('queueing', 'max_seqs', state = 'kv_transfer' AND room_reason = 'max_seqs', room_ns, 0),
+            -- With nothing in its way, it waited only for the decode worker's running step.
+            ('kv_transfer', 'copy', state = 'kv_transfer' AND room_reason = 'none', room_ns, room_ns),
             ('kv_transfer', 'copy', state = 'kv_transfer', length_ns - room_ns, step_ns),
             ('host_stall', 'host', is_in_engine, host_ns, busy_ns // 10 + coalesce(step_ns // 10, 0)),
             -- A collection stops the frontend's thread along with the engine's.

@@ -81,6 +81,7 @@ SELECT
     _int(attributes, 'tracekit.preemption.discarded_tokens') AS discarded_tokens,
     _int(attributes, 'tracekit.transfer.bytes') AS transfer_bytes,
     _int(attributes, 'tracekit.transfer.wait_ns') AS transfer_wait_ns,
+    _text(attributes, 'tracekit.transfer.wait_reason') AS transfer_wait_reason,
     if(name = 'kv_transfer', _text(attributes, 'tracekit.transfer.to_instance'), NULL) AS to_instance
 FROM _spans AS child
 LEFT JOIN _request_spans AS request

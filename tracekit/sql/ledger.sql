@@ -51,7 +51,7 @@ WITH
         SELECT request_no, stage, rest_phase, busy_end_ns - busy_start_ns - prefill_ns - decode_ns, is_estimate
         FROM admitted
     )
-SELECT request_no, stage, phase, sum(ns)::BIGINT AS ns, bool_or(is_estimate) AS is_estimate
+SELECT request_no, stage, phase, sum(ns)::BIGINT AS ns, bool_or(is_estimate) OR (SELECT bool_or(is_predicted) FROM _instances) AS is_estimate
 FROM entries
 WHERE ns != 0
 GROUP BY request_no, stage, phase;

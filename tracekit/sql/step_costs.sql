@@ -9,6 +9,7 @@ SELECT
         AS typical_step_ns,
     coalesce(median(prompt_pairs) FILTER (prompt_seqs > 0), 0) AS typical_prompt_pairs
 FROM _steps
+WHERE decode_seqs + prompt_seqs > 0
 GROUP BY instance;
 
 -- Streams are expected to put up with this much prompt work between two tokens.
@@ -19,7 +20,8 @@ SELECT
     step_no,
     -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
     if(
-        busy_ns > 2 * predicted_ns AND prompt_pairs <= 4 * typical_prompt_pairs, busy_ns - predicted_ns, 0
+        busy_ns > 2 * predicted_ns AND prompt_pairs <= 4 * typical_prompt_pairs AND decode_seqs + prompt_seqs > 0,
+        busy_ns - predicted_ns, 0
     ) AS surprise_ns,
     if(prompt_seqs = 0, busy_ns - surprise_ns, base_ns) AS overhead_ns,
     busy_ns - surprise_ns - overhead_ns AS work_ns,

@@ -22,7 +22,7 @@ SELECT
     )::BIGINT AS predicted_ns,
     CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN decode_seqs = 0 THEN 0 ELSE base_ns END AS decode_ns,
     busy_ns - decode_ns AS prompt_ns,
-    prompt_seqs > 0 AND decode_seqs + prompt_seqs > 1 AS is_estimate
+    prompt_seqs > 0 AND decode_seqs + prompt_seqs > 1 OR (SELECT bool_or(is_predicted) FROM _instances) AS is_estimate
 FROM _step_work AS work
 JOIN _step_spans USING (step_no, instance)
 LEFT JOIN cost_models USING (instance)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from altair.utils.schemapi import debug_mode
 
 from tracekit.database import Connection, value
+from tracekit.diagnosis.integrity import PREDICTED
 from tracekit.diagnosis.results import Check, Diagnosis
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.views import baseline, engine, latency, request, sizing
-from tracekit.views.markup import badge
+from tracekit.views.markup import badge, element
 from tracekit.views.page import Context, Page
 from tracekit.views.selection import Scope, Selection
 
@@ -128,6 +129,8 @@ class Study:
 
     def view_page(self, name: str, selection: Selection) -> Page:
         def build(context: Context) -> None:
+            if self.diagnosis.metrics["predicted"]:
+                context.page.say(element("b", PREDICTED))
             if check := self.check(name):
                 context.page.say(badge(check.outcome), " ", check.summary)
             context.page.say(VIEWS[name].how_to_read, css_class="tk-hint")

@@ -6,6 +6,7 @@ import pandas as pd
 
 from tracekit.charts import planning
 from tracekit.database import Connection, row
+from tracekit.diagnosis.integrity import is_predicted
 from tracekit.errors import TracekitError
 from tracekit.views.page import Page
 from tracekit.widgets.panel import Panel
@@ -18,6 +19,7 @@ FROM requests"""
 
 
 def build(runs: Iterable[Connection]) -> Panel:
+    runs = list(runs)
     curve = pd.DataFrame([row(db, _QUERY) for db in runs], columns=["budget", "gap_ms", "ttft_ms"])
     if curve.empty or curve.budget.isna().any():
         raise TracekitError("this needs at least one trace, and each must record its token budget")
@@ -26,6 +28,6 @@ def build(runs: Iterable[Connection]) -> Panel:
         "Each point is one run. A smaller budget shortens the stall and lengthens the prompt's wait.",
         css_class="tk-hint",
     )
-    page.draw(planning.budget_trade(curve.sort_values("budget"), {}, is_estimate=False))
+    page.draw(planning.budget_trade(curve.sort_values("budget"), {}, is_estimate=any(map(is_predicted, runs))))
     panel.show(page)
     return panel

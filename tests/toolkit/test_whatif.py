@@ -1,0 +1,201 @@
+"""Predictions from one simulated run, against the simulation really run with the change."""
+
+from dataclasses import replace
+
+import pytest
+
+import tracekit
+from benchmarks.simulation import Costs, Simulation, make_limits
+from tests.support import other_engines
+from tests.support.paper import attributes_of, copy_without, one_stall
+from tests.toolkit.conftest import check_named
+from tracekit.experiments.scenarios import SCENARIOS
+from tracekit.experiments.traffic import Traffic
+from tracekit.prediction.whatif import HEADLINES, figure
+
+COSTS = Costs(step_ns=10e6, tokens_per_step=40, noise=0.01)
+FACTS = {"tracekit.model.kv_bytes_per_token": 100_000, "tracekit.model.weight_bytes": 2**30}
+
+
+def record(folder, name, rate=1, options=(), **changes):
+    scenario = SCENARIOS[name](Traffic(COSTS.calibration(), seed=1))
+    workload = [replace(request, arrival_ns=round(request.arrival_ns / rate)) for request in scenario.workload]
+    simulation = Simulation(make_limits(**scenario.settings | changes), COSTS, **dict(options)).run(workload)
+    return simulation.write(folder / f"{len(list(folder.iterdir()))}.jsonl", facts=FACTS)
+
+
+@pytest.fixture(scope="module")
+def stalled(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("stalled"), "prefill_interference")
+
+
+@pytest.fixture(scope="module")
+def trace(stalled):
+    return tracekit.open(stalled)
+
+
+def headlines(metrics):
+    return {name: figure(metrics, name) for name in HEADLINES}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("prefill_interference", {"chunked_prefill": True, "token_budget": 96}),
+        ("queueing", {"max_seqs": 8}),
+        ("kv_pressure", {"num_blocks": 40}),
+        ("queueing", {"policy": "static"}),
+        ("agent", {"prefix_caching": False}),
+        ("cache_eviction", {"num_blocks": 500}),
+        ("queueing", {"rate": 0.5}),
+    ],
+    ids=str,
+)
+def test_a_change_is_predicted(name, changes, tmp_path):
+    prediction = tracekit.open(record(tmp_path, name)).whatif(**changes)
+    real = tracekit.open(record(tmp_path, name, **changes)).diagnose(test_advice=False).metrics
+    assert max(map(abs, prediction.replay_error.values())) < 0.1
+    assert headlines(prediction.metrics) == pytest.approx(headlines(real), rel=0.15)
+    assert headlines(prediction.metrics) != pytest.approx(headlines(prediction.measured), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"rate": 2, "replicas": 2}, {"disaggregate": True, "link_gbit_per_s": 1}], ids=str
+)
+def test_a_prediction_is_an_ordinary_trace_that_is_marked_wherever_it_is_shown(settings, stalled, cli, tmp_path):
+    out, flags = tmp_path / "p.jsonl", [word for pair in settings.items() for word in ("--set", "{}={}".format(*pair))]
+    printed = cli("whatif", stalled, *flags, "--out", out, "--json").json
+    predicted = tracekit.open(out)
+    diagnosis, requests = predicted.diagnose(), predicted.requests()
+    assert headlines(diagnosis.metrics) == pytest.approx(headlines(printed["metrics"]))
+    assert (diagnosis.problems, requests.unexplained_ns.sum(), printed["devices"]) == ([], 0, 2)
+    assert list(requests.loc[:, "frontend_ns":].sum(axis=1)) == list(requests.e2e_ns)
+    assert diagnosis.findings[0].cause == ("kv_transfer" if "disaggregate" in settings else "prefill_interference")
+    assert {evidence.basis for evidence in diagnosis.findings[0].evidence} == {"estimated"}
+    shown = [
+        diagnosis.verdict,
+        predicted.story("chat-0"),
+        repr(predicted),
+        tracekit.open(stalled).compare(predicted).verdict,
+    ]
+    shown += [predicted.walk(view="streams").widget.children[0].page.content()["html"], cli("blame", out).err]
+    assert ["predicted" in text.lower() for text in shown] == [True] * len(shown)
+
+
+def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
+    assert trace.whatif(max_seqs=32).warnings == []
+    assert "larger batches than" in " ".join(trace.whatif(rate=20, repeat=5).warnings)
+    assert "fewer prompt tokens" in " ".join(trace.whatif(chunked_prefill=True, token_budget=12).warnings)
+    assert "2 requests could never fit" in " ".join(trace.whatif(num_blocks=30).warnings)
+    assert "taken to carry 100 Gbit/s" in " ".join(trace.whatif(disaggregate=True).warnings)
+    assert "lacks their load" in " ".join(trace.select(since_s=0.2).whatif().warnings)
+
+
+def test_recorded_pauses_come_again(tmp_path):
+    prediction = tracekit.open(record(tmp_path, "chat", options={"pause_chance": 0.02})).whatif()
+    assert prediction.metrics["itl_ms"]["p99"] == pytest.approx(prediction.measured["itl_ms"]["p99"], rel=0.2)
+    assert prediction.metrics["itl_ms"]["p99"] > 150
+
+
+def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):
+    path = record(tmp_path, "retrieval")
+    path.write_text(path.read_text().replace("tracekit.cache.share", "other.share"))
+    trace = tracekit.open(path)
+    prediction = trace.whatif()
+    assert "hits are held as they were" in prediction.warnings[0]
+    hits = tracekit.open(prediction.save(tmp_path / "p.jsonl")).requests().cached_tokens
+    assert (list(hits), hits.sum() > 0) == (list(trace.requests().cached_tokens), True)
+
+
+def test_it_declines_without_steps_or_settings(stalled, tmp_path):
+    scenario = SCENARIOS["chat"](Traffic(COSTS.calibration(), seed=1))
+    flat = other_engines.flat(Simulation(make_limits(), COSTS).run(scenario.workload), "vllm-v1")
+    traces = {
+        "has none.*--scheduler-cls": other_engines.write(tmp_path / "flat.jsonl", flat),
+        "has none": copy_without(
+            stalled, tmp_path / "t.jsonl", lambda span: "tracekit.step.kinds" in attributes_of(span)
+        ),
+        "no valid token_budget": one_stall().write(tmp_path / "paper.jsonl"),
+    }
+    for words, path in traces.items():
+        with pytest.raises(tracekit.TracekitError, match=words):
+            tracekit.open(path).whatif(token_budget=64)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("whatif --set budget=3", "there is no setting 'budget'"),
+        ("whatif --set token_budget", "takes NAME=VALUE"),
+        ("whatif --set token_budget=0", "at least 1"),
+        ("whatif --set rate=nan", "rate must be"),
+        ("whatif --set chunked_prefill=maybe", "true or false"),
+        ("whatif --set decode_max_seqs=3", "needs disaggregate=true"),
+        ("whatif --out TRACE", "is not a prediction"),
+        ("sweep --vary rate=0:4:3", "FROM:TO:COUNT"),
+        ("sweep --vary rate=1,2 --set rate=3", "both varied and set"),
+        ("sweep --vary replicas=2 --real nowhere", "leave replicas out"),
+    ],
+)
+def test_bad_input_is_one_line(arguments, words, stalled, cli):
+    command, *rest = (stalled if word == "TRACE" else word for word in arguments.split())
+    result = cli(command, stalled, *rest)
+    assert (result.code, len(result.err.splitlines()), words in result.err) == (2, 1, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["prefill_interference", "queueing", "kv_pressure", "small_token_budget", "cache_eviction"]
+)
+def test_a_recommendation_really_removes_its_finding(name, tmp_path):
+    finding = tracekit.open(record(tmp_path, name)).diagnose().findings[0]
+    advised = finding.recommendation
+    after = tracekit.open(record(tmp_path, name, **advised.settings)).diagnose(test_advice=False)
+    assert finding.cause not in [one.cause for one in after.findings]
+    assert {m: effect["after"] for m, effect in advised.effects.items()} == pytest.approx(
+        headlines(after.metrics), rel=0.2
+    )
+    assert (advised.flags in finding.advice, bool(advised.better)) == (True, True)
+    if name == "prefill_interference":
+        assert ("ttft_p99_ms" in advised.worse, "TTFT p99" in finding.trade_off) == (True, True)
+
+
+def test_step_six_weighs_pools_either_way(trace):
+    tight = check_named(trace.diagnose(slo_ttft_ms=400, slo_itl_ms=16), "Separate pools?")
+    loose = check_named(trace.diagnose(slo_ttft_ms=600, slo_itl_ms=60), "Separate pools?")
+    assert (tight.summary[:9], tight.outcome, loose.summary[:13], loose.outcome) == (
+        "Worth it.",
+        "found",
+        "Not worth it.",
+        "clear",
+    )
+    assert ("two copies of the weights (1 GiB each)" in loose.summary, "of KV a request" in loose.summary) == (
+        True,
+        True,
+    )
+
+
+def test_a_sweep_has_a_frontier_a_best_and_a_goodput_that_is_the_edge(trace, stalled, cli, tmp_path):
+    sweep = trace.sweep(chunked_prefill=True, token_budget=[16, 48, 256, 4096], slo_ttft_ms=1000, slo_itl_ms=30)
+    tails = [(p.metrics["ttft_ms"]["p99"], p.metrics["itl_ms"]["p99"]) for p in sweep.points]
+    assert (tails, all(p.is_on_frontier for p in sweep.points)) == (sorted(tails, reverse=True), True)
+    assert sweep.best["token_budget"] == 48
+    rate = sweep.goodput[1]["requests_per_s_per_device"] / sweep.points[1].requests_per_s
+    around = trace.sweep(**sweep.best, repeat=4, rate=[rate, 1.1 * rate], slo_ttft_ms=1000, slo_itl_ms=30)
+    assert [point.attainment >= 0.9 for point in around.points] == [True, False]
+    result = cli("sweep", stalled, "--vary", "rate=0.5:4:4", "--slo-ttft-ms", 300, "--out", tmp_path / "s.html")
+    assert (
+        "rate=2" in result.out,
+        "Goodput" in result.out,
+        "Attainment by rate" in (tmp_path / "s.html").read_text(),
+    ) == (True,) * 3
+
+
+def test_sliders_move_the_prediction(trace):
+    controls, panel = tracekit.whatif_sliders(trace).children
+    named = {control.description: control for control in controls.children}
+    before = panel.content
+    named["chunked_prefill"].value, named["token_budget"].value = True, 64
+    assert (
+        "token_budget=64 chunked_prefill=true" in panel.content["html"],
+        panel.content["specs"] != before["specs"],
+    ) == (True, True)

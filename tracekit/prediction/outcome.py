@@ -1,0 +1,144 @@
+"""One replay of an incident: its metrics straight from its token times, or its spans."""
+
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from instrumented_engine.config import TraceConfig
+from instrumented_engine.records import Pause
+from instrumented_engine.telemetry.resource import describe_run
+from instrumented_engine.telemetry.span_file import claimed, write_records
+from tracekit.diagnosis.targets import Targets
+from tracekit.errors import TracekitError
+from tracekit.prediction.incident import Deployment, Incident
+from tracekit.prediction.settings import Changes, spelled
+from tracekit.prediction.virtual import Life, Replay
+from tracekit.wording import count, percent
+
+DEFAULT_LINK_GBIT_PER_S = 100.0
+_NOVEL_SHARE = 0.05
+_MAX_TOKENS = 2 * 10**8
+
+
+class Outcome:
+    def __init__(self, incident: Incident, changes: Changes, *, keeps_records: bool = False) -> None:
+        self._incident, self._changes = incident, changes
+        if sum((r.input_tokens or 0) + r.output_tokens for r in incident.requests) * changes.repeat > _MAX_TOKENS:
+            raise TracekitError(
+                f"a replay holds at most {_MAX_TOKENS:,} tokens; select a window with --since-s and --until-s"
+            )
+        self._replays = [
+            replay for deployment in incident.deployments for replay in self._replays_of(deployment, keeps_records)
+        ]
+        for replay in self._replays:
+            replay.run()
+        self._lives = [life for replay in self._replays for life in replay.lives]
+
+    @property
+    def devices(self) -> int:
+        return sum(len(replay.limits) for replay in self._replays)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """As `diagnose` would give them for its trace."""
+        served = [life for life in self._lives if life.token_times_ns]
+        gaps = [np.diff(life.token_times_ns) for life in served if len(life.token_times_ns) > 1]
+        ends_ns = [life.token_times_ns[-1] + life.recorded.delivery_ns for life in served]
+        length_ns = max(ends_ns, default=0) - min(life.arrival_ns for life in self._lives)
+        num_tokens = sum(len(life.token_times_ns) for life in served)
+        return {
+            "source": "engine",
+            "predicted": True,
+            "statuses": dict(Counter("ok" if life.token_times_ns else "refused" for life in self._lives)),
+            "requests": len(self._lives),
+            "output_tokens_per_s": num_tokens * 1e9 / length_ns if served else None,
+            "ttft_ms": _percentiles_ms([life.token_times_ns[0] - life.arrival_ns for life in served]),
+            "itl_ms": _percentiles_ms(np.concatenate(gaps) if gaps else []),
+            "tpot_ms": _percentiles_ms([own.mean() for own in gaps]),
+            "worst_gap_ms": _percentiles_ms([own.max() for own in gaps]),
+            "e2e_ms": _percentiles_ms([end_ns - life.arrival_ns for life, end_ns in zip(served, ends_ns, strict=True)]),
+        }
+
+    def attainment(self, targets: Targets) -> float:
+        """The share of requests within every target."""
+
+        def meets(life: Life) -> bool:
+            gaps_ns = np.diff(life.token_times_ns or [0])
+            seen_ns = {"ttft": life.token_times_ns[0] - life.arrival_ns, "tpot": 0, "itl": 0}
+            if len(gaps_ns):
+                seen_ns |= {"tpot": gaps_ns.mean(), "itl": gaps_ns.max()}
+            return all(seen_ns[name] <= target_ms * 1e6 for name, target_ms in targets.given.items())
+
+        return sum(meets(life) for life in self._lives if life.token_times_ns) / len(self._lives)
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings, given = list(self._incident.warnings), self._changes.given
+        step_ns = sum((replay.step_ns for replay in self._replays), Counter[str | None]())
+        for novelty, ns in step_ns.items():
+            if novelty and ns >= _NOVEL_SHARE * step_ns.total():
+                warnings.append(f"{percent(ns / step_ns.total())} of step time is extrapolated: it has {novelty}.")
+        if refused := self.metrics["statuses"].get("refused"):
+            warnings.append(f"{count(refused, 'request')} could never fit these settings, and count in no latency.")
+        for replay in self._replays[:1]:
+            if len(replay.limits) == 2 and "tracekit.model.kv_bytes_per_token" not in replay.deployment.facts:
+                warnings.append("The trace does not record the size of a token's KV, so transfers take no time here.")
+            elif len(replay.limits) == 2 and not (replay.deployment.link_gbit_per_s or "link_gbit_per_s" in given):
+                warnings.append(f"The link is taken to carry {DEFAULT_LINK_GBIT_PER_S:g} Gbit/s; see link_gbit_per_s.")
+        if self.devices > (recorded := sum(len(deployment.limits) for deployment in self._incident.deployments)):
+            warnings.append(
+                f"This takes {self.devices} devices, each like the {recorded} recorded, with its own weights."
+            )
+        return warnings
+
+    def write(self, path: Path) -> None:
+        name = f"{self._incident.run} (predicted: {spelled(self._changes.given) or 'no change'})"
+        trace = TraceConfig(path, name, "steps")
+        with claimed(path):
+            for replay in self._replays:
+                facts = {**replay.deployment.facts, "tracekit.run.predicted": True}
+                write_records(replay.records, trace, *(describe_run(trace, limits, facts) for limits in replay.limits))
+
+    def _replays_of(self, deployment: Deployment, keeps_records: bool) -> list[Replay]:
+        changes, origin_ns = self._changes, self._incident.origin_ns
+        limits, holds_hits = changes.applied_to(deployment.limits), not self._incident.knows_sharing
+        if holds_hits and limits[0].prefix_caching and not deployment.limits[0].prefix_caching:
+            raise TracekitError(
+                "the trace does not record who shares a prefix, so it cannot say what a cache would hit"
+            )
+        period_ns = self._incident.period_ns
+        token_of: dict[str, int] = {}
+        lives = []
+        for recorded in self._incident.paced(deployment.requests, changes.rate, changes.repeat):
+            prompt: list[int] = []
+            for part in recorded.request.parts:
+                prompt += [token_of.setdefault(part.name, len(token_of))] * part.tokens
+            own_token = token_of.setdefault(recorded.own_part, len(token_of))
+            lives.append(Life(recorded, origin_ns + recorded.request.arrival_ns, prompt, own_token))
+        pauses = [
+            Pause(start_ns := origin_ns + round((at_ns + lap * period_ns) / changes.rate), start_ns + length_ns, reason)
+            for lap in range(changes.repeat)
+            for at_ns, length_ns, reason in deployment.pauses
+        ]
+        link = changes.given.get("link_gbit_per_s") or deployment.link_gbit_per_s or DEFAULT_LINK_GBIT_PER_S
+        return [
+            Replay(
+                deployment=deployment,
+                limits=limits,
+                lives=lives[turn :: changes.replicas],
+                pauses=sorted(pauses),
+                holds_hits=holds_hits,
+                transfer_ns_per_byte=8 / link,
+                keeps_records=keeps_records,
+            )
+            for turn in range(changes.replicas)
+        ]
+
+
+def _percentiles_ms(values_ns: Any) -> dict[str, float] | None:
+    if not len(values_ns):
+        return None
+    return {f"p{p}": float(np.percentile(values_ns, p)) / 1e6 for p in (50, 90, 99)}

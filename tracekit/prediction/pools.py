@@ -1,0 +1,72 @@
+"""Step 6 with numbers: two chunked replicas against a prefill worker and a decode worker."""
+
+from typing import Any
+
+from tracekit.diagnosis.pools import NAME
+from tracekit.diagnosis.results import Check
+from tracekit.diagnosis.targets import Targets
+from tracekit.prediction.goodput import Goodput, predicted_goodput
+from tracekit.prediction.outcome import DEFAULT_LINK_GBIT_PER_S
+from tracekit.prediction.whatif import Predictor, figure
+from tracekit.wording import amount, size
+
+# Less than this is within a prediction's error, and pools are more to run.
+_WORTH_IT = 1.2
+
+
+def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> Check:
+    incident = predictor.incident
+    deployment = incident.deployments[0]
+    common = {"chunked_prefill": True, "policy": "decode_first"}
+    chunked: list[dict[str, Any]] = [
+        {**common, "disaggregate": False, "replicas": 2, "token_budget": budget}
+        for budget in budgets or [deployment.limits[0].token_budget]
+    ]
+    longest_tokens = max(request.input_tokens or 0 for request in incident.requests)
+    separate = {**common, "disaggregate": True, "token_budget": max(longest_tokens, deployment.limits[-1].max_seqs)}
+    costs = _costs(predictor)
+    goodputs = []
+    if targets.ttft_ms and targets.stream_ns:
+        goodputs = [g for settings in (*chunked, separate) if (g := predicted_goodput(predictor, settings, targets))]
+    if not goodputs:
+        sides = [predictor.replay({**settings, "rate": 2}).metrics for settings in (chunked[-1], separate)]
+        told = [
+            "TTFT p99 {} and worst gap p99 {}".format(
+                *(amount(m, figure(side, m)) for m in ("ttft_p99_ms", "worst_gap_p99_ms"))
+            )
+            for side in sides
+        ]
+        summary = (
+            f"Predicted for two devices at twice the rate: replicas at a budget of {chunked[-1]['token_budget']} give "
+            f"{told[0]}; separate pools give {told[1]}. {costs} Which is better needs a rate, and targets on both TTFT "
+            "and streams."
+        )
+        return Check(NAME, "cannot_tell", summary)
+    *of_chunked, of_pools = goodputs
+    best, settings = max(zip(of_chunked, chunked, strict=True), key=lambda pair: pair[0])
+    rates = f"{_said(best)} with the best budget, {settings['token_budget']}, and {_said(of_pools)} with separate pools"
+    summary = f"Predicted goodput on two devices, in requests a second for each, is {rates}. {costs}"
+    if of_pools.requests_per_s_per_device > _WORTH_IT * best.requests_per_s_per_device:
+        return Check(NAME, "found", f"Worth it. {summary}")
+    if not best.requests_per_s_per_device:
+        return Check(NAME, "clear", f"Not worth it: neither way meets these targets at any rate. {summary}")
+    return Check(NAME, "clear", f"Not worth it. {summary}")
+
+
+def _said(goodput: Goodput) -> str:
+    return f"{'at least ' * goodput.is_at_least}{goodput.requests_per_s_per_device:.3g}"
+
+
+def _costs(predictor: Predictor) -> str:
+    deployment = predictor.incident.deployments[0]
+    token_bytes, weight_bytes = (
+        deployment.facts.get(f"tracekit.model.{n}") for n in ("kv_bytes_per_token", "weight_bytes")
+    )
+    weights = f"Either way there are two copies of the weights{f' ({size(weight_bytes)} each)' if weight_bytes else ''}"
+    if not token_bytes:
+        return f"{weights}. Transfers are not counted, as the trace lacks the size of a token's KV."
+    requests = predictor.incident.requests
+    mean_bytes = token_bytes * sum(request.input_tokens or 0 for request in requests) / len(requests)
+    link = deployment.link_gbit_per_s
+    rate = f"the measured {link:.3g}" if link else f"an assumed {DEFAULT_LINK_GBIT_PER_S:g}"
+    return f"{weights}; pools also move {size(mean_bytes)} of KV a request, at {rate} Gbit/s."
