@@ -78,7 +78,7 @@ def test_a_prediction_is_an_ordinary_trace_that_is_marked_wherever_it_is_shown(s
         repr(predicted),
         tracekit.open(stalled).compare(predicted).verdict,
     ]
-    shown += [predicted.walk(view="streams").widget.children[0].page.content()["html"], cli("blame", out).err]
+    shown += [predicted.walk(view="streams")._panels["streams"].content["html"], cli("blame", out).err]
     assert ["predicted" in text.lower() for text in shown] == [True] * len(shown)
 
 
@@ -160,8 +160,8 @@ def test_a_recommendation_really_removes_its_finding(name, tmp_path):
 
 
 def test_step_six_weighs_pools_either_way(trace):
-    tight = check_named(trace.diagnose(slo_ttft_ms=400, slo_itl_ms=16), "Separate pools?")
-    loose = check_named(trace.diagnose(slo_ttft_ms=600, slo_itl_ms=60), "Separate pools?")
+    tight = check_named(trace.diagnose(slo_ttft_ms=600, slo_tpot_ms=14), "Separate pools?")
+    loose = check_named(trace.diagnose(slo_ttft_ms=2000, slo_itl_ms=60), "Separate pools?")
     assert (tight.summary[:9], tight.outcome, loose.summary[:13], loose.outcome) == (
         "Worth it.",
         "found",
@@ -175,12 +175,14 @@ def test_step_six_weighs_pools_either_way(trace):
 
 
 def test_a_sweep_has_a_frontier_a_best_and_a_goodput_that_is_the_edge(trace, stalled, cli, tmp_path):
-    sweep = trace.sweep(chunked_prefill=True, token_budget=[16, 48, 256, 4096], slo_ttft_ms=1000, slo_itl_ms=30)
+    sweep = trace.sweep(
+        chunked_prefill=True, repeat=4, token_budget=[16, 48, 256, 4096], slo_ttft_ms=1000, slo_itl_ms=30
+    )
     tails = [(p.metrics["ttft_ms"]["p99"], p.metrics["itl_ms"]["p99"]) for p in sweep.points]
     assert (tails, all(p.is_on_frontier for p in sweep.points)) == (sorted(tails, reverse=True), True)
     assert sweep.best["token_budget"] == 48
     rate = sweep.goodput[1]["requests_per_s_per_device"] / sweep.points[1].requests_per_s
-    around = trace.sweep(**sweep.best, repeat=4, rate=[rate, 1.1 * rate], slo_ttft_ms=1000, slo_itl_ms=30)
+    around = trace.sweep(**sweep.best, rate=[rate, 1.1 * rate], slo_ttft_ms=1000, slo_itl_ms=30)
     assert [point.attainment >= 0.9 for point in around.points] == [True, False]
     result = cli("sweep", stalled, "--vary", "rate=0.5:4:4", "--slo-ttft-ms", 300, "--out", tmp_path / "s.html")
     assert (

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tracekit.diagnosis.targets import Targets
-from tracekit.prediction.whatif import Predictor
+from tracekit.prediction.whatif import Predictor, figure
 
 ATTAINMENT = 0.9
-# A short load never fills an engine, at any rate.
-_MIN_REQUESTS = 40
+# A short burst passes at rates that no engine could keep up, so the load is repeated to last this many lifetimes.
+_LIFETIMES, _MIN_REQUESTS, _MAX_REQUESTS = 8, 40, 2000
 _MOST_DOUBLINGS, _BISECTIONS = 6, 4
 
 
@@ -24,12 +24,14 @@ def predicted_goodput(predictor: Predictor, settings: Mapping[str, Any], targets
     """None if all requests came at once, so that there is no rate to scale."""
     if (recorded_rate := predictor.incident.requests_per_s) is None:
         return None
-    settings = {"repeat": math.ceil(_MIN_REQUESTS / len(predictor.incident.requests)), **settings}
+    lifetime_s = max(figure(predictor.unchanged.metrics, "e2e_p50_ms") or 0, targets.ttft_ms or 0) / 1e3
     devices = 1
 
     def passes(doublings: float) -> bool:
         nonlocal devices
-        outcome = predictor.replay({**settings, "rate": 2.0**doublings})
+        num_requests = min(max(_LIFETIMES * lifetime_s * recorded_rate * 2**doublings, _MIN_REQUESTS), _MAX_REQUESTS)
+        repeat = math.ceil(num_requests / len(predictor.incident.requests))
+        outcome = predictor.replay({"repeat": repeat, **settings, "rate": 2.0**doublings})
         devices = outcome.devices
         return outcome.attainment(targets) >= ATTAINMENT
 

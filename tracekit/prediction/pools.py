@@ -18,12 +18,12 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> C
     incident = predictor.incident
     deployment = incident.deployments[0]
     common = {"chunked_prefill": True, "policy": "decode_first"}
+    whole = max(*(request.input_tokens or 0 for request in incident.requests), deployment.limits[-1].max_seqs)
     chunked: list[dict[str, Any]] = [
         {**common, "disaggregate": False, "replicas": 2, "token_budget": budget}
-        for budget in budgets or [deployment.limits[0].token_budget]
+        for budget in [whole, *(budget for budget in budgets if budget < whole)]
     ]
-    longest_tokens = max(request.input_tokens or 0 for request in incident.requests)
-    separate = {**common, "disaggregate": True, "token_budget": max(longest_tokens, deployment.limits[-1].max_seqs)}
+    separate = {**common, "disaggregate": True, "token_budget": whole}
     costs = _costs(predictor)
     goodputs = []
     if targets.ttft_ms and targets.stream_ns:
