@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples
+.PHONY: install demo test test-backend test-vllm test-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples samples-vllm
 
 install: $(INSTALLED)
 
@@ -69,3 +69,7 @@ bench-walk: install
 
 samples: install
 	$(BIN)/python -m benchmarks.record_samples
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.record_pools
+
+samples-vllm: install $(or $(VLLM_PYTHON),.venv-vllm/bin/python)
+	VLLM_PYTHON="$(abspath $(lastword $^))" $(BIN)/python -m benchmarks.record_vllm

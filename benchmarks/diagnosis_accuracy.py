@@ -63,7 +63,9 @@ def _record(model_name: str, cases: list[Case], seeds: list[int]) -> None:
             # Every run gets the same name, so that a name cannot give its cause away.
             trace = ie.TraceConfig(path, run_name="run")
             config = ie.EngineConfig(**scenario.settings)
-            if replay(model, config, scenario.workload, trace, gc_pause_ns=scenario.gc_pause_ns).interrupted:
+            if replay(
+                model, config, scenario.workload, trace, pools=scenario.pools, gc_pause_ns=scenario.gc_pause_ns
+            ).interrupted:
                 raise typer.Exit(130)
             path.with_suffix(".targets").write_text(json.dumps(scenario.targets_ms))
 

@@ -15,7 +15,7 @@ def test_a_notebook_runs_and_shows_a_widget(name, tmp_path, request):
     folder = prepare_lab(tmp_path, None, None).parent
     notebook = nbformat.read(folder / name, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without their outputs"
-    if name == NOTEBOOKS[-1]:
+    if name == "6-run-the-engine.ipynb":
         request.getfixturevalue("default_model")
     else:
         notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['torch'] = None"))

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tracekit
 from benchmarks.diagnosis_cases import CASES
 from benchmarks.record_samples import recorded_targets
 from tests.conftest import ROOT
@@ -26,3 +27,11 @@ def test_the_before_and_after_pair_shows_the_trade(cli):
     outcomes = {change["metric"]: change["outcome"] for change in comparison["metrics"]}
     assert (outcomes["worst_gap_p99_ms"], outcomes["itl_p90_ms"]) == ("better", "worse")
     assert comparison["workload_changes"] == []
+
+
+def test_a_real_vllms_own_spans_lead_to_what_the_plug_in_measured():
+    inferred, measured = (tracekit.open(SAMPLES / "vllm" / f"{name}.jsonl.gz") for name in ("own-spans", "plug-in"))
+    guess, truth = inferred.diagnose().findings[0], measured.diagnose().findings[0]
+    assert (guess.cause, guess.culprits[0]) == (truth.cause, f"{truth.culprits[0]}-0")
+    assert guess.cost_ns == pytest.approx(truth.cost_ns, rel=0.2)
+    assert truth.recommendation.flags.startswith("--max-num-batched-tokens")

@@ -82,7 +82,7 @@ def prepare_lab(folder: Path, trace: Path | None, run: str | None) -> Path:
     package = Path(tracekit.__file__).parent
     bundled = package / "bundled" if (package / "bundled").is_dir() else package.parent
     try:
-        for source in (*bundled.glob("notebooks/*.ipynb"), *bundled.glob("sample_traces/*.*")):
+        for source in (*bundled.glob("notebooks/*.ipynb"), *bundled.glob("sample_traces/**/*.*")):
             copy = folder / source.relative_to(bundled)
             if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)

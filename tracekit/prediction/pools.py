@@ -12,6 +12,8 @@ from tracekit.wording import amount, size
 
 # Less than this is within a prediction's error, and pools are more to run.
 _WORTH_IT = 1.2
+# There are dozens of replays here, inside a diagnosis.
+_MAX_OUTPUT_TOKENS = 40_000
 
 
 def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> Check:
@@ -27,7 +29,8 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> C
     costs = _costs(predictor)
     goodputs = []
     if targets.ttft_ms and targets.stream_ns:
-        goodputs = [g for settings in (*chunked, separate) if (g := predicted_goodput(predictor, settings, targets))]
+        found = (predicted_goodput(predictor, one, targets, _MAX_OUTPUT_TOKENS) for one in (*chunked, separate))
+        goodputs = [goodput for goodput in found if goodput]
     if not goodputs:
         sides = [predictor.replay({**settings, "rate": 2}).metrics for settings in (chunked[-1], separate)]
         told = [
@@ -46,11 +49,13 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> C
     best, settings = max(zip(of_chunked, chunked, strict=True), key=lambda pair: pair[0])
     rates = f"{_said(best)} with the best budget, {settings['token_budget']}, and {_said(of_pools)} with separate pools"
     summary = f"Predicted goodput on two devices, in requests a second for each, is {rates}. {costs}"
-    if of_pools.requests_per_s_per_device > _WORTH_IT * best.requests_per_s_per_device:
+    is_worth_it = of_pools.requests_per_s_per_device > _WORTH_IT * best.requests_per_s_per_device
+    if (best if is_worth_it else of_pools).is_at_least:
+        return Check(NAME, "cannot_tell", f"{summary} To search higher rates, use `tracekit sweep`.")
+    if is_worth_it:
         return Check(NAME, "found", f"Worth it. {summary}")
-    if not best.requests_per_s_per_device:
-        return Check(NAME, "clear", f"Not worth it: neither way meets these targets at any rate. {summary}")
-    return Check(NAME, "clear", f"Not worth it. {summary}")
+    why = "" if best.requests_per_s_per_device else ": neither way meets these targets at any rate"
+    return Check(NAME, "clear", f"Not worth it{why}. {summary}")
 
 
 def _said(goodput: Goodput) -> str:
