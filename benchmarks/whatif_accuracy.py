@@ -1,6 +1,7 @@
 """Predicts each change from one recorded run, then really runs it. Run with OMP_NUM_THREADS=1: a device is a core."""
 
 import statistics
+import sys
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -27,16 +28,19 @@ class Score(NamedTuple):
     real_ms: float
     error: float
     noise: float
+    rerun_error: float
+    """Of one real run, taken as the prediction of the others. No prediction from one run can do much better."""
     is_direction_right: bool | None
     """None if the real change is within the noise."""
 
 
 def main(
     runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = 3,
+    length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 3,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
 ) -> None:
     model = ie.load_model()
-    all_cases = cases(Traffic(calibrate(model), SEED))
+    all_cases = cases(Traffic(calibrate(model), SEED), length)
     table, scores = [], []
     for name, case in all_cases.items():
         recorded = folder / f"{name}.jsonl"
@@ -47,13 +51,16 @@ def main(
         paths = [
             [folder / f"{name} {spelled(change)} {n}.jsonl" for n in range(runs)] for change in [{}, *case.changes]
         ]
+        paths[0][0] = recorded
         for number in range(runs):  # In rounds, so that the machine's drift shows up as noise.
             for change, own_paths in zip([{}, *case.changes], paths, strict=True):
-                rerun(model, source.incident, change, own_paths[number])
+                if own_paths[number] != recorded:
+                    rerun(model, source.incident, change, own_paths[number])
         before, *afters = (list(map(_measure, own_paths)) for own_paths in paths)
         for prediction, after in zip(predictions, afters, strict=True):
             scores.append([_score(prediction, before, after, metric) for metric in _METRICS])
             table.append([name, f"`{spelled(prediction.settings)}`", *map(_cell, scores[-1])])
+            print(*table[-1], file=sys.stderr)
     print(f"{describe_machine()}, {runs} real runs of each\n")
     print(markdown_table(["recorded run", "change", *(HEADLINES[metric] for metric in _METRICS)], table), end="\n\n")
     print(markdown_table(["", *(HEADLINES[metric] for metric in _METRICS)], _summary(scores)))
@@ -73,7 +80,10 @@ def _score(
     noise = max((max(values) - min(values)) / statistics.median(values) for values in (olds, news))
     predicted, replayed = figure(prediction.metrics, metric) or 0, figure(prediction.replayed, metric) or 0
     is_clear = abs(new / old - 1) > noise
-    return Score(new, predicted / new - 1, noise, (predicted > replayed) == (new > old) if is_clear else None)
+    rerun_error = news[0] / statistics.median(news[1:]) - 1
+    return Score(
+        new, predicted / new - 1, noise, rerun_error, (predicted > replayed) == (new > old) if is_clear else None
+    )
 
 
 def _cell(score: Score) -> str:
@@ -87,6 +97,10 @@ def _summary(scores: list[list[Score]]) -> list[list[str]]:
     return [
         ["median error", *(f"{statistics.median(abs(s.error) for s in column):.1%}" for column in columns)],
         ["worst error", *(f"{max(abs(s.error) for s in column):.0%}" for column in columns)],
+        [
+            "median error of a real rerun, as a prediction",
+            *(f"{statistics.median(abs(s.rerun_error) for s in c):.1%}" for c in columns),
+        ],
         ["median noise", *(f"{statistics.median(s.noise for s in column):.1%}" for column in columns)],
         ["direction right, where the change exceeds the noise", *(f"{sum(d)} of {len(d)}" for d in directions)],
     ]

@@ -15,15 +15,18 @@ class Case(NamedTuple):
     changes: list[dict[str, Any]]
 
 
-def cases(traffic: Traffic) -> dict[str, Case]:
+def cases(traffic: Traffic, length: int) -> dict[str, Case]:
+    """Each load has about 25 requests for each unit of `length`."""
     pace = traffic.calibration
     assert pace.kv_bytes_per_token is not None
     slow_link = float(f"{8 * pace.kv_bytes_per_token / pace.prompt_token_ns:.2g}")
-    mixed = mixed_load(traffic)
-    chats = merged(traffic.chats(traffic.arrivals(30, 7)))
-    answers = merged(traffic.chats(traffic.arrivals(20, 9), (50, 75)))
+    mixed = mixed_load(traffic, length)
+    chats = merged(traffic.chats(traffic.arrivals(30 * length, 7)))
+    answers = merged(traffic.chats(traffic.arrivals(20 * length, 9), (50, 75)))
     num_blocks = 3 * max(map(blocks_for, answers))
-    questions = merged(traffic.questions(traffic.arrivals(24, 14), [Part("shared", traffic.tokens(5))], 1, (15, 30)))
+    questions = merged(
+        traffic.questions(traffic.arrivals(24 * length, 14), [Part("shared", traffic.tokens(5))], 1, (15, 30))
+    )
     return {
         "unchunked": Case(
             mixed,
@@ -55,6 +58,9 @@ def cases(traffic: Traffic) -> dict[str, Case]:
     }
 
 
-def mixed_load(traffic: Traffic) -> Workload:
+def mixed_load(traffic: Traffic, length: int = 1) -> Workload:
     """Streaming chats, and now and then a prompt worth fifteen decode steps."""
-    return merged(traffic.chats(traffic.arrivals(25, 13)), traffic.documents(traffic.arrivals(5, 60, 25), 15, (8, 16)))
+    return merged(
+        traffic.chats(traffic.arrivals(25 * length, 13)),
+        traffic.documents(traffic.arrivals(5 * length, 60, 25), 15, (8, 16)),
+    )
