@@ -79,10 +79,28 @@ def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
     diagnosis = tracekit.open(path).diagnose(slo_itl_ms=10_000)
     assert check_named(diagnosis, "KV pressure").outcome == "cannot_tell"
     assert (diagnosis.metrics["itl_ms"], diagnosis.targets["met"], diagnosis.targets["undecided"]) == (None, 0, 10)
+    assert (
+        diagnosis.targets["attainment"],
+        "Within target: unknown" in cli("diagnose", path, "--slo-itl-ms", 9999).out,
+    ) == (None, True)
     assert "--scheduler-cls" in diagnosis.cannot_tell[0]
     row = cli("requests", path, "--json").json[0]
     assert (row["phases_ns"]["preempted"], row["cached_tokens"], row["worst_gap_ns"]) == (None, None, None)
     assert ("decode" in row["estimated_phases"], "preempted" in row["phases_may_hide"]["decode"]) == (True, True)
+
+
+def test_an_output_length_that_is_missing_stays_unknown(traced, cli, tmp_path):
+    path = traced("vllm-v0", "chat")
+    path.write_text(path.read_text().replace("completion_tokens", "other"))
+    figures = cli("diagnose", path, "--slo-itl-ms", 100, "--json").json
+    assert (figures["metrics"]["output_tokens_per_s"], figures["targets"]["met"]) == (None, 0)
+    assert cli("capacity", path, "--json").json["output_tokens"] is None
+    commands = [
+        ("requests",),
+        ("requests", "--id", "chat-0"),
+        ("report", "--out", tmp_path / "r.html", "--baseline", path),
+    ]
+    assert [cli(name, path, *rest).code for name, *rest in commands] == [0, 0, 0]
 
 
 def test_a_stream_that_was_not_slowed_blames_nobody(tmp_path):

@@ -59,6 +59,8 @@ def test_vllm_bench_alone_and_joined_to_its_spans_by_index(tmp_path):
         for n in (0, 1)
     ]
     write(tmp_path / "server.jsonl", spans)
+    joined = tracekit.open(tmp_path).diagnose()
+    assert (joined.metrics["itl_ms"]["p50"], "as the client saw them" in joined.cannot_tell[0]) == (20, True)
     assert list(tracekit.open(tmp_path).sql("FROM clients ORDER BY request_id").network_ttft_ns / MS) == [10, 110]
 
 

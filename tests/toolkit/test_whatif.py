@@ -86,7 +86,9 @@ def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
     assert trace.whatif(max_seqs=32).warnings == []
     assert "larger batches than" in " ".join(trace.whatif(rate=20, repeat=5).warnings)
     assert "fewer prompt tokens" in " ".join(trace.whatif(chunked_prefill=True, token_budget=12).warnings)
-    assert "2 requests could never fit" in " ".join(trace.whatif(num_blocks=30).warnings)
+    assert trace.whatif(num_blocks=30).warnings[0].startswith("2 requests would be refused")
+    assert trace.whatif(token_budget=64).metrics == trace.whatif(token_budget=64, chunked_prefill=True).metrics
+    assert [point.is_on_frontier for point in trace.sweep(num_blocks=[2, 30, 999]).points] == [False, False, True]
     assert "taken to carry 100 Gbit/s" in " ".join(trace.whatif(disaggregate=True).warnings)
     assert "lacks their load" in " ".join(trace.select(since_s=0.2).whatif().warnings)
 
@@ -157,6 +159,14 @@ def test_a_recommendation_really_removes_its_finding(name, tmp_path):
     assert (advised.flags in finding.advice, bool(advised.better)) == (True, True)
     if name == "prefill_interference":
         assert ("ttft_p99_ms" in advised.worse, "TTFT p99" in finding.trade_off) == (True, True)
+
+
+def test_advice_that_cannot_meet_the_targets_says_so(trace):
+    finding = next(f for f in trace.diagnose(slo_ttft_ms=300, slo_itl_ms=25).findings if f.recommendation)
+    assert (finding.advice.startswith("No value tried meets"), finding.recommendation.within_target["after"] < 0.9) == (
+        True,
+        True,
+    )
 
 
 def test_step_six_weighs_pools_either_way(trace):

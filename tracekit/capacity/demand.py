@@ -12,30 +12,31 @@ _MAX_WINDOWS = 12
 
 
 def describe_demand(
-    arrivals_ns: Sequence[int], input_tokens: Sequence[int | None], output_tokens: Sequence[int]
+    arrivals_ns: Sequence[int], input_tokens: Sequence[int | None], output_tokens: Sequence[int | None]
 ) -> dict[str, Any]:
-    """Rates are totals over the time from first to last arrival. One unknown prompt makes input unknown."""
+    """Rates are totals over the time from first to last arrival. One unknown length makes its side unknown."""
     times_ns = np.array(arrivals_ns, dtype=np.int64) - min(arrivals_ns)
     duration_ns = int(times_ns.max())
-    inputs = None if None in input_tokens else np.array(input_tokens, dtype=np.int64)
-    outputs = np.array(output_tokens, dtype=np.int64)
+    inputs, outputs = (
+        None if None in side else np.array(side, dtype=np.int64) for side in (input_tokens, output_tokens)
+    )
     width_ns = window_width_ns(duration_ns)
 
     def rates(chosen: Any, over_ns: int) -> dict[str, float | None]:
         totals = {
-            "requests_per_s": len(outputs[chosen]),
+            "requests_per_s": len(times_ns[chosen]),
             "input_tokens_per_s": None if inputs is None else inputs[chosen].sum(),
-            "output_tokens_per_s": outputs[chosen].sum(),
+            "output_tokens_per_s": None if outputs is None else outputs[chosen].sum(),
         }
         return {name: float(n * 1e9 / over_ns) if over_ns and n is not None else None for name, n in totals.items()}
 
     return {
-        "requests": len(outputs),
+        "requests": len(times_ns),
         "duration_s": duration_ns / 1e9,
         **rates(slice(None), duration_ns),
         "input_tokens": None if inputs is None else _distribution(inputs),
-        "output_tokens": _distribution(outputs),
-        "one_token_requests": int((outputs == 1).sum()),
+        "output_tokens": None if outputs is None else _distribution(outputs),
+        "one_token_requests": sum(length == 1 for length in output_tokens),
         "distinct_arrivals": len(np.unique(times_ns)),
         "longest_arrival_gap_s": float(np.diff(np.sort(times_ns)).max(initial=0)) / 1e9,
         "window_s": width_ns / 1e9,

@@ -52,7 +52,7 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
 
 
 def headroom_labels(headroom: dict[str, Any]) -> dict[str, str]:
-    seen, full = (headroom[name]["batch"] or "none" for name in ("decode", "decode_extrapolated"))
+    seen, full = (headroom[name]["batch"] or "unknown size" for name in ("decode", "decode_extrapolated"))
     return {
         "prefill": "prefill",
         "decode": f"decode, at the largest batch seen ({seen})",
@@ -124,7 +124,7 @@ def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
             max(seen_batch) AS seen_batch,
             max(full_batch) AS full_batch,
             (SELECT sum(input_tokens - coalesce(cached_tokens, 0)) FROM requests) AS prefill_tokens,
-            (SELECT sum(greatest(output_tokens - 1, 0)) FROM requests) AS decode_tokens
+            (SELECT sum(output_tokens - least(output_tokens, 1)) FROM requests) AS decode_tokens
         FROM priced
         """,
     )

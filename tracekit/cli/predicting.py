@@ -64,6 +64,9 @@ def whatif(
         show_json({**prediction.to_dict(), "trace": out and str(out)})
         return
     say(f"Predicted, not measured: {spelled(changes.given) or 'no change'}", "bold")
+    warnings = list(prediction.warnings)
+    if "refused" in prediction.metrics["statuses"]:
+        say(warnings.pop(0), "yellow")
     body = (
         (
             label,
@@ -74,12 +77,13 @@ def whatif(
         )
         for name, label in HEADLINES.items()
     )
-    show_table(["", "measured", "replayed as it was", "its error", "predicted", "change"], body)
+    source = "earlier prediction" if prediction.measured["predicted"] else "measured"
+    show_table(["", source, "replayed as it was", "its error", "predicted", "change"], body)
     say(
         "The replay's error is how far to trust the prediction. Arrivals keep their times, however slow the answers.",
         "dim",
     )
-    show_list("Read with care", prediction.warnings)
+    show_list("Read with care", warnings)
     if out:
         heading(f"Wrote {out}. Next:")
         show_command(f"tracekit compare {shlex.join([str(trace), str(out)])}")
@@ -196,7 +200,7 @@ def _show_sweep(result: tracekit.Sweep, varied: list[str], out: Path | None) -> 
             spelled({name: point.settings[name] for name in varied}),
             *(amount(name, figure(point.metrics, name)) for name in _SWEEP_COLUMNS),
             "" if point.attainment is None else percent(point.attainment),
-            "frontier" * point.is_on_frontier,
+            f"{refused:,} refused" if (refused := sweeps.refused(point)) else "frontier" * point.is_on_frontier,
         )
         for point in result.points
     )

@@ -5,6 +5,7 @@ from typing import Any
 from tracekit.cli.terminal import heading, plain, say, show_list, show_table
 from tracekit.comparison import Change, Comparison
 from tracekit.diagnosis.results import Diagnosis, Finding
+from tracekit.diagnosis.targets import attainment_in_words
 from tracekit.wording import amount, count, duration, percent
 
 _LATENCIES = {
@@ -66,12 +67,13 @@ def show_latencies(metrics: dict[str, Any]) -> None:
 
 
 def _show_targets(report: dict[str, Any]) -> None:
+    rate = report["requests_per_s_within_target"]
     others = f" of which {report['unserved']:,} unserved" if report["unserved"] else ""
     others += f", {report['undecided']:,} undecided" if report["undecided"] else ""
     heading(
-        f"Within target: {percent(report['attainment'])} "
-        f"({report['met']:,} met, {report['violated']:,} missed{others}), "
-        f"{report['requests_per_s_within_target'] or 0:,.2f} requests/s"
+        f"Within target: {attainment_in_words(report)} "
+        f"({report['met']:,} met, {report['violated']:,} missed{others})"
+        + ("" if rate is None else f", {rate:,.2f} requests/s")
     )
     body = (
         (name.upper(), duration(one["target_ms"] * 1e6), f"{one['violated']:,}", _shares(one["violators_phases_ns"]))
@@ -101,8 +103,7 @@ def show_requests(requests: list[dict[str, Any]], top: int) -> None:
     body = (
         (
             r["request_id"] + ("" if r["status"] == "ok" else f" ({r['status']})"),
-            "?" if r["input_tokens"] is None else f"{r['input_tokens']:,}",
-            f"{r['output_tokens']:,}",
+            *("?" if r[name] is None else f"{r[name]:,}" for name in ("input_tokens", "output_tokens")),
             known(r["ttft_ns"]),
             known(r["worst_gap_ns"]),
             known(r["e2e_ns"]),

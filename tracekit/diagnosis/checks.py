@@ -81,6 +81,8 @@ def one_request(db: Connection, causes: set[str]) -> Check:
         summary += f"It got no token in {duration(request['e2e_ns'])}: {breakdown(db, request_no, 'ttft')}."
     if request["worst_gap_ns"] is not None:
         summary += f" Its worst gap was {duration(request['worst_gap_ns'])}."
+    elif request["tpot_ns"] is not None:
+        summary += f" Its stream: {breakdown(db, request_no, 'stream')}."
     return Check("One request", "found" if causes - {"outside_engine"} else "clear", summary)
 
 
@@ -138,7 +140,9 @@ def uneven_streams(db: Connection, causes: set[str]) -> Check:
         f"{count(gaps['worst_prompt_tokens'], 'prompt token')}{budget}. Prompts took about "
         f"{percent(gaps['lost_share'] or 0)} of stream time."
     )
-    found = causes & {"prefill_interference", "small_token_budget", "host_stall", "slow_decode"}
+    found = causes & {"prefill_interference", "small_token_budget", "host_stall", "slow_decode", "kv_transfer"}
+    if gaps["worst_ns"] > 2 * _NOTABLE_STEPS * (gaps["plain_ns"] or gaps["mixed_ns"]):
+        found |= causes & {"kv_pressure"}
     return Check(name, "found" if found else "clear", summary + (f" See {series(sorted(found))}." if found else ""))
 
 

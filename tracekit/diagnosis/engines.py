@@ -52,7 +52,7 @@ _ENGINES = {
             "chunked_prefill": "--enable-mixed-chunk",
         },
         kv_gauges="sglang:token_usage on its /metrics (--enable-metrics)",
-        see_more="SGLANG_TRACE_LEVEL=3 records them.",
+        see_more="SGLANG_TRACE_LEVEL=3 records them, if there is only one tokenizer worker.",
     ),
     "trtllm": Engine(
         title="TensorRT-LLM",

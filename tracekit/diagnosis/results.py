@@ -24,6 +24,8 @@ class Recommendation:
     better: list[str]
     worse: list[str]
     """The metrics that move by a tenth or more."""
+    within_target: dict[str, float] | None
+    """The share of requests, `before` and `after`, if any target was given."""
     warnings: list[str]
 
 

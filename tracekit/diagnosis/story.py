@@ -61,7 +61,8 @@ def tell(db: Connection, request_no: int) -> list[str]:
     story += _stream(db, request)
     story += _preemptions(db, request_no)
     ending = "It was still open" if request["status"] == "unfinished" else f"It ended ({request['status']})"
-    story.append(f"{ending} after {duration(request['e2e_ns'])}, with {count(request['output_tokens'], 'token')} out.")
+    out = "" if request["output_tokens"] is None else f", with {count(request['output_tokens'], 'token')} out"
+    story.append(f"{ending} after {duration(request['e2e_ns'])}{out}.")
     for client in rows(db, "FROM _clients WHERE request_no = ?", request_no):
         first = "no token" if client["ttft_ns"] is None else f"a first token at {duration(client['ttft_ns'])}"
         story.append(f"Its client saw {first}, and an end ({client['status']}) at {duration(client['e2e_ns'])}.")

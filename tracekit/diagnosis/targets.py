@@ -6,6 +6,7 @@ from typing import Any
 
 from tracekit.database import Connection, row, rows
 from tracekit.errors import TracekitError
+from tracekit.wording import percent
 
 _OVERSHOOTS = {"ttft": "seen_ttft_over_ns", "tpot": "tpot_over_ns", "itl": "itl_over_ns"}
 
@@ -33,6 +34,13 @@ class Targets:
         return min((ms * 1e6 for ms in (self.tpot_ms, self.itl_ms) if ms), default=None)
 
 
+def attainment_in_words(report: dict[str, Any]) -> str:
+    """A range, if some requests are undecided."""
+    total = report["met"] + report["violated"] + report["undecided"]
+    least, most = percent(report["met"] / total), percent(1 - report["violated"] / total)
+    return "unknown" if report["undecided"] == total else f"{least} to {most}" if report["undecided"] else least
+
+
 def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
     if not targets.given:
         return None
@@ -45,8 +53,9 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
             count(*) FILTER (violates) + (FROM turned_away) AS violated,
             count(*) FILTER (is_unserved) + (FROM turned_away) AS unserved,
             count(*) FILTER (NOT is_good AND NOT violates) AS undecided,
-            met / (count(*) + (FROM turned_away)) AS attainment,
-            met * 1e9 / nullif(max(end_ns) - min(start_ns), 0) AS requests_per_s_within_target
+            if(met = 0 AND undecided > 0, NULL, met / (count(*) + (FROM turned_away))) AS attainment,
+            if(attainment IS NULL, NULL, met * 1e9 / nullif(max(end_ns) - min(start_ns), 0))
+                AS requests_per_s_within_target
         FROM _overshoots JOIN requests USING (request_no)
         """,
     )

@@ -12,6 +12,7 @@ from tracekit.diagnosis.engines import engine_of
 from tracekit.diagnosis.results import Diagnosis, Evidence, Finding, Recommendation
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
+from tracekit.prediction.goodput import ATTAINMENT
 from tracekit.prediction.incident import read_incident
 from tracekit.prediction.pools import weigh_pools
 from tracekit.prediction.settings import spelled
@@ -56,6 +57,8 @@ def with_tested_advice(db: Connection, diagnosis: Diagnosis, targets: Targets, i
 
 def _tested(db: Connection, predictor: Predictor, finding: Finding, targets: Targets) -> Finding:
     name, candidates = _JUDGED_BY.get(finding.cause, ""), _candidates(db, predictor, finding.cause, targets)
+    if finding.cause == "prefix_cache_miss" and not predictor.incident.knows_sharing:
+        return _noted(finding, "No change was tested: the trace does not record who shares a prefix.")
     if not candidates or not (before := figure(predictor.unchanged.metrics, name)):
         return finding
     if abs(error := predictor.replay_error.get(name, math.inf)) >= POOR_MATCH:
@@ -89,12 +92,29 @@ def _tested(db: Connection, predictor: Predictor, finding: Finding, targets: Tar
     )
     if any(setting.endswith("num_blocks") for setting in settings):
         price += " The blocks take device memory."
+    advice, within_target = f"Use {flags}. Predicted by replay: {_listed(effects, better)}.", None
+    if targets.given:
+        within_target = {"before": predictor.unchanged.attainment(targets), "after": outcome.attainment(targets)}
+        shares_told = "requests within target go from {} to {}".format(*map(percent, within_target.values()))
+        if within_target["after"] >= ATTAINMENT:
+            advice += f" With it, {shares_told}."
+        else:
+            advice = (
+                f"No value tried meets the targets for {ATTAINMENT:.0%} of requests, so add capacity or relax them. "
+                f"The best is {flags}: by replay, {shares_told}, with {_listed(effects, better)}."
+            )
     return replace(
         finding,
-        advice=f"Use {flags}. Predicted by replay: {_listed(effects, better)}.",
+        advice=advice,
         trade_off=" ".join([price, *outcome.warnings]),
         recommendation=Recommendation(
-            settings=settings, flags=flags, effects=effects, better=better, worse=worse, warnings=outcome.warnings
+            settings=settings,
+            flags=flags,
+            effects=effects,
+            better=better,
+            worse=worse,
+            within_target=within_target,
+            warnings=outcome.warnings,
         ),
     )
 

@@ -222,6 +222,6 @@ def _warnings(db: Connection, knows_sharing: bool) -> list[str]:
         f"{count(seen['strangers'], 'request')} shared these steps from outside the trace or the selection. The replay "
         "lacks their load.": seen["strangers"],
         "Our scheduler stands in for the one that made this trace.": seen["is_foreign"],
-        "This trace is itself a prediction.": seen["is_predicted"],
+        "This trace is itself a prediction, so the replay's match with it proves nothing.": seen["is_predicted"],
     }
     return [warning for warning, applies in warnings.items() if applies]

@@ -81,8 +81,14 @@ class Outcome:
         for novelty, ns in step_ns.items():
             if novelty and ns >= _NOVEL_SHARE * step_ns.total():
                 warnings.append(f"{percent(ns / step_ns.total())} of step time is extrapolated: it has {novelty}.")
+        is_chunked = [
+            limits[0].chunked_prefill for limits in (self._incident.deployments[0].limits, self._replays[0].limits)
+        ]
+        if is_chunked == [False, True] and not any(name.endswith("chunked_prefill") for name in given):
+            warnings.append("The smaller budget needs chunked prefill, so that is turned on too.")
         if refused := self.metrics["statuses"].get("refused"):
-            warnings.append(f"{count(refused, 'request')} could never fit these settings, and count in no latency.")
+            reason = next(replay.refusal for replay in self._replays if replay.refusal)
+            warnings.insert(0, f"{count(refused, 'request')} would be refused, which flatters every latency: {reason}.")
         for replay in self._replays[:1]:
             if len(replay.limits) == 2 and "tracekit.model.kv_bytes_per_token" not in replay.deployment.facts:
                 warnings.append("The trace does not record the size of a token's KV, so transfers take no time here.")

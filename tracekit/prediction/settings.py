@@ -40,8 +40,8 @@ class Changes:
         if not self.given.get("disaggregate", len(recorded) == 2):
             if stray := [name for name in self.given if name not in _NAMES or name == "link_gbit_per_s"]:
                 raise TracekitError(f"{stray[0]} needs disaggregate=true")
-            decodes = {name: getattr(recorded[-1], name) for name in ("max_seqs", "num_blocks")}
-            return [self._changed(replace(recorded[0], **decodes), "colocated")]
+            larger = {name: max(getattr(limits, name) for limits in recorded) for name in ("max_seqs", "num_blocks")}
+            return [self._changed(replace(recorded[0], **larger), "colocated")]
         prefill, decode = self._changed(recorded[0], "prefill"), self._changed(recorded[-1], "decode")
         return [prefill, replace(decode, prefix_caching=False)]
 
@@ -51,6 +51,8 @@ class Changes:
         # As on the command line: with chunking off, the budget is enough for any prompt unless it is given.
         if own.get("chunked_prefill") is False and limits.chunked_prefill:
             own.setdefault("token_budget", limits.max_context_tokens + limits.max_seqs)
+        if own.get("token_budget", limits.token_budget) < limits.token_budget:  # Or it would refuse long prompts.
+            own.setdefault("chunked_prefill", True)
         return replace(limits, role=role, **own)
 
 

@@ -25,7 +25,7 @@ class Point:
     attainment: float | None
     """The share of requests within every target, if any was given."""
     is_on_frontier: bool = False
-    """Whether no other point at its rate has both a lower p99 TTFT and a lower p99 ITL."""
+    """Whether it refused nothing, and no other point at its rate has both a lower p99 TTFT and a lower p99 ITL."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def predicted_sweep(predictor: Predictor, combinations: Sequence[dict[str, Any]]
 
 def sweep_of(points: list[Point], targets: Targets, warnings: list[str]) -> Sweep:
     """Goodput is read off the rates that were run."""
-    points = [replace(point, is_on_frontier=not any(_beats(other, point) for other in points)) for point in points]
+    points = [replace(point, is_on_frontier=_is_on_frontier(point, points)) for point in points]
     within = [point for point in points if (point.attainment or 0) >= ATTAINMENT]
     best = min(within, key=lambda p: (-round(_per_device(p), 2), p.devices, _tails(p)), default=None)
     goodput = []
@@ -141,8 +141,14 @@ def _tails(point: Point) -> tuple[float, float]:
     return figure(point.metrics, "ttft_p99_ms") or math.inf, figure(point.metrics, "itl_p99_ms") or 0
 
 
-def _beats(other: Point, point: Point) -> bool:
-    is_alike = math.isclose(_per_device(other), _per_device(point), rel_tol=0.02)
-    serves_as_many = other.metrics["statuses"].get("ok", 0) >= point.metrics["statuses"].get("ok", 0)
-    is_no_worse = all(theirs <= ours for theirs, ours in zip(_tails(other), _tails(point), strict=True))
-    return is_alike and serves_as_many and is_no_worse and _tails(other) != _tails(point)
+def _is_on_frontier(point: Point, points: list[Point]) -> bool:
+    def beats(other: Point) -> bool:
+        is_alike = math.isclose(_per_device(other), _per_device(point), rel_tol=0.02)
+        is_no_worse = all(theirs <= ours for theirs, ours in zip(_tails(other), _tails(point), strict=True))
+        return is_alike and is_no_worse and _tails(other) != _tails(point) and not refused(other)
+
+    return not refused(point) and not any(map(beats, points))
+
+
+def refused(point: Point) -> int:
+    return int(point.metrics["statuses"].get("refused", 0))

@@ -108,6 +108,7 @@ class Replay:
     transfer_ns_per_byte: float
     keeps_records: bool
     records: list[Record] = field(default_factory=list)
+    refusal: str | None = None
     step_ns: Counter[str | None] = field(default_factory=Counter)
     """Time in steps, by how they lie outside those recorded."""
 
@@ -145,6 +146,7 @@ class Replay:
         arrival = Arrival(key, request.request_id or "", life.arrival_ns, None, queued_ns, life.prompt)
         self._keep(arrival._replace(awaits_delivery=not refusal, explains_cache=not self.holds_hits))
         if refusal:
+            self.refusal = self.refusal or refusal
             self._keep(Departure(key, queued_ns, "refused", None, [], refusal))
         else:
             self._first.loop.scheduler.add(Sequence(key, life.prompt, SamplingParams(max_tokens=request.output_tokens)))

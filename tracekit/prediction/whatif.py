@@ -81,7 +81,7 @@ class Predictor:
             replayed=self.unchanged.metrics,
             replay_error=self.replay_error,
             devices=outcome.devices,
-            warnings=self.doubts + outcome.warnings,
+            warnings=outcome.warnings + self.doubts,
             _write=outcome.write
             if will_save
             else lambda path: Outcome(self.incident, changes, keeps_records=True).write(path),

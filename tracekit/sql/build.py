@@ -6,8 +6,8 @@ from tracekit.sql.cost_model import fit_cost_models
 
 _LAYERS_BEFORE_FIT = ("intervals", "engine_spans", "timeline")
 _LAYERS_AFTER_FIT = ("step_split", "tokens", "states", "ledger", "blame", "step_costs", "delays", "waterfall")
-_INFERENCE = ("outlines/overlaps", "outlines/ledger", "outlines/delays")
-_LAST_LAYERS = ("client", "views", "metrics")
+_INFERENCE = ("outlines/overlaps", "outlines/ledger", "outlines/delays", "client", "outlines/client_gaps")
+_LAST_LAYERS = ("views", "metrics")
 
 
 def build_run(db: Connection, source: str, run: str | None) -> str:
@@ -33,10 +33,10 @@ def dialect(db: Connection) -> str:
 
 
 def _dialect_layers(name: str) -> tuple[str, ...]:
-    """They fill the tables that the layers for steps have left empty."""
+    """Other than for our own schema, they fill the tables that the layers for steps have left empty."""
     if name == "tracekit":
-        return ()
-    booking = ("outlines/client_delays",) if name == "client" else _INFERENCE
+        return ("client",)
+    booking = ("outlines/client_delays", "client") if name == "client" else _INFERENCE
     return ("outlines/tables", f"dialects/{name}", "outlines/requests", *booking)
 
 

@@ -32,8 +32,8 @@ SELECT
     -- Missing steps can hide a violation, and a request that gave up early proves nothing.
     request.status = 'ok' AND NOT violates AND NOT lacks_tokens
         AND (_target('ttft') IS NULL OR request.ttft_ns IS NOT NULL)
-        AND (_target('tpot') IS NULL OR tpot_ns IS NOT NULL OR output_tokens < 2)
-        AND (_target('itl') IS NULL OR request.worst_gap_ns IS NOT NULL OR output_tokens < 2) AS is_good
+        AND (_target('tpot') IS NULL OR tpot_ns IS NOT NULL OR output_tokens < 2 IS TRUE)
+        AND (_target('itl') IS NULL OR request.worst_gap_ns IS NOT NULL OR output_tokens < 2 IS TRUE) AS is_good
 FROM _selected AS request LEFT JOIN long_gaps USING (request_no) LEFT JOIN _clients AS client USING (request_no);
 
 CREATE TEMP TABLE _stages AS

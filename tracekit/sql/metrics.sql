@@ -8,7 +8,8 @@ CREATE MACRO _percentiles(x) AS CASE WHEN count(x) > 0 THEN {
 CREATE VIEW metrics AS
 SELECT
     count(*) AS requests,
-    sum(output_tokens) * 1e9 / nullif(max(end_ns) - min(start_ns), 0) AS output_tokens_per_s,
+    if(count(output_tokens) = count(*), sum(output_tokens), NULL) * 1e9 / nullif(max(end_ns) - min(start_ns), 0)
+        AS output_tokens_per_s,
     _percentiles(ttft_ns / 1e6) AS ttft_ms,
     (SELECT _percentiles(gap_ns / 1e6) FROM tokens) AS itl_ms,
     _percentiles(tpot_ns / 1e6) AS tpot_ms,
@@ -32,7 +33,7 @@ SELECT
     max(worst_gap_ns / 1e6) AS worst_gap_ms,
     median(e2e_ns / 1e6) FILTER (status = 'ok') AS e2e_p50_ms
 FROM requests
-WHERE input_tokens IS NOT NULL
+WHERE input_tokens IS NOT NULL AND output_tokens IS NOT NULL
 GROUP BY input_from, output_from
 ORDER BY input_from, output_from;
 

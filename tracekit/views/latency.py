@@ -47,7 +47,7 @@ def cohorts(context: Context) -> None:
         SELECT
             band(input_tokens) AS input_from, band(output_tokens) AS output_from,
             count(*) AS requests, {COHORT_METRICS[context.cohort_metric]} / 1e6 AS ms
-        FROM chosen WHERE input_tokens IS NOT NULL GROUP BY ALL
+        FROM chosen WHERE input_tokens + output_tokens IS NOT NULL GROUP BY ALL
     """)
     if cells.empty:
         context.page.say_empty("No request in the selection has a known length.")

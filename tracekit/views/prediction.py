@@ -15,6 +15,7 @@ from tracekit.wording import amount
 def prediction_page(prediction: Prediction) -> Page:
     page = Page()
     page.say(element("b", f"Predicted, not measured: {spelled(prediction.settings) or 'no change'}"))
+    page.add(bullets(prediction.warnings))
     sides = {
         "measured": prediction.measured,
         "replayed, unchanged": prediction.replayed,
@@ -34,7 +35,6 @@ def prediction_page(prediction: Prediction) -> Page:
     ]
     page.draw(charts.beside_measured(pd.DataFrame(bars)))
     page.say("How far the first two bars differ is how far to trust the third.", css_class="tk-hint")
-    page.add(bullets(prediction.warnings))
     return page
 
 

@@ -5,9 +5,10 @@ from markupsafe import Markup
 from tracekit.charts import timeline
 from tracekit.database import value
 from tracekit.diagnosis.results import Finding
+from tracekit.diagnosis.targets import attainment_in_words
 from tracekit.views.markup import bullets, element, folded, request_link, table
 from tracekit.views.page import Context
-from tracekit.wording import count, duration, percent
+from tracekit.wording import count, duration
 
 _OVERVIEW_BINS = 240
 _LATENCIES = {"ttft_ms": "TTFT", "itl_ms": "ITL", "worst_gap_ms": "worst gap", "e2e_ms": "end-to-end"}
@@ -28,7 +29,7 @@ def verdict(context: Context) -> None:
         tiles.append(_tile(shown, f"{label}, p50 / p99"))
     if diagnosis.targets:
         missed = f"within target; {diagnosis.targets['violated']:,} missed"
-        tiles.append(_tile(percent(diagnosis.targets["attainment"]), missed))
+        tiles.append(_tile(attainment_in_words(diagnosis.targets), missed))
     page.add(element("div", *tiles, css_class="tk-tiles"))
     page.say("A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint")
     preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]

@@ -20,14 +20,16 @@ _WORSE_ANSWERS = "Shorter prompts and smaller models can give worse answers; a f
 
 
 def _queueing(case: Case) -> Finding:
-    share = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'")
+    share = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger")
     crowd = case.rows(
         "SELECT running, ns / sum(ns) OVER () AS share FROM _crowding WHERE instance = ? ORDER BY running DESC",
         case.engine["instance"],
     )
     usual = [level["running"] for level in crowd if level["share"] >= 0.05] or [crowd[0]["running"]]
     summary = f"{count(case.victims[0]['num_victims'], 'request')} waited {duration(case.cost_ns)} in all in the queue"
-    evidence = [Evidence(f"The queue is {percent(share['share'])} of all time to first token.", span_ids(case.victims))]
+    evidence = [Evidence(f"The queue is {percent(share['share'])} of all request time.", span_ids(case.victims))]
+    if case.row("SELECT count(*) AS n FROM instances")["n"] > 1:
+        summary += f". Most of it was on instance {case.engine['instance']}"
     gauges = engine_of(case.db).kv_gauges
     at_limit = next(level for level in crowd if level["running"] == usual[0])
     if at_limit["share"] >= _AT_LIMIT_SHARE and usual[0]:
@@ -103,7 +105,11 @@ def _prefill_interference(case: Case) -> Finding:
         harms = {count(streams, "stream"): top["interference_ns"], "those waiting to start": top["queue_delay_ns"]}
         cost = series(f"{whom} about {duration(ns)}" for whom, ns in harms.items() if ns)
         summary = f"Request {_who(top)} ran its prompt for about {duration(top['prefill_ns'])}, which cost {cost}."
-    advice = f"Lower {case.flag('token_budget')}{_chunk_size(case, culprits)}, with {case.flag('chunked_prefill')}."
+    is_chunked = case.rows("FROM _chunking WHERE instance = ?", case.engine["instance"])
+    chunking = "" if is_chunked else f", with {case.flag('chunked_prefill')}"
+    advice = f"Lower {case.flag('token_budget')}{_chunk_size(case, culprits)}{chunking}."
+    if "small_token_budget" in case.all_causes:
+        advice = f"{advice[:-1]}, but only if streams matter more than the prompts that already queue behind chunks."
     trade_off = "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
     return case.finding(summary, evidence, culprits, advice, trade_off)
 
@@ -174,6 +180,21 @@ def _plain(summary: str, advice: str, trade_off: str, *, blames_victims: bool = 
     return explain
 
 
+def _slow_decode(case: Case) -> Finding:
+    batch = case.row("SELECT sum(streams * length_ns) / sum(length_ns) AS size FROM _cut_time WHERE streams > 0")[
+        "size"
+    ]
+    advice, trade_off = "Use a narrower dtype, a smaller model or a faster device.", _WORSE_ANSWERS
+    if batch >= 2:
+        advice += f" With {batch:.0f} streams at a time, a lower {{max_seqs}} may also help."
+        trade_off += " Fewer slots lengthen the queue."
+    summary = (
+        "Even without others' prompts, streams are past their target, by about {cost} in all. Pauses, and any "
+        "preemption that is not recorded, are inside that time."
+    )
+    return _plain(summary, advice, trade_off)(case)
+
+
 EXPLAINERS: dict[str, Callable[[Case], Finding]] = {
     "queueing": _queueing,
     "prefill_interference": _prefill_interference,
@@ -198,12 +219,7 @@ EXPLAINERS: dict[str, Callable[[Case], Finding]] = {
         _WORSE_ANSWERS,
         blames_victims=True,
     ),
-    "slow_decode": _plain(
-        "Even without others' prompts, streams are past their target, by about {cost} in all. Pauses, and any "
-        "preemption that is not recorded, are inside that time.",
-        "Lower {max_seqs}, or use a narrower dtype, a smaller model or a faster device.",
-        "Fewer slots lower throughput and lengthen the queue.",
-    ),
+    "slow_decode": _slow_decode,
     "unknown": _plain(
         "Requests lost about {cost} where these spans cannot say why. A pause, a preemption or a missed cache hit "
         "would look like this.",

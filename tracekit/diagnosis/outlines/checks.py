@@ -17,6 +17,8 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
     engine, limits = engine_of(db), []
     if not value(db, "SELECT count(gap_ns) FROM tokens"):
         limits.append(f"ITL, the worst gap, or what any step held: there are no token times. {engine.see_more}")
+    if value(db, "SELECT count(*) FROM _borrowers"):
+        limits.append("The engine's own gaps between tokens: ITL and the worst gap here are as the client saw them.")
     if _sees_preemption(db):
         limits.append(f"How full the KV pool was, or whether the queue waited for it: see {engine.kv_gauges}.")
     else:
@@ -50,7 +52,11 @@ def slow_streams(db: Connection) -> str:
 
 
 def _sees_preemption(db: Connection) -> bool:
-    return bool(value(db, "SELECT is_seen FROM _phases WHERE phase = 'preempted'"))
+    return bool(value(db, "SELECT is_seen FROM _phases WHERE phase = 'preempted'") and _sees_prompts(db))
+
+
+def _sees_prompts(db: Connection) -> bool:
+    return bool(value(db, "SELECT count(*) FROM _prompt_windows"))
 
 
 def _uneven_streams(db: Connection, causes: set[str]) -> Check:
@@ -66,13 +72,16 @@ def _uneven_streams(db: Connection, causes: set[str]) -> Check:
         """,
     )
     has_gaps = seen["gap_ns"] is not None
+    if not has_gaps and seen["tpot_ns"] is None:
+        return Check("Uneven streams", "cannot_tell", "No request is known to have had two tokens.")
     summary = (
         f"The median gap is {duration(seen['gap_ns'])} and the worst {duration(seen['worst_ns'])}."
         if has_gaps
         else f"Single gaps are not recorded. A request's mean gap is {duration(seen['tpot_ns'])} in the median, and "
         f"{duration(seen['worst_tpot_ns'])} at worst."
     )
-    summary += f" Prompts took about {percent(seen['lost_share'] or 0)} of stream time."
+    if _sees_prompts(db):
+        summary += f" Prompts took about {percent(seen['lost_share'] or 0)} of stream time."
     if found := causes & {"prefill_interference", "small_token_budget", "slow_decode"}:
         return Check("Uneven streams", "found", f"{summary} See {series(sorted(found))}.")
     return Check("Uneven streams", "clear" if has_gaps else "cannot_tell", summary)
@@ -91,4 +100,6 @@ def _kv_pressure(db: Connection, causes: set[str]) -> Check:
 def _pools(db: Connection, causes: set[str]) -> Check:
     if causes & {"prefill_interference", "small_token_budget"}:
         return Check(pools.NAME, "cannot_tell", "Try chunking first. Weighing pools against it needs each step's work.")
+    if not _sees_prompts(db) or not value(db, "SELECT count(tpot_ns) FROM requests"):
+        return Check(pools.NAME, "cannot_tell", "That needs to know when prompts ran, and streams beside them.")
     return Check(pools.NAME, "clear", "By estimate, prompts are not what holds streams up, so pools would not help.")

@@ -64,7 +64,8 @@ CREATE VIEW _crowding AS
 WITH
     changes AS (
         SELECT unnest([busy_start_ns, busy_end_ns]) AS at_ns, unnest([1, -1]) AS change, state, instance
-        FROM _outline_states WHERE state IN ('queue', 'prefilling', 'streaming', 'recompute')
+        FROM _outline_states JOIN (SELECT request_no, scheduled_ns FROM _outlines) USING (request_no)
+        WHERE state IN ('queue', 'prefilling', 'streaming', 'recompute') OR state = 'unexplained' AND start_ns >= scheduled_ns
     ),
     pieces AS (
         SELECT

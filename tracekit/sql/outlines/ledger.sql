@@ -108,7 +108,8 @@ SELECT
 FROM _piece_shares AS share
 JOIN (FROM _outline_shares WHERE state IN ('streaming', 'queue', 'running_step')) AS victim
     ON share.busy_start_ns < victim.busy_end_ns AND share.busy_end_ns > victim.busy_start_ns
-WHERE culprit_no != victim_no AND ns > 0;
+-- Less than that is the rounding of times that were written in seconds.
+WHERE culprit_no != victim_no AND ns > 10000;
 
 CREATE OR REPLACE VIEW _stalls AS
 SELECT NULL::BIGINT AS step_no, culprit_no, victim_no, sum(ns)::BIGINT AS ns

@@ -108,7 +108,7 @@ SELECT
     input_tokens, cached_tokens, queued_ns, tokenized_ns, first_token_ns, last_token_ns, worst_gap_ns, worst_gap_step_no,
     request_no AS key,
     outline.output_tokens AS reported_tokens,
-    coalesce(outline.output_tokens, (first_token_ns IS NOT NULL)::INT) AS output_tokens,
+    coalesce(outline.output_tokens, if(first_token_ns IS NULL AND status != 'ok', 0, NULL)) AS output_tokens,
     outline.output_tokens AS seen_tokens,
     first_token_ns IS NOT NULL AS saw_first_token,
     false AS lacks_tokens,
