@@ -20,6 +20,7 @@ _RATES_PER_DEVICE = (0.6, 0.9, 1.2, 1.6)
 
 
 def main() -> None:
+    _FOLDER.mkdir(exist_ok=True)
     model = ie.load_model()
     traffic = Traffic(calibrate(model), SEED)
     targets: dict[str, Any] = {"slo_ttft_ms": traffic.ms(40), "slo_tpot_ms": traffic.ms(2)}

@@ -13,12 +13,13 @@ def markdown_table(headers: Sequence[str], body: Iterable[Sequence[object]]) -> 
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def describe_machine() -> str:
+def describe_device() -> str:
     import torch  # Not at the top, or it would count toward the time of whatever imports this.
 
     if torch.cuda.is_available():
-        device = torch.cuda.get_device_name()
-    else:
-        capability = torch.backends.cpu.get_cpu_capability()
-        device = f"{platform.machine()} CPU ({capability}), {torch.get_num_threads()} threads"
-    return f"{device}, torch {version('torch')}, transformers {version('transformers')}"
+        return torch.cuda.get_device_name()
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+
+
+def describe_machine() -> str:
+    return f"{describe_device()}, torch {version('torch')}, transformers {version('transformers')}"
