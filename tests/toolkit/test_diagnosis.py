@@ -38,7 +38,7 @@ def test_own_work_is_only_a_finding_against_a_target(simulate, name):
 
 def test_the_suggested_budget_caps_steps_where_it_says(simulate):
     before, _ = simulate("prefill_interference")
-    finding = tracekit.open(before).diagnose().findings[0]
+    finding = tracekit.open(before).diagnose(test_advice=False).findings[0]
     assert all(culprit.startswith("long-") for culprit in finding.culprits)
     words = finding.advice.replace(":", "").split()
     budget, cap_ms = int(words[words.index("--token-budget") + 1]), float(words[words.index("near") + 1])
@@ -105,7 +105,9 @@ def test_only_a_baseline_shows_that_every_step_got_slower(simulate):
     ],
 )
 def test_separate_pools_are_raised_only_when_chunking_cannot_do(simulate, targets, outcome, words):
-    check = check_named(tracekit.open(simulate("prefill_interference")[0]).diagnose(**targets), "Separate pools?")
+    trace = tracekit.open(simulate("prefill_interference")[0])
+    # With both targets, a replay's goodput would take the place of this rule.
+    check = check_named(trace.diagnose(**targets, test_advice="slo_ttft_ms" not in targets), "Separate pools?")
     assert check.outcome == outcome
     assert words in check.summary
 
@@ -186,12 +188,14 @@ def test_overload_with_chunking_off_has_no_culprit(simulate):
     path, _ = simulate("chat", settings={"chunked_prefill": False, "token_budget": 30_000}, workload=workload)
     first = tracekit.open(path).diagnose().findings[0]
     assert (first.culprits, "Add a replica" in first.advice) == ([], True)
+    assert list(first.recommendation.settings) == ["replicas"]
 
 
 def test_two_findings_do_not_pull_one_setting_both_ways(simulate):
     path, _ = simulate("chat", settings={"max_seqs": 30}, workload=poisson(0, 120, 1e6, lambda rng: 20, 200))
     findings = {finding.cause: finding for finding in tracekit.open(path).diagnose(slo_tpot_ms=2.4).findings}
-    assert findings["queueing"].advice == findings["slow_decode"].advice
+    first, second = (findings[cause].advice.partition(" Predicted")[0] for cause in ("queueing", "slow_decode"))
+    assert (first, "Add a replica" in first) == (second, True)
 
 
 def test_a_baseline_shows_that_prompts_got_slower(simulate):

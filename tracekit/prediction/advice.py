@@ -7,6 +7,7 @@ from typing import Any
 
 from tracekit.database import Connection, value
 from tracekit.diagnosis import pools
+from tracekit.diagnosis.case import REPLICA_COST
 from tracekit.diagnosis.chunk_size import plan_chunks
 from tracekit.diagnosis.engines import engine_of
 from tracekit.diagnosis.results import Diagnosis, Evidence, Finding, Recommendation
@@ -14,6 +15,7 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.prediction.goodput import ATTAINMENT
 from tracekit.prediction.incident import read_incident
+from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.pools import weigh_pools
 from tracekit.prediction.settings import spelled
 from tracekit.prediction.whatif import HEADLINES, POOR_MATCH, Predictor, figure
@@ -44,7 +46,7 @@ def with_tested_advice(db: Connection, diagnosis: Diagnosis, targets: Targets, i
         predictor = Predictor(db, read_incident(db))
         findings = [_tested(db, predictor, finding, targets) for finding in diagnosis.findings]
         checks = [
-            weigh_pools(predictor, _chunk_budgets(db, targets), targets)
+            weigh_pools(predictor, _chunk_budgets(db, targets), targets, check)
             if check.name == pools.NAME and pools.is_in_question(db, targets, {f.cause for f in findings})
             else check
             for check in diagnosis.checks
@@ -56,7 +58,7 @@ def with_tested_advice(db: Connection, diagnosis: Diagnosis, targets: Targets, i
 
 
 def _tested(db: Connection, predictor: Predictor, finding: Finding, targets: Targets) -> Finding:
-    name, candidates = _JUDGED_BY.get(finding.cause, ""), _candidates(db, predictor, finding.cause, targets)
+    name, candidates = _JUDGED_BY.get(finding.cause, ""), _candidates(db, predictor, finding, targets)
     if finding.cause == "prefix_cache_miss" and not predictor.incident.knows_sharing:
         return _noted(finding, "No change was tested: the trace does not record who shares a prefix.")
     if not candidates or not (before := figure(predictor.unchanged.metrics, name)):
@@ -77,56 +79,69 @@ def _tested(db: Connection, predictor: Predictor, finding: Finding, targets: Tar
     settings, outcome = next(
         one for one, gain in zip(tried, gains, strict=True) if gain >= _ENOUGH_OF_BEST * max(gains)
     )
+    advised = _recommendation(db, settings, predictor.unchanged, outcome, targets)
+    return replace(finding, advice=_advice(finding, advised), trade_off=_price(advised), recommendation=advised)
+
+
+def _recommendation(
+    db: Connection, settings: dict[str, Any], before: Outcome, after: Outcome, targets: Targets
+) -> Recommendation:
     effects = {
         metric: {"before": old, "after": new}
         for metric in HEADLINES
-        if (old := figure(predictor.unchanged.metrics, metric)) and (new := figure(outcome.metrics, metric))
+        if (old := figure(before.metrics, metric)) and (new := figure(after.metrics, metric))
     }
     moved = [metric for metric, effect in effects.items() if abs(effect["after"] / effect["before"] - 1) >= _MIN_CHANGE]
     worse = [m for m in moved if (effects[m]["after"] > effects[m]["before"]) == m.endswith("_ms")]
-    better, flags = [metric for metric in moved if metric not in worse], _as_flags(db, settings)
-    price = (
-        f"Predicted to get worse: {_listed(effects, worse)}."
-        if worse
-        else "No metric is predicted to worsen by a tenth."
-    )
-    if any(setting.endswith("num_blocks") for setting in settings):
-        price += " The blocks take device memory."
-    advice, within_target = f"Use {flags}. Predicted by replay: {_listed(effects, better)}.", None
-    if targets.given:
-        within_target = {"before": predictor.unchanged.attainment(targets), "after": outcome.attainment(targets)}
-        shares_told = "requests within target go from {} to {}".format(*map(percent, within_target.values()))
-        if within_target["after"] >= ATTAINMENT:
-            advice += f" With it, {shares_told}."
-        else:
-            advice = (
-                f"No value tried meets the targets for {ATTAINMENT:.0%} of requests, so add capacity or relax them. "
-                f"The best is {flags}: by replay, {shares_told}, with {_listed(effects, better)}."
-            )
-    return replace(
-        finding,
-        advice=advice,
-        trade_off=" ".join([price, *outcome.warnings]),
-        recommendation=Recommendation(
-            settings=settings,
-            flags=flags,
-            effects=effects,
-            better=better,
-            worse=worse,
-            within_target=within_target,
-            warnings=outcome.warnings,
-        ),
+    shares = {"before": before.attainment(targets), "after": after.attainment(targets)} if targets.given else None
+    return Recommendation(
+        settings=settings,
+        flags=_as_flags(db, settings),
+        effects=effects,
+        better=[metric for metric in moved if metric not in worse],
+        worse=worse,
+        within_target=shares,
+        warnings=after.warnings,
     )
 
 
-def _candidates(db: Connection, predictor: Predictor, cause: str, targets: Targets) -> list[dict[str, Any]]:
+def _advice(finding: Finding, advised: Recommendation) -> str:
+    gains = _listed(advised.effects, advised.better)
+    advice = f"Use {advised.flags}. Predicted by replay: {gains}."
+    if "replicas" in advised.settings:  # The finding says why no setting will do.
+        advice = f"{finding.advice} Predicted by replay for {advised.flags}: {gains}."
+    if advised.within_target is None:
+        return advice
+    shares = "requests within target go from {} to {}".format(*map(percent, advised.within_target.values()))
+    if advised.within_target["after"] >= ATTAINMENT or "replicas" in advised.settings:
+        return f"{advice} With that, {shares}."
+    return (
+        f"No value tried meets the targets for {ATTAINMENT:.0%} of requests, so add capacity or relax them. "
+        f"The best is {advised.flags}: by replay, {shares}, with {gains}."
+    )
+
+
+def _price(advised: Recommendation) -> str:
+    sentences = ["No metric is predicted to worsen by a tenth."]
+    if advised.worse:
+        sentences = [f"Predicted to get worse: {_listed(advised.effects, advised.worse)}."]
+    if any(setting.endswith("num_blocks") for setting in advised.settings):
+        sentences.append("The blocks take device memory.")
+    if "replicas" in advised.settings:
+        sentences.append(REPLICA_COST)
+    return " ".join([*sentences, *advised.warnings])
+
+
+def _candidates(db: Connection, predictor: Predictor, finding: Finding, targets: Targets) -> list[dict[str, Any]]:
     """From the mildest change to the boldest."""
+    if finding.trade_off == REPLICA_COST:  # The diagnosis has found that a setting would only move the wait.
+        return [{"replicas": number} for number in (2, 3, 4)]
     limits = predictor.incident.deployments[0].limits
     first, last, is_split = limits[0], limits[-1], len(limits) == 2
     prefill, decode = ("prefill_", "decode_") if is_split else ("", "")
     blocks = [{"num_blocks": number} for number in _scaled(last.num_blocks, (1.25, 1.5, 2, 3, 4))]
     policy = {} if first.policy == "decode_first" else {"policy": "decode_first"}
-    match cause:
+    match finding.cause:
         case "prefill_interference" if not is_split:
             moves = policy | ({} if first.chunked_prefill else {"chunked_prefill": True})
             lower = [budget for budget in _chunk_budgets(db, targets) if budget < first.token_budget]
@@ -172,6 +187,8 @@ def _as_flags(db: Connection, settings: dict[str, Any]) -> str:
     for name, setting in settings.items():
         if name.startswith(("prefill_", "decode_")):
             words.append("--{} {}={}".format(*name.split("_", 1), setting))
+        elif name == "replicas":
+            words.append(f"{setting} replicas")
         elif isinstance(setting, bool | str):
             words.append(flags[name])
         elif " " in flags.get(name, " "):

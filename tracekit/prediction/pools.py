@@ -16,7 +16,8 @@ _WORTH_IT = 1.2
 _MAX_OUTPUT_TOKENS = 40_000
 
 
-def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> Check:
+def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_rule: Check) -> Check:
+    """Without goodput to compare, the outcome stays that of `by_rule`."""
     incident = predictor.incident
     deployment = incident.deployments[0]
     common = {"chunked_prefill": True, "policy": "decode_first"}
@@ -40,11 +41,11 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets) -> C
             for side in sides
         ]
         summary = (
-            f"Predicted for two devices at twice the rate: replicas at a budget of {chunked[-1]['token_budget']} give "
-            f"{told[0]}; separate pools give {told[1]}. {costs} Which is better needs a rate, and targets on both TTFT "
-            "and streams."
+            f"{by_rule.summary} Predicted for two devices at twice the rate: replicas at a budget of "
+            f"{chunked[-1]['token_budget']} give {told[0]}; separate pools give {told[1]}. {costs} To compare their "
+            "goodput needs a rate, and targets on both TTFT and streams."
         )
-        return Check(NAME, "cannot_tell", summary)
+        return Check(NAME, by_rule.outcome, summary)
     *of_chunked, of_pools = goodputs
     best, settings = max(zip(of_chunked, chunked, strict=True), key=lambda pair: pair[0])
     rates = f"{_said(best)} with the best budget, {settings['token_budget']}, and {_said(of_pools)} with separate pools"
