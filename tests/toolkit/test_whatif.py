@@ -162,7 +162,7 @@ def test_a_recommendation_really_removes_its_finding(name, tmp_path):
 
 
 def test_advice_that_cannot_meet_the_targets_says_so(trace):
-    finding = next(f for f in trace.diagnose(slo_ttft_ms=300, slo_itl_ms=25).findings if f.recommendation)
+    finding = next(f for f in trace.diagnose(slo_ttft_ms=100, slo_itl_ms=25).findings if f.recommendation)
     assert (finding.advice.startswith("No value tried meets"), finding.recommendation.within_target["after"] < 0.9) == (
         True,
         True,

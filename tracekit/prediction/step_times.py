@@ -77,7 +77,9 @@ class StepTimes:
         recorded_ns, ratios = self._recorded[shape.prompt_seqs > 0]
         width = min(max(len(ratios) // 3, _MIN_NEIGHBOURS), _NEIGHBOURS, len(ratios))
         first = min(max(bisect_left(recorded_ns, fitted_ns) - width // 2, 0), len(ratios) - width)
-        return max(round(fitted_ns * sorted(ratios[first : first + width])[int(draw * width)]), 1)
+        like = sorted(range(first, first + width), key=ratios.__getitem__)[int(draw * width)]
+        # A hiccup that doubled a short step would not double a long one.
+        return max(round(fitted_ns + (ratios[like] - 1) * min(recorded_ns[like], fitted_ns)), 1)
 
     def novelty(self, shape: Shape) -> str | None:
         """How a step lies outside those recorded, if it does."""
