@@ -133,6 +133,16 @@ def test_every_released_format_opens_whole(name, tmp_path):
     assert phases_ms(trace, "r0")["interference"] == 90
 
 
+@pytest.mark.parametrize(
+    ("name", "requests", "cause"),
+    [("spans-1-pools.jsonl.gz", 8, "kv_transfer"), ("spans-1-vllm-plug-in.jsonl.gz", 26, "prefill_interference")],
+)
+def test_every_released_writers_recording_opens_whole(name, requests, cause):
+    """Like those above, these are never written again."""
+    found = tracekit.open(FORMATS / name).diagnose(test_advice=False)
+    assert (found.metrics["statuses"], found.findings[0].cause, found.problems) == ({"ok": requests}, cause, [])
+
+
 def test_a_file_of_several_batches_is_read_whole_and_none_is_kept_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(otlp_json, "_PIECE_BYTES", 1)
     monkeypatch.setattr(otlp_json, "_BATCH_BYTES", 2)

@@ -17,6 +17,7 @@ from tracekit.charts.style import (
 )
 
 _OUTCOMES = {"better": "#0072B2", "worse": "#D55E00", "unclear": NEUTRAL}
+_FINE_RATIOS = [0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.4, 1.6, 2, 4, 10]
 
 
 def changes(metrics: pd.DataFrame) -> Chart:
@@ -27,7 +28,9 @@ def changes(metrics: pd.DataFrame) -> Chart:
         ),
         tooltip=["label:N", "outcome:N", number("before", "before"), number("after", "after")],
     )
-    axis = alt.Axis(values=[2.0**power for power in range(-8, 9)], format=".2~r", tickCount=17)
+    is_narrow = metrics.ratio.dropna().between(0.5, 2).all()
+    ticks = _FINE_RATIOS if is_narrow else [2.0**power for power in range(-8, 9)]
+    axis = alt.Axis(values=ticks, format=".2~r", tickCount=17, labelOverlap=True)
     x = alt.X("ratio:Q", title="after / before, with the change's 95% interval (log scale)", axis=axis)
     points = base.mark_point(filled=True, size=70, opacity=1).encode(x=x.scale(type="log", nice=False, padding=25))
     intervals = base.mark_rule(strokeWidth=2).encode(x="low:Q", x2="high:Q")

@@ -43,50 +43,69 @@ def beside_measured(bars: pd.DataFrame) -> Chart:
 
 
 def frontier(points: pd.DataFrame, targets_ms: dict[str, float], *, is_predicted: bool) -> Chart:
-    scale = alt.Scale(type="log", nice=False, padding=45)
-    x, y = (
-        alt.X("itl_ms:Q", title="p99 ITL (ms, log scale)", scale=scale),
-        alt.Y("ttft_ms:Q", title="p99 TTFT (ms, log scale)", scale=scale),
-    )
-    base = alt.Chart(points).encode(
-        x=x, y=y, tooltip=["label:N", number("ttft_ms", "p99 TTFT"), number("itl_ms", "p99 ITL")]
-    )
+    base = _tails(points)
     colour = alt.when("datum.is_on_frontier").then(alt.value(PHASE_COLOURS["prefill"])).otherwise(alt.value(NEUTRAL))
     on_frontier = base.transform_filter("datum.is_on_frontier")
-    layers = [
+    layers = (
         on_frontier.mark_line(color=PHASE_COLOURS["prefill"], strokeDash=_dash(is_predicted)).encode(detail="load:N"),
         base.mark_point(filled=not is_predicted, size=70, opacity=1).encode(color=colour),
         (base if len(points) <= 12 else on_frontier).mark_text(align="left", dx=8, dy=-8).encode(text="label:N"),
-    ]
-    for name, channel in (("ttft", {"y": "ttft_ms:Q"}), ("itl", {"x": "itl_ms:Q"})):
-        if name in targets_ms:
-            layers.append(_target({f"{name}_ms": targets_ms[name]}).encode(**channel))
-    title = f"TTFT against ITL, {'predicted' if is_predicted else 'measured'}: the line joins those that none beats"
-    return alt.layer(*layers).properties(width=WIDTH - 60, height=300, title=title)
+    )
+    title = f"TTFT against ITL, {_basis(is_predicted)}: the line joins those that none beats"
+    return alt.layer(*layers, *_tail_targets(targets_ms)).properties(width=WIDTH - 60, height=300, title=title)
+
+
+def tails_by_rate(points: pd.DataFrame, targets_ms: dict[str, float], *, is_predicted: bool) -> Chart:
+    """A path for each `configuration`, as its load rises."""
+    base = _tails(points)
+    layers = (
+        base.mark_line(strokeDash=_dash(is_predicted)).encode(color=_by_configuration(), order="per_device:Q"),
+        base.mark_point(filled=not is_predicted, size=70, opacity=1).encode(color=_by_configuration()),
+        base.mark_text(align="left", dx=8, dy=-6).encode(text="load:N"),
+    )
+    title = f"TTFT against ITL, {_basis(is_predicted)}: the numbers are requests a second, per device"
+    return alt.layer(*layers, *_tail_targets(targets_ms)).properties(width=WIDTH - 60, height=300, title=title)
 
 
 def attainment(points: pd.DataFrame, needed: float, *, is_predicted: bool) -> Chart:
-    colour = alt.Color(
-        "configuration:N",
-        title=None,
-        scale=alt.Scale(range=_SERIES),
-        legend=alt.Legend(labelLimit=HALF_WIDTH, columns=2),
-    )
     base = alt.Chart(points).encode(
         x=alt.X("per_device:Q", title="requests a second, per device"),
         y=alt.Y(
             "attainment:Q", title="requests within target", axis=alt.Axis(format="%"), scale=alt.Scale(domain=[0, 1])
         ),
-        color=colour,
+        color=_by_configuration(),
         tooltip=["label:N", number("attainment", "within target", ".0%")],
     )
     layers = (
         base.mark_line(strokeDash=_dash(is_predicted)),
         base.mark_point(filled=not is_predicted, size=55, opacity=1),
     )
-    title = f"Attainment by rate, {'predicted' if is_predicted else 'measured'}: goodput is at {needed:.0%}"
+    title = f"Attainment by rate, {_basis(is_predicted)}: goodput is at {needed:.0%}"
     line = _target({"attainment": needed}).encode(y="attainment:Q")
     return alt.layer(*layers, line).properties(width=WIDTH - 60, height=240, title=title)
+
+
+def _tails(points: pd.DataFrame) -> alt.Chart:
+    scale = alt.Scale(type="log", nice=False, padding=45)
+    return alt.Chart(points).encode(
+        x=alt.X("itl_ms:Q", title="p99 ITL (ms, log scale)", scale=scale),
+        y=alt.Y("ttft_ms:Q", title="p99 TTFT (ms, log scale)", scale=scale),
+        tooltip=["label:N", number("ttft_ms", "p99 TTFT"), number("itl_ms", "p99 ITL")],
+    )
+
+
+def _tail_targets(targets_ms: dict[str, float]) -> list[alt.Chart]:
+    channels = {"ttft": {"y": "ttft_ms:Q"}, "itl": {"x": "itl_ms:Q"}}
+    return [_target({f"{name}_ms": ms}).encode(**channels[name]) for name, ms in targets_ms.items() if name in channels]
+
+
+def _by_configuration() -> alt.Color:
+    legend = alt.Legend(labelLimit=HALF_WIDTH, columns=2)
+    return alt.Color("configuration:N", title=None, scale=alt.Scale(range=_SERIES), legend=legend)
+
+
+def _basis(is_predicted: bool) -> str:
+    return "predicted" if is_predicted else "measured"
 
 
 def _dash(is_predicted: bool) -> list[int]:

@@ -93,8 +93,11 @@ def sweep_of(points: list[Point], targets: Targets, warnings: list[str]) -> Swee
         if targets.given and len(own) > 1:
             rate = _per_device(passing[-1]) if passing else 0.0
             goodput.append({"settings": settings, "requests_per_s_per_device": rate, "is_at_least": passing == by_rate})
+    is_predicted = any(point.metrics["predicted"] for point in points)
+    if goodput and not is_predicted:
+        warnings = [*warnings, "Goodput is the highest rate that passed, and may lie anywhere up to the next."]
     return Sweep(
-        predicted=any(point.metrics["predicted"] for point in points),
+        predicted=is_predicted,
         points=points,
         targets_ms=targets.given,
         best=best.settings if best else None,

@@ -55,13 +55,15 @@ def sweep_page(sweep: Sweep) -> Page:
         }
         for point in sweep.points
     )
-    if sweep.targets_ms and points.groupby("configuration").load.nunique().max() > 1:
+    varies_rate = points.groupby("configuration").load.nunique().max() > 1
+    if sweep.targets_ms and varies_rate:
         page.draw(charts.attainment(points, ATTAINMENT, is_predicted=sweep.predicted))
     if sweep.goodput:
         page.add(table(["settings", "goodput, requests/s per device"], goodput_rows(sweep)))
     if (timed := points.dropna(subset=["ttft_ms", "itl_ms"])).empty:
         page.say_empty("No run has both a first token and a gap between tokens.")
     else:
-        page.draw(charts.frontier(timed, sweep.targets_ms, is_predicted=sweep.predicted))
+        chart = charts.tails_by_rate if varies_rate else charts.frontier
+        page.draw(chart(timed, sweep.targets_ms, is_predicted=sweep.predicted))
     page.add(bullets(sweep.warnings))
     return page
