@@ -1,7 +1,7 @@
 """The error of the estimated split of mixed steps, against timing the same decodes without the prompt."""
 
 import statistics
-from collections import deque
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +10,15 @@ import typer
 import instrumented_engine as ie
 import tracekit
 from benchmarks.reporting import OUT, describe_machine, markdown_table
+from benchmarks.stepped_run import SteppedRun, StoppableClock, run_in_turns
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL
-from instrumented_engine.loop import EngineLoop, Execution
-from instrumented_engine.model.executor import ModelExecutor
+from instrumented_engine.loop import Execution, Executor
 from instrumented_engine.model.loading import Model
-from instrumented_engine.records import Arrival, Record
 from instrumented_engine.scheduling.plan import Plan
-from instrumented_engine.scheduling.scheduler import Scheduler
-from instrumented_engine.scheduling.sequence import Sequence
-from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.span_file import write_records
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly
 from tracekit.experiments.scenarios import SCENARIOS, Scenario
 from tracekit.experiments.traffic import Traffic
-from tracekit.workloads.request import synthetic_prompt
 
 _SCENARIOS = ("chat", "prefill_interference", "kv_pressure", "small_token_budget", "slow_decode")
 _REPEATS = 3
@@ -34,26 +28,20 @@ _CONTROL_EVERY = 10
 class ShadowExecutor:
     """After a step, stops the engine's clock and runs that step's decodes again on their own."""
 
-    def __init__(self, execute: ModelExecutor) -> None:
-        self.alone_ns: dict[int, float] = {}
-        self.offset_ns = 0
-        self._execute = execute
+    def __init__(self, alone_ns: dict[int, float], execute: Executor, clock: StoppableClock) -> None:
+        self._alone_ns, self._execute, self._clock = alone_ns, execute, clock
         self._step_id = 0
-
-    def clock(self) -> int:
-        return now_ns() + self.offset_ns
 
     def __call__(self, plan: Plan) -> Execution:
         sampled = self._execute(plan)
-        stopped_ns = now_ns()
-        decodes = Plan(budget_left=len(plan.seqs))
-        for member in plan.members:
-            if member.kind == "decode":
-                decodes.add(member.seq, 1)
-        if decodes.seqs and (len(decodes.seqs) < len(plan.seqs) or self._step_id % _CONTROL_EVERY == 0):
-            self.alone_ns[self._step_id] = statistics.median(self._time(decodes) for _ in range(_REPEATS))
-        self._step_id += 1
-        self.offset_ns -= now_ns() - stopped_ns
+        with self._clock.stopped():
+            decodes = Plan(budget_left=len(plan.seqs))
+            for member in plan.members:
+                if member.kind == "decode":
+                    decodes.add(member.seq, 1)
+            if decodes.seqs and (len(decodes.seqs) < len(plan.seqs) or self._step_id % _CONTROL_EVERY == 0):
+                self._alone_ns[self._step_id] = statistics.median(self._time(decodes) for _ in range(_REPEATS))
+            self._step_id += 1
         return sampled
 
     def _time(self, decodes: Plan) -> int:
@@ -91,27 +79,9 @@ def main(model: str = DEFAULT_MODEL, seed: int = 101) -> None:
 
 def _run(model: Model, scenario: Scenario, path: Path) -> dict[int, float]:
     limits = model.limits(ie.EngineConfig(**scenario.settings))
-    executor = ShadowExecutor(ModelExecutor(model, limits))
-    records: list[Record] = []
-    loop = EngineLoop(Scheduler(limits), executor, executor.clock, records.append)
-    origin_ns = executor.clock()
-    pending = deque((origin_ns + request.arrival_ns, key, request) for key, request in enumerate(scenario.workload))
-    while pending or loop.has_work:
-        if not loop.has_work:
-            executor.offset_ns += max(0, pending[0][0] - executor.clock())
-        while pending and pending[0][0] <= executor.clock():
-            due_ns, key, request = pending.popleft()
-            prompt = synthetic_prompt(request, key, model.vocab_size)
-            records.append(Arrival(key, f"req-{key}", due_ns, due_ns, due_ns, prompt))
-            loop.scheduler.add(Sequence(key, prompt, ie.SamplingParams(max_tokens=request.output_tokens)))
-        for seq in loop.step():
-            if seq.finish_reason:
-                loop.retire(seq)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
-    trace = ie.TraceConfig(path, detail="steps")
-    write_records(records, trace, describe_run(trace, limits, model.describe()))
-    return executor.alone_ns
+    alone_ns: dict[int, float] = {}
+    run_in_turns({path: SteppedRun(model, limits, scenario.workload, partial(ShadowExecutor, alone_ns))})
+    return alone_ns
 
 
 if __name__ == "__main__":

@@ -2,23 +2,27 @@
 
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 import instrumented_engine as ie
 import tracekit
 from benchmarks.reporting import OUT, describe_machine, markdown_table
+from benchmarks.stepped_run import SteppedRun, run_in_turns
 from benchmarks.whatif_cases import SEED, cases
+from instrumented_engine.model.loading import Model
 from tracekit.diagnosis.diagnose import metrics
 from tracekit.experiments.calibration import calibrate
 from tracekit.experiments.replay import replay
 from tracekit.experiments.rerun import rerun
 from tracekit.experiments.traffic import Traffic
-from tracekit.prediction.settings import spelled
+from tracekit.prediction.settings import Changes, spelled
 from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.trace import connection, predictor
+from tracekit.workloads.request import Workload
 
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
 _BLOCKS = 512
@@ -35,6 +39,7 @@ class Score(NamedTuple):
 
 
 def main(
+    in_turns: Annotated[bool, typer.Option(help="A load's runs step in turn, and meet the same noise.")] = False,
     runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = 3,
     length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 3,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
@@ -43,27 +48,37 @@ def main(
     all_cases = cases(Traffic(calibrate(model), SEED), length)
     table, scores = [], []
     for name, case in all_cases.items():
-        recorded = folder / f"{name}.jsonl"
-        config = ie.EngineConfig(**{"num_blocks": _BLOCKS, **case.settings})
-        replay(model, config, case.workload, ie.TraceConfig(recorded, detail="steps"))
+        changes = [{}, *case.changes]
+        paths = [[folder / f"{name} {spelled(change)} {n}.jsonl" for n in range(runs)] for change in changes]
+        # In rounds, so that the machine's drift shows up as noise.
+        to_run = {own[number]: change for number in range(runs) for change, own in zip(changes, paths, strict=True)}
+        config, recorded = ie.EngineConfig(**{"num_blocks": _BLOCKS, **case.settings}), paths[0][0]
+        if in_turns:  # Pools are processes of their own, which cannot take turns.
+            colocated = {path: to_run.pop(path) for path in list(to_run) if "disaggregate" not in to_run[path]}
+            run_in_turns({path: _stepped(model, config, case.workload, change) for path, change in colocated.items()})
+        else:
+            del to_run[recorded]
+            replay(model, config, case.workload, ie.TraceConfig(recorded, detail="steps"))
         source = predictor(tracekit.open(recorded))
         predictions = [source.predict(change) for change in case.changes]
-        paths = [
-            [folder / f"{name} {spelled(change)} {n}.jsonl" for n in range(runs)] for change in [{}, *case.changes]
-        ]
-        paths[0][0] = recorded
-        for number in range(runs):  # In rounds, so that the machine's drift shows up as noise.
-            for change, own_paths in zip([{}, *case.changes], paths, strict=True):
-                if own_paths[number] != recorded:
-                    rerun(model, source.incident, change, own_paths[number])
+        for path, change in to_run.items():
+            rerun(model, source.incident, change, path)
         before, *afters = (list(map(_measure, own_paths)) for own_paths in paths)
         for prediction, after in zip(predictions, afters, strict=True):
             scores.append([_score(prediction, before, after, metric) for metric in _METRICS])
             table.append([name, f"`{spelled(prediction.settings)}`", *map(_cell, scores[-1])])
             print(*table[-1], file=sys.stderr)
-    print(f"{describe_machine()}, {runs} real runs of each\n")
+    print(f"{describe_machine()}, {runs} real runs of each, {'in turns' if in_turns else 'one by one'}\n")
     print(markdown_table(["recorded run", "change", *(HEADLINES[metric] for metric in _METRICS)], table), end="\n\n")
     print(markdown_table(["", *(HEADLINES[metric] for metric in _METRICS)], _summary(scores)))
+
+
+def _stepped(model: Model, config: ie.EngineConfig, workload: Workload, change: dict[str, Any]) -> SteppedRun:
+    changes = Changes(change)
+    (limits,) = changes.applied_to([model.limits(config)])
+    return SteppedRun(
+        model, limits, [replace(one, arrival_ns=round(one.arrival_ns / changes.rate)) for one in workload]
+    )
 
 
 def _measure(path: Path) -> dict[str, float]:

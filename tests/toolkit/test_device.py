@@ -33,7 +33,9 @@ def test_a_busy_device_is_told_from_a_starved_one(tmp_path, timing, outcome, wor
     assert re.search(words, check.summary)
 
 
-@pytest.mark.parametrize(("launch_ms", "advice"), [(0.1, "or a faster device"), (9.4, "A faster device would not help")])
+@pytest.mark.parametrize(
+    ("launch_ms", "advice"), [(0.1, "or a faster device"), (9.4, "A faster device would not help")]
+)
 def test_a_faster_device_is_advised_only_if_this_one_was_busy(tmp_path, launch_ms, advice):
     (finding,) = decoding(tmp_path, step_ms=10, device=9.5, launch=launch_ms).diagnose(slo_tpot_ms=5).findings
     assert finding.cause == "slow_decode"

@@ -16,7 +16,9 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
     if not is_in_question(db, targets, causes):
         return Check(NAME, "clear", "Prompts are not what holds streams up, so separate pools would not help.")
     if targets.stream_ns is None:
-        return Check(NAME, "cannot_tell", "Try chunking first. Whether it is enough needs --slo-itl-ms or --slo-tpot-ms.")
+        return Check(
+            NAME, "cannot_tell", "Try chunking first. Whether it is enough needs --slo-itl-ms or --slo-tpot-ms."
+        )
     instance = value(
         db,
         """
