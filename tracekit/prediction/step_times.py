@@ -18,6 +18,8 @@ from tracekit.sql.cost_model import fit_prices
 _NEIGHBOURS = 24
 _MIN_NEIGHBOURS = 3
 _MIN_STEPS_FOR_PAIRS = 8
+# Kernels work in tiles, so even the next batch size can cost a quarter more.
+_LARGER_BATCH = 1.2
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -83,9 +85,7 @@ class StepTimes:
 
     def novelty(self, shape: Shape) -> str | None:
         """How a step lies outside those recorded, if it does."""
-        if shape.decode_seqs > max(
-            1.5 * self.most.decode_seqs, self.most.decode_seqs + 2 * bool(self.most.decode_seqs)
-        ):
+        if shape.decode_seqs > _LARGER_BATCH * self.most.decode_seqs:
             return f"larger batches than the largest recorded, of {self.most.decode_seqs:.0f}"
         if shape.prompt_tokens > 1.5 * self.most.prompt_tokens:
             return f"more prompt tokens than the most recorded in a step, {self.most.prompt_tokens:,.0f}"
