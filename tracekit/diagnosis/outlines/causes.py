@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tracekit.database import value
 from tracekit.diagnosis.case import MAX_CULPRITS, Case, span_ids
 from tracekit.diagnosis.causes import outside_engine
 from tracekit.diagnosis.causes.kv_pressure import describe_losses
@@ -20,15 +21,15 @@ _WORSE_ANSWERS = "Shorter prompts and smaller models can give worse answers; a f
 
 
 def _queueing(case: Case) -> Finding:
-    share = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger")
+    share = value(case.db, "SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) FROM ledger")
     crowd = case.rows(
         "SELECT running, ns / sum(ns) OVER () AS share FROM _crowding WHERE instance = ? ORDER BY running DESC",
         case.engine["instance"],
     )
     usual = [level["running"] for level in crowd if level["share"] >= 0.05] or [crowd[0]["running"]]
     summary = f"{count(case.victims[0]['num_victims'], 'request')} waited {duration(case.cost_ns)} in all in the queue"
-    evidence = [Evidence(f"The queue is {percent(share['share'])} of all request time.", span_ids(case.victims))]
-    if case.row("SELECT count(*) AS n FROM instances")["n"] > 1:
+    evidence = [Evidence(f"The queue is {percent(share)} of all request time.", span_ids(case.victims))]
+    if value(case.db, "SELECT count(*) FROM instances") > 1:
         summary += f". Most of it was on instance {case.engine['instance']}"
     gauges = engine_of(case.db).kv_gauges
     at_limit = next(level for level in crowd if level["running"] == usual[0])
@@ -181,9 +182,7 @@ def _plain(summary: str, advice: str, trade_off: str, *, blames_victims: bool = 
 
 
 def _slow_decode(case: Case) -> Finding:
-    batch = case.row("SELECT sum(streams * length_ns) / sum(length_ns) AS size FROM _cut_time WHERE streams > 0")[
-        "size"
-    ]
+    batch = value(case.db, "SELECT sum(streams * length_ns) / sum(length_ns) FROM _cut_time WHERE streams > 0")
     advice, trade_off = "Use a narrower dtype, a smaller model or a faster device.", _WORSE_ANSWERS
     if batch >= 2:
         advice += f" With {batch:.0f} streams at a time, a lower {{max_seqs}} may also help."
