@@ -16,9 +16,9 @@
 
 int lanes(void) { return LANES; }
 
-INLINE void multiply_tile(
-    const int rows, elem *out, const float *x, const uvec *panel, i64 inputs, i64 outputs, i64 columns_left
-) {
+typedef struct { vec low, high; } Sums;
+
+INLINE void multiply_rows(const int rows, Sums *sums, const float *x, const uvec *panel, i64 inputs) {
     vec low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
     for (i64 k = 0; k < inputs; k++) {
         __builtin_prefetch((const char *)(panel + k) + PREFETCH_BYTES);
@@ -28,10 +28,15 @@ INLINE void multiply_tile(
             high[row] += x[row * inputs + k] * high_weights;
         }
     }
-    UNROLL for (int row = 0; row < rows; row++) {
-        store(out + row * outputs, low[row], columns_left);
-        store(out + row * outputs + LANES, high[row], columns_left - LANES);
-    }
+    UNROLL for (int row = 0; row < rows; row++) sums[row] = (Sums){low[row], high[row]};
+}
+
+// A loop for each number of rows, so that a small batch is one pass, whose arithmetic hides behind its reading.
+// Inlined, it would lose registers to its caller.
+__attribute__((noinline))
+static void multiply_tile(i64 rows, Sums *sums, const float *x, const uvec *panel, i64 inputs) {
+#define FOR(count) if (count <= TILE_ROWS && rows == count) multiply_rows(count, sums, x, panel, inputs)
+    FOR(1); FOR(2); FOR(3); FOR(4); FOR(5); FOR(6); FOR(7); FOR(8); FOR(9); FOR(10); FOR(11); FOR(12);
 }
 
 void linear(elem *out, const float *x, const uvec *weights, i64 rows, i64 inputs, i64 outputs) {
@@ -39,15 +44,14 @@ void linear(elem *out, const float *x, const uvec *weights, i64 rows, i64 inputs
     i64 block_rows = TILE_ROWS * MAX(BLOCK_BYTES / (TILE_ROWS * inputs * 4), 4);
 #pragma omp parallel for collapse(2) schedule(guided, 2)
     for (i64 first = 0; first < rows; first += block_rows)
-        for (i64 panel = 0; panel < panels; panel++) {
-            i64 row = first, end = MIN(first + block_rows, rows), column = panel * 2 * LANES;
-#define TILES_OF(count)                                                                            \
-    for (; row + count <= end; row += count)                                                       \
-        multiply_tile(count, out + row * outputs + column, x + row * inputs, weights + panel * inputs, \
-                      inputs, outputs, outputs - column)
-            TILES_OF(TILE_ROWS);
-            TILES_OF(4);
-            TILES_OF(2);
-            TILES_OF(1);
-        }
+        for (i64 panel = 0; panel < panels; panel++)
+            for (i64 row = first; row < MIN(first + block_rows, rows); row += TILE_ROWS) {
+                i64 count = MIN(rows - row, TILE_ROWS), column = panel * 2 * LANES;
+                Sums sums[TILE_ROWS];
+                multiply_tile(count, sums, x + row * inputs, weights + panel * inputs, inputs);
+                for (i64 i = 0; i < count; i++) {
+                    store(out + (row + i) * outputs + column, sums[i].low, outputs - column);
+                    store(out + (row + i) * outputs + column + LANES, sums[i].high, outputs - column - LANES);
+                }
+            }
 }

@@ -41,7 +41,7 @@ def test_weights_are_narrowed_only_if_that_loses_nothing(rows, stored_as, kind):
 def test_each_kernel_at_each_vector_width(lanes, dtype, monkeypatch, several_threads):
     library = build.compile_library(f"-DLANES={lanes}", *(["-DBF16"] if dtype == torch.bfloat16 else []))
     monkeypatch.setattr(ops, "kernels", lambda _: library)
-    for rows, width in ((1, 6), (19, 50), (250, 1400)):
+    for rows, width in ((1, 6), *((rows, 50) for rows in range(2, 14)), (250, 1400)):
         inputs, weight = torch.randn(rows, width).to(dtype), (torch.randn(37, width) / width).bfloat16().to(dtype)
         assert_near(ops.linear(inputs, ops.pack_weights(weight), 37), inputs.float() @ weight.float().T)
         scale = torch.randn(width)
