@@ -5,22 +5,23 @@ from dataclasses import replace
 import pytest
 
 import tracekit
-from benchmarks.simulation import Costs, Simulation, make_limits
+from benchmarks.simulation import EPOCH_NS, Costs, Simulation, make_limits
 from tests.support import other_engines
 from tests.support.paper import attributes_of, copy_without, one_stall
 from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
 from tracekit.prediction.whatif import HEADLINES, figure
+from tracekit.trace import predictor
 
 COSTS = Costs(step_ns=10e6, tokens_per_step=40, noise=0.01)
 FACTS = {"tracekit.model.kv_bytes_per_token": 100_000, "tracekit.model.weight_bytes": 2**30}
 
 
-def record(folder, name, rate=1, options=(), **changes):
+def record(folder, name, rate=1, options=(), costs=COSTS, **changes):
     scenario = SCENARIOS[name](Traffic(COSTS.calibration(), seed=1))
     workload = [replace(request, arrival_ns=round(request.arrival_ns / rate)) for request in scenario.workload]
-    simulation = Simulation(make_limits(**scenario.settings | changes), COSTS, **dict(options)).run(workload)
+    simulation = Simulation(make_limits(**scenario.settings | changes), costs, **dict(options)).run(workload)
     return simulation.write(folder / f"{len(list(folder.iterdir()))}.jsonl", facts=FACTS)
 
 
@@ -99,6 +100,35 @@ def test_recorded_pauses_come_again(tmp_path):
     assert prediction.metrics["itl_ms"]["p99"] > 150
 
 
+class Roofline(Costs):
+    """Up to 32 tokens cost no more than one."""
+
+    def total_ns(self, members):
+        return self.step_ns * (0.1 + max(sum(member.new_tokens for member in members) / 32, 1))
+
+
+@pytest.mark.parametrize(("token_budget", "step_ms"), [(16, 11), (64, 21)])
+def test_tokens_that_hide_behind_reading_the_weights_are_free(token_budget, step_ms, tmp_path):
+    trace = tracekit.open(record(tmp_path, "prefill_interference", costs=Roofline()))
+    assert trace.whatif(token_budget=token_budget).metrics["itl_ms"]["p90"] == pytest.approx(step_ms, rel=0.04)
+
+
+@pytest.mark.parametrize(("rate", "repeat"), [(1, 1), (0.5, 2)])
+def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_path):
+    def slow_down(simulation):
+        if 0.6e9 < simulation.now_ns - EPOCH_NS < 1.4e9:
+            simulation.slow_steps[simulation.num_steps + 1] = 1.5
+
+    trace = tracekit.open(record(tmp_path, "chat", options={"after_step": slow_down}))
+    period_ns = predictor(trace).incident.period_ns
+    predicted = tracekit.open(trace.whatif(rate=rate, repeat=repeat).save(tmp_path / "p.jsonl"))
+    steps = predicted.sql("SELECT start_ns, end_ns FROM steps WHERE prompt_tokens = 0")
+    place_ns, length_ns = (steps.start_ns - EPOCH_NS) * rate, steps.end_ns - steps.start_ns
+    for lap_ns in range(0, repeat * period_ns, period_ns):
+        usual, slow = (length_ns[(place_ns - lap_ns).between(ns, ns + 0.3e9)].median() for ns in (0.1e9, 0.85e9))
+        assert slow / usual == pytest.approx(1.5, rel=0.1)
+
+
 def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):
     path = record(tmp_path, "retrieval")
     path.write_text(path.read_text().replace("tracekit.cache.share", "other.share"))
@@ -170,7 +200,7 @@ def test_advice_that_cannot_meet_the_targets_says_so(trace):
 
 
 def test_step_six_weighs_pools_either_way(trace):
-    tight = check_named(trace.diagnose(slo_ttft_ms=600, slo_tpot_ms=14), "Separate pools?")
+    tight = check_named(trace.diagnose(slo_ttft_ms=600, slo_tpot_ms=16), "Separate pools?")
     loose = check_named(trace.diagnose(slo_ttft_ms=2000, slo_itl_ms=60), "Separate pools?")
     assert (tight.summary[:9], tight.outcome, loose.summary[:13], loose.outcome) == (
         "Worth it.",

@@ -56,7 +56,7 @@ class Incident:
         found = (recorded.request for deployment in self.deployments for recorded in deployment.requests)
         return sorted(found, key=lambda request: request.arrival_ns)
 
-    @property
+    @cached_property
     def period_ns(self) -> int:
         """From the first arrival to where the next would have come."""
         return self.requests[-1].arrival_ns * len(self.requests) // max(len(self.requests) - 1, 1)
@@ -65,6 +65,11 @@ class Incident:
     def requests_per_s(self) -> float | None:
         """None if all came at once."""
         return len(self.requests) * 1e9 / self.period_ns if self.period_ns else None
+
+    def recorded_ns(self, time_ns: int, rate: float, repeat: int) -> float:
+        """Where in the recording a moment of a `paced` load lies."""
+        elapsed_ns = (time_ns - self.origin_ns) * rate
+        return elapsed_ns - min(elapsed_ns // max(self.period_ns, 1), repeat - 1) * self.period_ns
 
     def paced(self, requests: list[Recorded], rate: float, repeat: int) -> Iterator[Recorded]:
         """At `rate` times their pace, `repeat` times over. No lap shares a prefix with another."""
@@ -143,7 +148,7 @@ def _deployment(db: Connection, instance: str, requests: list[dict[str, Any]], o
     return Deployment(
         limits=[_limits(db, name, facts, role) for name, role in zip(instances, roles, strict=True)],
         facts=facts,
-        step_times=StepTimes(db, instances),
+        step_times=StepTimes(db, instances, origin_ns),
         gap_ns=round(value(db, gaps, instances[-1]) or 0),
         pauses=db.execute(pauses, [origin_ns, instances[-1], origin_ns]).fetchall(),
         link_gbit_per_s=link["gbit_per_s"],

@@ -1,7 +1,7 @@
 """One replay of an incident: its metrics straight from its token times, or its spans."""
 
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +136,7 @@ class Outcome:
                 limits=limits,
                 lives=lives[turn :: changes.replicas],
                 pauses=sorted(pauses),
+                recorded_ns=partial(self._incident.recorded_ns, rate=changes.rate, repeat=changes.repeat),
                 holds_hits=holds_hits,
                 transfer_ns_per_byte=8 / link,
                 keeps_records=keeps_records,

@@ -1,6 +1,7 @@
 """How long a step of any shape would take, from the steps that one trace holds.
 
-A linear model gives the trend. What it misses, be that noise or a bend, comes from the recorded steps most like it.
+A roofline gives the trend, and the device's pace at that moment scales it. What the two miss, be that noise or a bend,
+comes from the recorded steps most like it.
 """
 
 from bisect import bisect_left
@@ -13,11 +14,15 @@ import numpy as np
 from instrumented_engine.scheduling.plan import Plan
 from tracekit.database import Connection
 from tracekit.errors import TracekitError
-from tracekit.sql.cost_model import fit_prices
+from tracekit.prediction.pace import Pace
+from tracekit.sql.cost_model import Floats, fit_prices
 
-_NEIGHBOURS = 24
+_NEIGHBOURS = 64
 _MIN_NEIGHBOURS = 3
 _MIN_STEPS_FOR_PAIRS = 8
+_KNEES_TOKENS = [0, *(round(2 ** (half / 2)) for half in range(2, 21))]
+_KNEE_SAMPLE_STEPS = 1000
+_ABOUT_AS_GOOD = 1.01
 # Kernels work in tiles, so even the next batch size can cost a quarter more.
 _LARGER_BATCH = 1.2
 _GOLDEN_RATIO = 0.6180339887
@@ -42,46 +47,73 @@ class Shape(NamedTuple):
         return cls(decodes, decode_context, len(prompts), sum(new for new, _ in prompts), pairs)
 
 
+class _Prices(NamedTuple):
+    """In nanoseconds each."""
+
+    step: float
+    decode_seq: float
+    decode_context_token: float
+    having_a_prompt: float
+    """Engines often have a faster path for steps of decodes alone."""
+    prompt_pair: float
+    token: float
+    knee_tokens: float
+    """Fewer tokens cost as much as this many, since their arithmetic hides behind reading the weights."""
+
+    def of(self, shape: Shape) -> float:
+        return (
+            self.step
+            + self.decode_seq * shape.decode_seqs
+            + self.decode_context_token * shape.decode_context_tokens
+            + self.having_a_prompt * (shape.prompt_seqs > 0)
+            + self.prompt_pair * shape.prompt_pairs
+            + self.token * max(shape.decode_seqs + shape.prompt_tokens, self.knee_tokens)
+        )
+
+
+class _Misses:
+    """What the fit and the pace leave unexplained in the recorded steps of one kind."""
+
+    def __init__(self, fitted_ns: Floats, ratios: Floats) -> None:
+        order = np.argsort(fitted_ns, kind="stable")
+        self._fitted_ns, self._ratios = fitted_ns[order].tolist(), ratios[order].tolist()
+        self._width = min(max(len(order) // 3, _MIN_NEIGHBOURS), _NEIGHBOURS, len(order))
+
+    def draw_ns(self, fitted_ns: float, draw: float) -> float:
+        first = min(max(bisect_left(self._fitted_ns, fitted_ns) - self._width // 2, 0), len(self._ratios) - self._width)
+        like = sorted(range(first, first + self._width), key=self._ratios.__getitem__)[int(draw * self._width)]
+        # A hiccup that doubled a short step would not double a long one.
+        return float((self._ratios[like] - 1) * min(self._fitted_ns[like], fitted_ns))
+
+
 class StepTimes:
-    def __init__(self, db: Connection, instances: list[str]) -> None:
+    def __init__(self, db: Connection, instances: list[str], origin_ns: int) -> None:
         columns = db.execute(
             f"""
-            SELECT busy_ns, {", ".join(Shape._fields)} FROM _steps
-            WHERE list_contains(?, instance) AND busy_ns > 0 AND decode_seqs + prompt_seqs > 0 ORDER BY step_no
+            SELECT start_ns - ? + busy_ns / 2 AS middle_ns, busy_ns, {", ".join(Shape._fields)} FROM _steps
+            WHERE list_contains(?, instance) AND busy_ns > 0 AND decode_seqs + prompt_seqs > 0
+            ORDER BY middle_ns, step_no
             """,
-            [instances],
+            [origin_ns, instances],
         ).fetchnumpy()
         table = np.column_stack([np.asarray(column, dtype=np.float64) for column in columns.values()])
-        busy_ns, shapes = table[:, 0], table[:, 1:]
+        middles_ns, busy_ns, shapes = table[:, 0], table[:, 1], table[:, 2:]
         has_prompt = shapes[:, 2] > 0
         if not has_prompt.any():
             raise TracekitError("a what-if needs steps that ran prompts, and this trace has none")
         self.most = Shape(*shapes.max(axis=0))
         self.least_prompt_tokens = shapes[has_prompt, 3].min()
-        # Engines often have a faster path for steps of decodes alone, so having a prompt at all has a cost.
-        features = np.column_stack([np.ones(len(table)), shapes[:, :2], has_prompt, shapes[:, 3:]])
-        if has_prompt.sum() < _MIN_STEPS_FOR_PAIRS:
-            features[:, [3, 5]] = 0
-        self._prices = _fit(features, busy_ns, has_prompt)
-        fitted_ns = features @ self._prices
-        self._recorded = {}
-        for is_prompt in (False, True):
-            chosen = has_prompt == is_prompt if (has_prompt == is_prompt).any() else has_prompt
-            order = np.argsort(fitted_ns[chosen], kind="stable")
-            self._recorded[is_prompt] = fitted_ns[chosen][order].tolist(), (busy_ns / fitted_ns)[chosen][order].tolist()
+        self._prices, fitted_ns = _fit(shapes, busy_ns, _find_knee_tokens(shapes, busy_ns))
+        self._pace = Pace(middles_ns, busy_ns, fitted_ns)
+        ratios = busy_ns / self._pace.of_steps / fitted_ns
+        kinds = {True: has_prompt, False: has_prompt if has_prompt.all() else ~has_prompt}
+        self._misses = {kind: _Misses(fitted_ns[chosen], ratios[chosen]) for kind, chosen in kinds.items()}
 
-    def duration_ns(self, shape: Shape, draw: float) -> int:
-        """`draw`, from 0 to 1, picks among the like steps, from the fastest for its work to the slowest."""
-        step, decode, context, prompt, token, pair = self._prices
-        fitted_ns = step + decode * shape.decode_seqs + context * shape.decode_context_tokens
-        if shape.prompt_seqs:
-            fitted_ns += prompt + token * shape.prompt_tokens + pair * shape.prompt_pairs
-        recorded_ns, ratios = self._recorded[shape.prompt_seqs > 0]
-        width = min(max(len(ratios) // 3, _MIN_NEIGHBOURS), _NEIGHBOURS, len(ratios))
-        first = min(max(bisect_left(recorded_ns, fitted_ns) - width // 2, 0), len(ratios) - width)
-        like = sorted(range(first, first + width), key=ratios.__getitem__)[int(draw * width)]
-        # A hiccup that doubled a short step would not double a long one.
-        return max(round(fitted_ns + (ratios[like] - 1) * min(recorded_ns[like], fitted_ns)), 1)
+    def duration_ns(self, shape: Shape, start_ns: float, draw: float) -> int:
+        """`start_ns` is in the recording. `draw`, from 0 to 1, picks among the like steps, from fast to slow."""
+        usual_ns = self._prices.of(shape)
+        usual_ns += self._misses[shape.prompt_seqs > 0].draw_ns(usual_ns, draw)
+        return max(round(usual_ns * self._pace.slowness_at(start_ns + usual_ns / 2)), 1)
 
     def novelty(self, shape: Shape) -> str | None:
         """How a step lies outside those recorded, if it does."""
@@ -99,7 +131,28 @@ def draws() -> Iterator[float]:
     return ((0.5 + number * _GOLDEN_RATIO) % 1 for number in count())
 
 
-def _fit(features: np.ndarray, busy_ns: np.ndarray, has_prompt: np.ndarray) -> list[float]:
+def _find_knee_tokens(shapes: Floats, busy_ns: Floats) -> int:
+    """The lowest of those that fit about best, so that noise does not invent one."""
+    kinds = np.flatnonzero(shapes[:, 2] > 0), np.flatnonzero(shapes[:, 2] == 0)
+    sample = np.concatenate([steps[:: len(steps) // _KNEE_SAMPLE_STEPS + 1] for steps in kinds])
+    shapes, busy_ns = shapes[sample], busy_ns[sample]
+    weights = _weights(shapes) ** 2
+    errors = {knee: weights @ np.abs(np.log(_fit(shapes, busy_ns, knee)[1] / busy_ns)) for knee in _KNEES_TOKENS}
+    return next(knee for knee, error in errors.items() if error <= _ABOUT_AS_GOOD * min(errors.values()))
+
+
+def _fit(shapes: Floats, busy_ns: Floats, knee_tokens: int) -> tuple[_Prices, Floats]:
+    """With what those prices make of each step."""
+    decode_seqs, context_tokens, prompt_seqs, prompt_tokens, pairs = shapes.T
+    has_prompt, tokens = prompt_seqs > 0, np.maximum(decode_seqs + prompt_tokens, knee_tokens)
+    features = np.column_stack([np.ones(len(shapes)), decode_seqs, context_tokens, has_prompt, pairs, tokens])
+    if has_prompt.sum() < _MIN_STEPS_FOR_PAIRS:
+        features[:, [3, 4]] = 0
+    prices = fit_prices(features, busy_ns, _weights(shapes))
+    return _Prices._make([*prices.tolist(), knee_tokens]), features @ prices
+
+
+def _weights(shapes: Floats) -> Floats:
     """Steps with prompts are few and decide most, so as a group they weigh as much as the others."""
-    weights = np.sqrt(np.where(has_prompt, 1 / has_prompt.mean(), 1 / max(1 - has_prompt.mean(), 1e-9)))
-    return fit_prices(features, busy_ns, weights).tolist()  # type: ignore[no-any-return]
+    has_prompt = shapes[:, 2] > 0
+    return np.sqrt(np.where(has_prompt, 1 / has_prompt.mean(), 1 / max(1 - has_prompt.mean(), 1e-9)))

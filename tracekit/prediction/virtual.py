@@ -83,7 +83,9 @@ class _Worker:
     def _execute(self, plan: Plan) -> Execution:
         replay, shape = self._replay, Shape.of(plan)
         step_times = replay.deployment.step_times
-        step_ns = step_times.duration_ns(shape, next(self._draws[shape.prompt_seqs > 0]))
+        step_ns = step_times.duration_ns(
+            shape, replay.recorded_ns(self.now_ns), next(self._draws[shape.prompt_seqs > 0])
+        )
         replay.step_ns[step_times.novelty(shape)] += step_ns
         began_ns, self.now_ns = self.now_ns, self.now_ns + step_ns
         while self.pauses and self.pauses[0].start_ns < self.now_ns:
@@ -104,6 +106,8 @@ class Replay:
     lives: list[Life]
     """A request's key is its place here."""
     pauses: list[Pause]
+    recorded_ns: Callable[[int], float]
+    """From this replay's clock to the recording's, for the device's pace."""
     holds_hits: bool
     transfer_ns_per_byte: float
     keeps_records: bool
