@@ -61,7 +61,6 @@ bench-split: install
 	$(BIN)/python -m benchmarks.split_accuracy
 
 bench-whatif: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.whatif_accuracy --in-turns --runs 2
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.whatif_accuracy
 	$(BIN)/python -m benchmarks.whatif_speed
 

@@ -51,15 +51,23 @@ class SteppedRun:
         execute = wrap(ModelExecutor(model, limits), self._clock)
         self._loop = EngineLoop(Scheduler(limits), execute, self._clock, self._records.append)
         self._origin_ns = now_ns()
-        self._pending = deque(enumerate(workload))
+        self._pending, self._last_arrival_ns = deque(enumerate(workload)), workload[-1].arrival_ns
 
     @property
     def is_done(self) -> bool:
         return not self._pending and not self._loop.has_work
 
+    @property
+    def next_step_ns(self) -> int:
+        return self.elapsed_ns if self._loop.has_work else max(self.elapsed_ns, self._pending[0][1].arrival_ns)
+
+    @property
+    def progress(self) -> float:
+        """How far through its arrivals the next step is."""
+        return self.next_step_ns / max(self._last_arrival_ns, 1)
+
     def step(self) -> None:
-        if not self._loop.has_work:
-            self.elapsed_ns = max(self.elapsed_ns, self._pending[0][1].arrival_ns)
+        self.elapsed_ns = self.next_step_ns
         while self._pending and self._pending[0][1].arrival_ns <= self.elapsed_ns:
             key, request = self._pending.popleft()
             due_ns = self._origin_ns + request.arrival_ns
@@ -84,7 +92,7 @@ def run_in_turns(runs: dict[Path, SteppedRun]) -> None:
     gc.disable()  # Or one run would pause for the garbage of all.
     try:
         while unfinished := [run for run in runs.values() if not run.is_done]:
-            min(unfinished, key=lambda run: run.elapsed_ns).step()
+            min(unfinished, key=lambda run: run.progress).step()
     finally:
         gc.enable()
     for path, run in runs.items():

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,7 +13,7 @@ import instrumented_engine as ie
 import tracekit
 from benchmarks.reporting import OUT, describe_machine, markdown_table
 from benchmarks.stepped_run import SteppedRun, run_in_turns
-from benchmarks.whatif_cases import SEED, cases
+from benchmarks.whatif_cases import SEED, Case, cases
 from instrumented_engine.model.loading import Model
 from tracekit.diagnosis.diagnose import metrics
 from tracekit.experiments.calibration import calibrate
@@ -22,7 +23,6 @@ from tracekit.experiments.traffic import Traffic
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.trace import connection, predictor
-from tracekit.workloads.request import Workload
 
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
 _BLOCKS = 512
@@ -38,47 +38,69 @@ class Score(NamedTuple):
     """None if the real change is within the noise."""
 
 
+Runs = dict[Path, dict[str, Any]]
+"""Where each trace goes, and its change. The first is the recorded run."""
+Method = Callable[[Model, Case, Runs], None]
+Scores = dict[tuple[str, str], list[Score]]
+"""By recorded run and change, one for each metric."""
+
+
 def main(
-    in_turns: Annotated[bool, typer.Option(help="A load's runs step in turn, and meet the same noise.")] = False,
     runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = 3,
-    length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 3,
+    length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 2,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
 ) -> None:
     model = ie.load_model()
     all_cases = cases(Traffic(calibrate(model), SEED), length)
-    table, scores = [], []
+    colocated = {
+        name: case._replace(changes=[change for change in case.changes if "disaggregate" not in change])
+        for name, case in all_cases.items()
+    }
+    in_turns = _score_all(model, colocated, _in_turns, runs, folder / "in turns")
+    one_by_one = _score_all(model, all_cases, _one_by_one, runs, folder / "one by one")
+    print(f"{describe_machine()}, {runs} real runs of each\n")
+    # Pools are processes of their own, which cannot take turns.
+    _report("In turns, but for pools", one_by_one | in_turns)
+    _report("One after another", one_by_one)
+
+
+def _score_all(model: Model, all_cases: dict[str, Case], run: Method, runs: int, folder: Path) -> Scores:
+    scores: Scores = {}
     for name, case in all_cases.items():
         changes = [{}, *case.changes]
         paths = [[folder / f"{name} {spelled(change)} {n}.jsonl" for n in range(runs)] for change in changes]
         # In rounds, so that the machine's drift shows up as noise.
-        to_run = {own[number]: change for number in range(runs) for change, own in zip(changes, paths, strict=True)}
-        config, recorded = ie.EngineConfig(**{"num_blocks": _BLOCKS, **case.settings}), paths[0][0]
-        if in_turns:  # Pools are processes of their own, which cannot take turns.
-            colocated = {path: to_run.pop(path) for path in list(to_run) if "disaggregate" not in to_run[path]}
-            run_in_turns({path: _stepped(model, config, case.workload, change) for path, change in colocated.items()})
-        else:
-            del to_run[recorded]
-            replay(model, config, case.workload, ie.TraceConfig(recorded, detail="steps"))
-        source = predictor(tracekit.open(recorded))
-        predictions = [source.predict(change) for change in case.changes]
-        for path, change in to_run.items():
-            rerun(model, source.incident, change, path)
+        run(model, case, {own[n]: change for n in range(runs) for change, own in zip(changes, paths, strict=True)})
+        source = predictor(tracekit.open(paths[0][0]))
         before, *afters = (list(map(_measure, own_paths)) for own_paths in paths)
-        for prediction, after in zip(predictions, afters, strict=True):
-            scores.append([_score(prediction, before, after, metric) for metric in _METRICS])
-            table.append([name, f"`{spelled(prediction.settings)}`", *map(_cell, scores[-1])])
-            print(*table[-1], file=sys.stderr)
-    print(f"{describe_machine()}, {runs} real runs of each, {'in turns' if in_turns else 'one by one'}\n")
-    print(markdown_table(["recorded run", "change", *(HEADLINES[metric] for metric in _METRICS)], table), end="\n\n")
-    print(markdown_table(["", *(HEADLINES[metric] for metric in _METRICS)], _summary(scores)))
+        for change, after in zip(case.changes, afters, strict=True):
+            prediction, key = source.predict(change), (name, f"`{spelled(change)}`")
+            scores[key] = [_score(prediction, before, after, metric) for metric in _METRICS]
+            print(*key, *map(_cell, scores[key]), file=sys.stderr)
+    return scores
 
 
-def _stepped(model: Model, config: ie.EngineConfig, workload: Workload, change: dict[str, Any]) -> SteppedRun:
+def _in_turns(model: Model, case: Case, runs: Runs) -> None:
+    run_in_turns({path: _stepped(model, case, change) for path, change in runs.items()})
+
+
+def _one_by_one(model: Model, case: Case, runs: Runs) -> None:
+    (recorded, _), *others = runs.items()
+    replay(model, _config(case), case.workload, ie.TraceConfig(recorded, detail="steps"))
+    incident = predictor(tracekit.open(recorded)).incident
+    for path, change in others:
+        rerun(model, incident, change, path)
+
+
+def _config(case: Case) -> ie.EngineConfig:
+    return ie.EngineConfig(**{"num_blocks": _BLOCKS, **case.settings})
+
+
+def _stepped(model: Model, case: Case, change: dict[str, Any]) -> SteppedRun:
     changes = Changes(change)
-    (limits,) = changes.applied_to([model.limits(config)])
-    return SteppedRun(
-        model, limits, [replace(one, arrival_ns=round(one.arrival_ns / changes.rate)) for one in workload]
-    )
+    (limits,) = changes.applied_to([model.limits(_config(case))])
+    workload = [replace(one, arrival_ns=round(one.arrival_ns / changes.rate)) for one in case.workload]
+    return SteppedRun(model, limits, workload)
 
 
 def _measure(path: Path) -> dict[str, float]:
@@ -99,6 +121,13 @@ def _score(
     return Score(
         new, predicted / new - 1, noise, rerun_error, (predicted > replayed) == (new > old) if is_clear else None
     )
+
+
+def _report(title: str, scores: Scores) -> None:
+    headers = [HEADLINES[metric] for metric in _METRICS]
+    cells = [[*key, *map(_cell, own)] for key, own in scores.items()]
+    summary = markdown_table(["", *headers], _summary(list(scores.values())))
+    print(f"### {title}", summary, markdown_table(["recorded run", "change", *headers], cells), "", sep="\n\n")
 
 
 def _cell(score: Score) -> str:

@@ -6,7 +6,8 @@ from tracekit.experiments.scenarios import balanced
 from tracekit.experiments.traffic import Traffic, blocks_for, merged
 from tracekit.workloads.request import Part, Workload
 
-SEED = 7
+# Whoever changes the step model picks a new one, so that it is not scored on loads that it was shaped by.
+SEED = 8
 
 
 class Case(NamedTuple):
