@@ -1,0 +1,27 @@
+"""The device's slow and fast spells: how long its steps took for their work, over the course of a trace."""
+
+from bisect import bisect_left
+
+import numpy as np
+
+from tracekit.sql.cost_model import Floats
+
+_SMOOTHING_STEPS = 6
+# One step that took longer than this, for its work, is a hiccup and no spell.
+_MOST_LOG_RATIO = np.log(2)
+
+
+class Pace:
+    def __init__(self, middles_ns: Floats, busy_ns: Floats, fitted_ns: Floats) -> None:
+        """Of steps in the order of their middles."""
+        from scipy.ndimage import gaussian_filter1d  # Slow to import.
+
+        log_ratios = np.clip(np.log(busy_ns / fitted_ns), -_MOST_LOG_RATIO, _MOST_LOG_RATIO)
+        weights = np.sqrt(fitted_ns)  # A long step says more about a spell than a short one.
+        sums, totals = gaussian_filter1d([weights * log_ratios, weights], _SMOOTHING_STEPS)
+        self.of_steps: Floats = np.exp(sums / totals - np.mean(sums / totals))
+        self._middles_ns, self._slowness = middles_ns.tolist(), [*self.of_steps.tolist(), 1.0]
+
+    def slowness_at(self, time_ns: float) -> float:
+        """1 is the trace's usual pace, which is also all that is known of the time after it."""
+        return self._slowness[bisect_left(self._middles_ns, time_ns)]
