@@ -80,7 +80,7 @@ def whatif(
     source = "earlier prediction" if prediction.measured["predicted"] else "measured"
     show_table(["", source, "replayed as it was", "its error", "predicted", "change"], body)
     say(
-        "The replay's error is how far to trust the prediction. Arrivals keep their times, however slow the answers.",
+        "Expect a larger error than the replay's. Arrivals keep their times, however slow the answers.",
         "dim",
     )
     show_list("Read with care", warnings)

@@ -42,6 +42,7 @@ class Prediction:
     """By metric, `replayed` over `measured`, less 1. A prediction is seldom closer than this."""
     devices: int
     warnings: list[str]
+    """If any request would be refused, the first says so."""
     _write: Callable[[Path], None] = field(repr=False, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:

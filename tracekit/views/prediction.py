@@ -34,7 +34,7 @@ def prediction_page(prediction: Prediction) -> Page:
         if (number := figure(metrics, name))
     ]
     page.draw(charts.beside_measured(pd.DataFrame(bars)))
-    page.say("How far the first two bars differ is how far to trust the third.", css_class="tk-hint")
+    page.say("Expect the third bar to be off by more than the first two differ.", css_class="tk-hint")
     return page
 
 
