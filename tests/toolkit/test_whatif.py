@@ -1,5 +1,6 @@
 """Predictions from one simulated run, against the simulation really run with the change."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,8 +12,10 @@ from tests.support.paper import attributes_of, copy_without, one_stall
 from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
+from tracekit.prediction.step_times import Shape
 from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.trace import predictor
+from tracekit.workloads.request import Request
 
 COSTS = Costs(step_ns=10e6, tokens_per_step=40, noise=0.01)
 FACTS = {"tracekit.model.kv_bytes_per_token": 100_000, "tracekit.model.weight_bytes": 2**30}
@@ -94,6 +97,13 @@ def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
     assert "lacks their load" in " ".join(trace.select(since_s=0.2).whatif().warnings)
 
 
+@pytest.mark.parametrize(("device", "warns"), [("cpu, 2 threads", True), ("NVIDIA H100", False)])
+def test_more_workers_on_one_cpu_get_a_warning(device, warns, tmp_path, monkeypatch):
+    monkeypatch.setitem(FACTS, "tracekit.device.name", device)
+    trace = tracekit.open(record(tmp_path, "chat"))
+    assert ("slow each other" in " ".join(trace.whatif(replicas=2).warnings), trace.whatif().warnings) == (warns, [])
+
+
 def test_recorded_pauses_come_again(tmp_path):
     prediction = tracekit.open(record(tmp_path, "chat", options={"pause_chance": 0.02})).whatif()
     assert prediction.metrics["itl_ms"]["p99"] == pytest.approx(prediction.measured["itl_ms"]["p99"], rel=0.2)
@@ -111,6 +121,19 @@ class Roofline(Costs):
 def test_tokens_that_hide_behind_reading_the_weights_are_free(token_budget, step_ms, tmp_path):
     trace = tracekit.open(record(tmp_path, "prefill_interference", costs=Roofline()))
     assert trace.whatif(token_budget=token_budget).metrics["itl_ms"]["p90"] == pytest.approx(step_ms, rel=0.04)
+
+
+class Tiled(Costs):
+    def total_ns(self, members):
+        return self.step_ns * math.ceil(sum(member.new_tokens for member in members) / 32) ** 1.2
+
+
+def test_a_bend_among_short_prompts_is_not_taken_for_the_cost_of_attention(tmp_path):
+    workload = [Request(arrival_ns=n * 10**9, input_tokens=20 + 4 * n, output_tokens=3) for n in range(25)]
+    trace = tracekit.open(Simulation(make_limits(), Tiled()).run(workload).write(tmp_path / "t.jsonl"))
+    step_times = predictor(trace).incident.deployments[0].step_times
+    early, late = (step_times.duration_ns(Shape(0, 0, 1, 64, 64 * context), 1e12, 0.5) for context in (32, 2000))
+    assert late == early
 
 
 @pytest.mark.parametrize(("rate", "repeat"), [(1, 1), (0.5, 2)])

@@ -98,6 +98,8 @@ class Outcome:
             warnings.append(
                 f"This takes {self.devices} devices, each like the {recorded} recorded, with its own weights."
             )
+            if str(self._replays[0].deployment.facts.get("tracekit.device.name")).startswith("cpu"):
+                warnings.append("Workers on the cores of one CPU can slow each other, which this does not count.")
         return warnings
 
     def write(self, path: Path) -> None:

@@ -20,6 +20,8 @@ from tracekit.sql.cost_model import Floats, fit_prices
 _NEIGHBOURS = 64
 _MIN_NEIGHBOURS = 3
 _MIN_STEPS_FOR_PAIRS = 8
+# In shorter contexts attention costs next to nothing, so a price for it would be taken from the tokens'.
+_MIN_PAIRS_PER_TOKEN = 64
 _KNEES_TOKENS = [0, *(round(2 ** (half / 2)) for half in range(2, 21))]
 _KNEE_SAMPLE_STEPS = 1000
 _ABOUT_AS_GOOD = 1.01
@@ -148,6 +150,8 @@ def _fit(shapes: Floats, busy_ns: Floats, knee_tokens: int) -> tuple[_Prices, Fl
     features = np.column_stack([np.ones(len(shapes)), decode_seqs, context_tokens, has_prompt, pairs, tokens])
     if has_prompt.sum() < _MIN_STEPS_FOR_PAIRS:
         features[:, [3, 4]] = 0
+    if (pairs <= _MIN_PAIRS_PER_TOKEN * prompt_tokens).all():
+        features[:, 4] = 0
     prices = fit_prices(features, busy_ns, _weights(shapes))
     return _Prices._make([*prices.tolist(), knee_tokens]), features @ prices
 
