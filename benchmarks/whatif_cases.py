@@ -7,7 +7,7 @@ from tracekit.experiments.traffic import Traffic, blocks_for, merged
 from tracekit.workloads.request import Part, Workload
 
 # Whoever changes the step model picks a new one, so that it is not scored on loads that it was shaped by.
-SEED = 8
+SEED = 9
 
 
 class Case(NamedTuple):
