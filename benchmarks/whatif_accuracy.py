@@ -26,6 +26,8 @@ from tracekit.trace import connection, predictor
 
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
 _BLOCKS = 512
+# Normal noise alone moves a median by more than the range of three runs 6% of the time, and of five runs 0.4%.
+_RUNS = 5
 
 
 class Score(NamedTuple):
@@ -46,7 +48,7 @@ Scores = dict[tuple[str, str], list[Score]]
 
 
 def main(
-    runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = 3,
+    runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = _RUNS,
     length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 2,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
 ) -> None:

@@ -6,8 +6,8 @@ from tracekit.experiments.scenarios import balanced
 from tracekit.experiments.traffic import Traffic, blocks_for, merged
 from tracekit.workloads.request import Part, Workload
 
-# Whoever changes the step model picks a new one, so that it is not scored on loads that it was shaped by.
-SEED = 9
+# Whoever changes the step model or the scoring picks a new one, so that neither has been shaped by these loads.
+SEED = 10
 
 
 class Case(NamedTuple):
