@@ -8,7 +8,7 @@ from typing import Any
 import instrumented_engine as ie
 import tracekit
 from benchmarks.reporting import describe_machine
-from benchmarks.whatif_cases import SEED, mixed_load
+from benchmarks.whatif_cases import mixed_load
 from tracekit.experiments.calibration import calibrate
 from tracekit.experiments.replay import replay
 from tracekit.experiments.rerun import rerun
@@ -22,7 +22,7 @@ _RATES_PER_DEVICE = (0.6, 0.9, 1.2, 1.6)
 def main() -> None:
     _FOLDER.mkdir(exist_ok=True)
     model = ie.load_model()
-    traffic = Traffic(calibrate(model), SEED)
+    traffic = Traffic(calibrate(model), seed=7)
     targets: dict[str, Any] = {"slo_ttft_ms": traffic.ms(40), "slo_tpot_ms": traffic.ms(2)}
     with TemporaryDirectory() as scratch:
         path = Path(scratch) / "first.jsonl"

@@ -50,17 +50,18 @@ Scores = dict[tuple[str, str], list[Score]]
 def main(
     runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = _RUNS,
     length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 2,
+    seed: Annotated[int, typer.Option(help="Of the loads.")] = SEED,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
 ) -> None:
     model = ie.load_model()
-    all_cases = cases(Traffic(calibrate(model), SEED), length)
+    all_cases = cases(Traffic(calibrate(model), seed), length)
     colocated = {
         name: case._replace(changes=[change for change in case.changes if "disaggregate" not in change])
         for name, case in all_cases.items()
     }
     in_turns = _score_all(model, colocated, _in_turns, runs, folder / "in turns")
     one_by_one = _score_all(model, all_cases, _one_by_one, runs, folder / "one by one")
-    print(f"{describe_machine()}, {runs} real runs of each\n")
+    print(f"{describe_machine()}, seed {seed}, {runs} real runs of each\n")
     # Pools are processes of their own, which cannot take turns.
     _report("In turns, but for pools", one_by_one | in_turns)
     _report("One after another", one_by_one)
