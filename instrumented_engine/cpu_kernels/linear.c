@@ -22,12 +22,13 @@ typedef struct { const char *start; i64 stride_bytes; } Ahead;
 
 INLINE void multiply_rows(const int rows, Sums *sums, const float *x, const uvec *panel, i64 inputs, Ahead ahead) {
     vec low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
-    for (i64 k = 0; k < inputs; k++) {
-        __builtin_prefetch(ahead.start + k * ahead.stride_bytes);
-        vec low_weights = (vec)(panel[k] << 16), high_weights = (vec)(panel[k] & 0xFFFF0000);
+    // Pointers that walk need fewer registers than an index, and twelve rows leave none to spare.
+    for (const float *end = x + inputs; x < end; x++, panel++, ahead.start += ahead.stride_bytes) {
+        __builtin_prefetch(ahead.start);
+        vec low_weights = (vec)(*panel << 16), high_weights = (vec)(*panel & 0xFFFF0000);
         UNROLL for (int row = 0; row < rows; row++) {
-            low[row] += x[row * inputs + k] * low_weights;
-            high[row] += x[row * inputs + k] * high_weights;
+            low[row] += x[row * inputs] * low_weights;
+            high[row] += x[row * inputs] * high_weights;
         }
     }
     UNROLL for (int row = 0; row < rows; row++) sums[row] = (Sums){low[row], high[row]};
