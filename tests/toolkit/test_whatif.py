@@ -136,6 +136,22 @@ def test_a_bend_among_short_prompts_is_not_taken_for_the_cost_of_attention(tmp_p
     assert late == early
 
 
+class WithHead(Costs):
+    """The head is half as large as the layers."""
+
+    def total_ns(self, members):
+        return self.step_ns * (1 + sum(member.new_tokens + 0.5 for member in members) / 10)
+
+
+@pytest.mark.parametrize(("layer_parameters", "batch_ms"), [(200, 34), (0, 26.5), ("many", 26.5)])
+def test_a_batch_never_recorded_pays_for_the_head_if_its_size_is_known(layer_parameters, batch_ms, tmp_path):
+    workload = [Request(arrival_ns=n * 10**9, input_tokens=20 + 4 * n, output_tokens=3) for n in range(25)]
+    facts = {"tracekit.model.layer_parameters": layer_parameters, "tracekit.model.head_parameters": 100}
+    path = Simulation(make_limits(), WithHead(noise=0)).run(workload).write(tmp_path / "t.jsonl", facts=facts)
+    step_times = predictor(tracekit.open(path)).incident.deployments[0].step_times
+    assert step_times.duration_ns(Shape(16, 0, 0, 0, 0), 1e12, 0.5) == pytest.approx(batch_ms * 1e6, rel=0.03)
+
+
 @pytest.mark.parametrize(("rate", "repeat"), [(1, 1), (0.5, 2)])
 def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_path):
     def slow_down(simulation):

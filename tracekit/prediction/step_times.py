@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from instrumented_engine.scheduling.plan import Plan
-from tracekit.database import Connection
+from tracekit.database import Connection, row
 from tracekit.errors import TracekitError
 from tracekit.prediction.pace import Pace
 from tracekit.sql.cost_model import Floats, fit_prices
@@ -20,10 +20,11 @@ from tracekit.sql.cost_model import Floats, fit_prices
 _NEIGHBOURS = 64
 _MIN_NEIGHBOURS = 3
 _MIN_STEPS_FOR_PAIRS = 8
-# In shorter contexts attention costs next to nothing, so a price for it would be taken from the tokens'.
+# In shorter contexts attention costs next to nothing, so a fitted price for it would be taken from the tokens'.
 _MIN_PAIRS_PER_TOKEN = 64
 _KNEES_TOKENS = [0, *(round(2 ** (half / 2)) for half in range(2, 21))]
 _KNEE_SAMPLE_STEPS = 1000
+_TIED_ERROR = 1e-5
 _ABOUT_AS_GOOD = 1.01
 # Kernels work in tiles, so even the next batch size can cost a quarter more.
 _LARGER_BATCH = 1.2
@@ -49,6 +50,25 @@ class Shape(NamedTuple):
         return cls(decodes, decode_context, len(prompts), sum(new for new, _ in prompts), pairs)
 
 
+class _Arithmetic(NamedTuple):
+    """In tokens through the layers. A trace whose batch hardly varies cannot price these, but the model's sizes can."""
+
+    head_tokens: float
+    """Of the output head, for one sequence."""
+    pair_tokens: float
+    """Of attention, for one query and key."""
+
+    @classmethod
+    def of(cls, db: Connection, instance: str) -> "_Arithmetic":
+        query = """
+            SELECT
+                if(layer_parameters > 0, greatest(head_parameters, 0) / layer_parameters, 0) AS head_tokens,
+                if(layer_parameters > 0, 2.0 * greatest(attention_width, 0) / layer_parameters, 0) AS pair_tokens
+            FROM _instances WHERE instance = ?
+        """
+        return cls(**row(db, query, instance))
+
+
 class _Prices(NamedTuple):
     """In nanoseconds each."""
 
@@ -57,6 +77,7 @@ class _Prices(NamedTuple):
     decode_context_token: float
     having_a_prompt: float
     """Engines often have a faster path for steps of decodes alone."""
+    prompt_seq: float
     prompt_pair: float
     token: float
     knee_tokens: float
@@ -68,6 +89,7 @@ class _Prices(NamedTuple):
             + self.decode_seq * shape.decode_seqs
             + self.decode_context_token * shape.decode_context_tokens
             + self.having_a_prompt * (shape.prompt_seqs > 0)
+            + self.prompt_seq * shape.prompt_seqs
             + self.prompt_pair * shape.prompt_pairs
             + self.token * max(shape.decode_seqs + shape.prompt_tokens, self.knee_tokens)
         )
@@ -105,7 +127,8 @@ class StepTimes:
             raise TracekitError("a what-if needs steps that ran prompts, and this trace has none")
         self.most = Shape(*shapes.max(axis=0))
         self.least_prompt_tokens = shapes[has_prompt, 3].min()
-        self._prices, fitted_ns = _fit(shapes, busy_ns, _find_knee_tokens(shapes, busy_ns))
+        arithmetic = _Arithmetic.of(db, instances[0])
+        self._prices, fitted_ns = _fit(shapes, busy_ns, arithmetic, _find_knee_tokens(shapes, busy_ns, arithmetic))
         self._pace = Pace(middles_ns, busy_ns, fitted_ns)
         ratios = busy_ns / self._pace.of_steps / fitted_ns
         kinds = {True: has_prompt, False: has_prompt if has_prompt.all() else ~has_prompt}
@@ -133,27 +156,36 @@ def draws() -> Iterator[float]:
     return ((0.5 + number * _GOLDEN_RATIO) % 1 for number in count())
 
 
-def _find_knee_tokens(shapes: Floats, busy_ns: Floats) -> int:
-    """The lowest of those that fit about best, so that noise does not invent one."""
+def _find_knee_tokens(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic) -> int:
+    """The lowest of those that fit best. All between the largest batch and the shortest prompt can tie."""
     kinds = np.flatnonzero(shapes[:, 2] > 0), np.flatnonzero(shapes[:, 2] == 0)
     sample = np.concatenate([steps[:: len(steps) // _KNEE_SAMPLE_STEPS + 1] for steps in kinds])
     shapes, busy_ns = shapes[sample], busy_ns[sample]
     weights = _weights(shapes) ** 2
-    errors = {knee: weights @ np.abs(np.log(_fit(shapes, busy_ns, knee)[1] / busy_ns)) for knee in _KNEES_TOKENS}
-    return next(knee for knee, error in errors.items() if error <= _ABOUT_AS_GOOD * min(errors.values()))
+    fits_ns = {knee: _fit(shapes, busy_ns, arithmetic, knee)[1] for knee in _KNEES_TOKENS}
+    errors = {knee: np.average(np.abs(np.log(ns / busy_ns)), weights=weights) for knee, ns in fits_ns.items()}
+    least = min(errors.values())
+    if errors[0] <= _ABOUT_AS_GOOD * least:  # So that noise does not invent one.
+        return 0
+    return next(knee for knee, error in errors.items() if error <= least + _TIED_ERROR)
 
 
-def _fit(shapes: Floats, busy_ns: Floats, knee_tokens: int) -> tuple[_Prices, Floats]:
+def _fit(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic, knee_tokens: int) -> tuple[_Prices, Floats]:
     """With what those prices make of each step."""
     decode_seqs, context_tokens, prompt_seqs, prompt_tokens, pairs = shapes.T
     has_prompt, tokens = prompt_seqs > 0, np.maximum(decode_seqs + prompt_tokens, knee_tokens)
+    tokens += arithmetic.head_tokens * (decode_seqs + prompt_seqs) + arithmetic.pair_tokens * (context_tokens + pairs)
     features = np.column_stack([np.ones(len(shapes)), decode_seqs, context_tokens, has_prompt, pairs, tokens])
     if has_prompt.sum() < _MIN_STEPS_FOR_PAIRS:
         features[:, [3, 4]] = 0
     if (pairs <= _MIN_PAIRS_PER_TOKEN * prompt_tokens).all():
         features[:, 4] = 0
     prices = fit_prices(features, busy_ns, _weights(shapes))
-    return _Prices._make([*prices.tolist(), knee_tokens]), features @ prices
+    step, decode_seq, context_token, having_a_prompt, pair, token = prices.tolist()
+    head, any_pair = token * arithmetic.head_tokens, token * arithmetic.pair_tokens
+    return _Prices(
+        step, decode_seq + head, context_token + any_pair, having_a_prompt, head, pair + any_pair, token, knee_tokens
+    ), features @ prices
 
 
 def _weights(shapes: Floats) -> Floats:
