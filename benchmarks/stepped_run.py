@@ -87,11 +87,12 @@ class SteppedRun:
         write_records(self._records, trace, describe_run(trace, self._limits, self._model.describe()))
 
 
-def run_in_turns(runs: dict[Path, SteppedRun]) -> None:
+def run_in_turns(runs: dict[Path, SteppedRun], before_step: Callable[[], None] = lambda: None) -> None:
     """Whichever is furthest behind takes the next step, so that a slow spell of the machine falls on all alike."""
     gc.disable()  # Or one run would pause for the garbage of all.
     try:
         while unfinished := [run for run in runs.values() if not run.is_done]:
+            before_step()
             min(unfinished, key=lambda run: run.progress).step()
     finally:
         gc.enable()

@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,12 +12,13 @@ import typer
 
 import instrumented_engine as ie
 import tracekit
+from benchmarks.free_core import FreeCore
 from benchmarks.reporting import OUT, describe_machine, markdown_table
 from benchmarks.stepped_run import SteppedRun, run_in_turns
 from benchmarks.whatif_cases import SEED, Case, cases
 from instrumented_engine.model.loading import Model
 from tracekit.diagnosis.diagnose import metrics
-from tracekit.experiments.calibration import calibrate
+from tracekit.experiments.calibration import Calibration, calibrate
 from tracekit.experiments.replay import replay
 from tracekit.experiments.rerun import rerun
 from tracekit.experiments.traffic import Traffic
@@ -27,7 +29,8 @@ from tracekit.trace import connection, predictor
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
 _BLOCKS = 512
 # Normal noise alone moves a median by more than the range of three runs 6% of the time, and of five runs 0.4%.
-_RUNS = 5
+_RUNS = 4
+_CALIBRATIONS = 3
 
 
 class Score(NamedTuple):
@@ -49,22 +52,36 @@ Scores = dict[tuple[str, str], list[Score]]
 
 def main(
     runs: Annotated[int, typer.Option(min=2, help="Real runs of each setting.")] = _RUNS,
-    length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 2,
+    length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 3,
     seed: Annotated[int, typer.Option(help="Of the loads.")] = SEED,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
 ) -> None:
-    model = ie.load_model()
-    all_cases = cases(Traffic(calibrate(model), seed), length)
-    colocated = {
-        name: case._replace(changes=[change for change in case.changes if "disaggregate" not in change])
-        for name, case in all_cases.items()
-    }
-    in_turns = _score_all(model, colocated, _in_turns, runs, folder / "in turns")
-    one_by_one = _score_all(model, all_cases, _one_by_one, runs, folder / "one by one")
-    print(f"{describe_machine()}, seed {seed}, {runs} real runs of each\n")
+    model, core = ie.load_model(), FreeCore()
+    all_cases = cases(Traffic(_calibrate_undisturbed(model, core), seed), length)
+    colocated, pools = (_with_changes(all_cases, disaggregate=wanted) for wanted in (False, True))
+    print(f"{describe_machine()}, {model.dtype}, seed {seed}, {runs} real runs of each\n")
+    in_turns = _score_all(model, colocated, partial(_in_turns, core), runs, folder / "in turns")
     # Pools are processes of their own, which cannot take turns.
-    _report("In turns, but for pools", one_by_one | in_turns)
-    _report("One after another", one_by_one)
+    of_pools = _score_all(model, pools, _one_by_one, runs, folder / "pools")
+    _report("In turns, but for pools", in_turns | of_pools)
+    _report("One after another", _score_all(model, colocated, _one_by_one, runs, folder / "one by one") | of_pools)
+
+
+def _calibrate_undisturbed(model: Model, core: FreeCore) -> Calibration:
+    """The loads are sized by it, so one taken in a slow spell would leave them all light."""
+    calibrations = []
+    for _ in range(_CALIBRATIONS):
+        core.wait()
+        calibrations.append(calibrate(model))
+    return min(calibrations, key=lambda calibration: calibration.step_ns * calibration.prompt_token_ns)
+
+
+def _with_changes(all_cases: dict[str, Case], *, disaggregate: bool) -> dict[str, Case]:
+    return {
+        name: case._replace(changes=changes)
+        for name, case in all_cases.items()
+        if (changes := [change for change in case.changes if change.get("disaggregate", False) == disaggregate])
+    }
 
 
 def _score_all(model: Model, all_cases: dict[str, Case], run: Method, runs: int, folder: Path) -> Scores:
@@ -83,8 +100,8 @@ def _score_all(model: Model, all_cases: dict[str, Case], run: Method, runs: int,
     return scores
 
 
-def _in_turns(model: Model, case: Case, runs: Runs) -> None:
-    run_in_turns({path: _stepped(model, case, change) for path, change in runs.items()})
+def _in_turns(core: FreeCore, model: Model, case: Case, runs: Runs) -> None:
+    run_in_turns({path: _stepped(model, case, change) for path, change in runs.items()}, core.wait)
 
 
 def _one_by_one(model: Model, case: Case, runs: Runs) -> None:
@@ -131,6 +148,7 @@ def _report(title: str, scores: Scores) -> None:
     cells = [[*key, *map(_cell, own)] for key, own in scores.items()]
     summary = markdown_table(["", *headers], _summary(list(scores.values())))
     print(f"### {title}", summary, markdown_table(["recorded run", "change", *headers], cells), "", sep="\n\n")
+    sys.stdout.flush()
 
 
 def _cell(score: Score) -> str:
