@@ -28,7 +28,7 @@ from tracekit.trace import connection, predictor
 
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
 _BLOCKS = 512
-# Normal noise alone moves a median by more than the range of three runs 6% of the time, and of five runs 0.4%.
+# Normal noise alone moves a median by more than the range of three runs 6% of the time, and of four runs 1.2%.
 _RUNS = 4
 _CALIBRATIONS = 3
 
