@@ -22,8 +22,8 @@ from tracekit.experiments.calibration import Calibration, calibrate
 from tracekit.experiments.replay import replay
 from tracekit.experiments.rerun import rerun
 from tracekit.experiments.traffic import Traffic
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.settings import Changes, spelled
-from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.trace import connection, predictor
 
 _METRICS = ("ttft_p50_ms", "itl_p50_ms", "ttft_p99_ms", "itl_p99_ms")
@@ -55,16 +55,20 @@ def main(
     length: Annotated[int, typer.Option(min=1, help="Longer loads average out more of a machine's noise.")] = 3,
     seed: Annotated[int, typer.Option(help="Of the loads.")] = SEED,
     folder: Annotated[Path, typer.Option(help="Where the traces go.")] = OUT / "whatif",
+    in_turns: Annotated[bool, typer.Option(help="Run a load's settings a step at a time, in turns.")] = True,
+    one_by_one: Annotated[bool, typer.Option(help="Run them one after another, on the whole engine.")] = True,
 ) -> None:
     model, core = ie.load_model(), FreeCore()
     all_cases = cases(Traffic(_calibrate_undisturbed(model, core), seed), length)
     colocated, pools = (_with_changes(all_cases, disaggregate=wanted) for wanted in (False, True))
     print(f"{describe_machine()}, {model.dtype}, seed {seed}, {runs} real runs of each\n")
-    in_turns = _score_all(model, colocated, partial(_in_turns, core), runs, folder / "in turns")
     # Pools are processes of their own, which cannot take turns.
     of_pools = _score_all(model, pools, _one_by_one, runs, folder / "pools")
-    _report("In turns, but for pools", in_turns | of_pools)
-    _report("One after another", _score_all(model, colocated, _one_by_one, runs, folder / "one by one") | of_pools)
+    if in_turns:
+        scores = _score_all(model, colocated, partial(_in_turns, core), runs, folder / "in turns")
+        _report("In turns, but for pools", scores | of_pools)
+    if one_by_one:
+        _report("One after another", _score_all(model, colocated, _one_by_one, runs, folder / "one by one") | of_pools)
 
 
 def _calibrate_undisturbed(model: Model, core: FreeCore) -> Calibration:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +13,9 @@ from tests.support.paper import attributes_of, copy_without, one_stall
 from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.step_times import Shape
-from tracekit.prediction.whatif import HEADLINES, figure
+from tracekit.prediction.typical import most_typical
 from tracekit.trace import predictor
 from tracekit.workloads.request import Request
 
@@ -102,6 +104,37 @@ def test_more_workers_on_one_cpu_get_a_warning(device, warns, tmp_path, monkeypa
     monkeypatch.setitem(FACTS, "tracekit.device.name", device)
     trace = tracekit.open(record(tmp_path, "chat"))
     assert ("slow each other" in " ".join(trace.whatif(replicas=2).warnings), trace.whatif().warnings) == (warns, [])
+
+
+@pytest.mark.parametrize(
+    ("ttfts_ms", "output_tokens", "chosen", "replays"),
+    [
+        ([130, 80, 95, 150, 100, 70, 110, 90, 105], 100, 4, 9),
+        ([130, 80, 95, 150], 10_000, 2, 3),
+        ([130, 80], 40_000, 0, 1),
+        ([100, 100, 50], 100, 0, 2),
+    ],
+    ids=["short", "longer", "long", "no noise"],
+)
+def test_the_most_typical_replay_is_chosen(ttfts_ms, output_tokens, chosen, replays):
+    others = dict.fromkeys(["itl_ms", "worst_gap_ms", "e2e_ms", "output_tokens_per_s"])
+    seeds = []
+
+    def replay(seed):
+        seeds.append(seed)
+        return SimpleNamespace(
+            seed=seed, output_tokens=output_tokens, metrics={"ttft_ms": {"p50": ttfts_ms[seed]}} | others
+        )
+
+    assert (most_typical(replay).seed, len(seeds)) == (chosen, replays)
+
+
+def test_the_replay_that_is_saved_is_the_one_that_was_reported(tmp_path):
+    trace = tracekit.open(record(tmp_path, "chat", costs=replace(COSTS, noise=0.3)))
+    assert predictor(trace).replay({"rate": 2}).seed != 0
+    prediction = trace.whatif(rate=2)
+    saved = tracekit.open(prediction.save(tmp_path / "predicted.jsonl")).diagnose(test_advice=False)
+    assert headlines(saved.metrics) == pytest.approx(headlines(prediction.metrics))
 
 
 def test_recorded_pauses_come_again(tmp_path):

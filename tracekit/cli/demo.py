@@ -18,7 +18,7 @@ from tracekit.database import row, value
 from tracekit.experiments.replay import replay
 from tracekit.experiments.scenarios import balanced, prefill_interference
 from tracekit.experiments.traffic import Traffic
-from tracekit.prediction.whatif import HEADLINES, figure
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.trace import connection
 from tracekit.wording import amount, count, duration
 from tracekit.workloads.jsonl_layout import write_workload

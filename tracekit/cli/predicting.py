@@ -20,9 +20,9 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.experiments.rerun import require_runnable, rerun
 from tracekit.prediction import sweep as sweeps
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.settings import Changes, spelled
-from tracekit.prediction.whatif import HEADLINES, figure
 from tracekit.store.files import is_trace
 from tracekit.trace import predictor
 from tracekit.wording import amount, percent

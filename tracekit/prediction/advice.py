@@ -14,11 +14,12 @@ from tracekit.diagnosis.results import Diagnosis, Evidence, Finding, Recommendat
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.prediction.goodput import ATTAINMENT
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import read_incident
 from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.pools import weigh_pools
 from tracekit.prediction.settings import spelled
-from tracekit.prediction.whatif import HEADLINES, POOR_MATCH, Predictor, figure
+from tracekit.prediction.whatif import POOR_MATCH, Predictor
 from tracekit.wording import amount, percent, series
 
 # Beyond this, the replays would take longer than the rest of the diagnosis.

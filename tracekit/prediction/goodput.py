@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tracekit.diagnosis.targets import Targets
-from tracekit.prediction.whatif import Predictor, figure
+from tracekit.prediction.headlines import figure
+from tracekit.prediction.whatif import Predictor
 
 ATTAINMENT = 0.9
 # A short burst passes at rates that no engine could keep up, so the load is repeated to last this many lifetimes.
@@ -37,7 +38,7 @@ def predicted_goodput(
 
     def passes(doublings: float) -> bool:
         nonlocal devices
-        outcome = predictor.replay({**settings, "repeat": min(laps(doublings), most_laps), "rate": 2.0**doublings})
+        outcome = predictor.replay_once({**settings, "repeat": min(laps(doublings), most_laps), "rate": 2.0**doublings})
         devices = outcome.devices
         return outcome.attainment(targets) >= ATTAINMENT
 

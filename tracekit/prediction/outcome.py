@@ -24,8 +24,8 @@ _MAX_TOKENS = 2 * 10**8
 
 
 class Outcome:
-    def __init__(self, incident: Incident, changes: Changes, *, keeps_records: bool = False) -> None:
-        self._incident, self._changes = incident, changes
+    def __init__(self, incident: Incident, changes: Changes, seed: int, *, keeps_records: bool = False) -> None:
+        self._incident, self._changes, self.seed = incident, changes, seed
         if sum((r.input_tokens or 0) + r.output_tokens for r in incident.requests) * changes.repeat > _MAX_TOKENS:
             raise TracekitError(
                 f"a replay holds at most {_MAX_TOKENS:,} tokens; select a window with --since-s and --until-s"
@@ -41,6 +41,10 @@ class Outcome:
     def devices(self) -> int:
         return sum(len(replay.limits) for replay in self._replays)
 
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(life.token_times_ns) for life in self._lives)
+
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """As `diagnose` would give them for its trace."""
@@ -48,13 +52,12 @@ class Outcome:
         gaps = [np.diff(life.token_times_ns) for life in served if len(life.token_times_ns) > 1]
         ends_ns = [life.token_times_ns[-1] + life.recorded.delivery_ns for life in served]
         length_ns = max(ends_ns, default=0) - min(life.arrival_ns for life in self._lives)
-        num_tokens = sum(len(life.token_times_ns) for life in served)
         return {
             "source": "engine",
             "predicted": True,
             "statuses": dict(Counter("ok" if life.token_times_ns else "refused" for life in self._lives)),
             "requests": len(self._lives),
-            "output_tokens_per_s": num_tokens * 1e9 / length_ns if served else None,
+            "output_tokens_per_s": self.output_tokens * 1e9 / length_ns if served else None,
             "ttft_ms": _percentiles_ms([life.token_times_ns[0] - life.arrival_ns for life in served]),
             "itl_ms": _percentiles_ms(np.concatenate(gaps) if gaps else []),
             "tpot_ms": _percentiles_ms([own.mean() for own in gaps]),
@@ -141,6 +144,7 @@ class Outcome:
                 recorded_ns=partial(self._incident.recorded_ns, rate=changes.rate, repeat=changes.repeat),
                 holds_hits=holds_hits,
                 transfer_ns_per_byte=8 / link,
+                seed=self.seed,
                 keeps_records=keeps_records,
             )
             for turn in range(changes.replicas)

@@ -6,8 +6,9 @@ from tracekit.diagnosis.pools import NAME
 from tracekit.diagnosis.results import Check
 from tracekit.diagnosis.targets import Targets
 from tracekit.prediction.goodput import Goodput, predicted_goodput
+from tracekit.prediction.headlines import figure
 from tracekit.prediction.outcome import DEFAULT_LINK_GBIT_PER_S
-from tracekit.prediction.whatif import Predictor, figure
+from tracekit.prediction.whatif import Predictor
 from tracekit.wording import amount, size
 
 # Less than this is within a prediction's error, and pools are more to run.

@@ -151,9 +151,9 @@ class StepTimes:
         return None
 
 
-def draws() -> Iterator[float]:
+def draws(seed: int) -> Iterator[float]:
     """Evenly spread from the start, so that a short replay is less lucky or unlucky than random numbers would be."""
-    return ((0.5 + number * _GOLDEN_RATIO) % 1 for number in count())
+    return ((0.5 + seed * 2**0.5 + number * _GOLDEN_RATIO) % 1 for number in count())
 
 
 def _find_knee_tokens(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.prediction.goodput import ATTAINMENT, predicted_goodput
+from tracekit.prediction.headlines import figure
 from tracekit.prediction.settings import Changes, spelled
-from tracekit.prediction.whatif import Predictor, figure
+from tracekit.prediction.whatif import Predictor
 
 _MAX_POINTS = 400
 

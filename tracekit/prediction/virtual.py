@@ -62,7 +62,7 @@ class _Worker:
         self.pauses: deque[Pause] = deque()
         self._replay, self._record = replay, record
         self._inbox: list[tuple[int, int, Callable[[], None]]] = []
-        self._order, self._draws = count(), {False: draws(), True: draws()}
+        self._order, self._draws = count(), {False: draws(replay.seed), True: draws(replay.seed)}
 
     @property
     def next_ns(self) -> float:
@@ -110,6 +110,7 @@ class Replay:
     """From this replay's clock to the recording's, for the device's pace."""
     holds_hits: bool
     transfer_ns_per_byte: float
+    seed: int
     keeps_records: bool
     records: list[Record] = field(default_factory=list)
     refusal: str | None = None

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,13 @@ from instrumented_engine.errors import EngineError
 from tracekit.database import Connection
 from tracekit.diagnosis.diagnose import metrics
 from tracekit.errors import TracekitError
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.settings import Changes
+from tracekit.prediction.typical import most_typical
 from tracekit.wording import percent
 
-HEADLINES = {
-    "ttft_p50_ms": "TTFT p50",
-    "ttft_p99_ms": "TTFT p99",
-    "itl_p50_ms": "ITL p50",
-    "itl_p90_ms": "ITL p90",
-    "itl_p99_ms": "ITL p99",
-    "worst_gap_p99_ms": "worst gap p99",
-    "e2e_p50_ms": "end-to-end p50",
-    "e2e_p99_ms": "end-to-end p99",
-    "output_tokens_per_s": "throughput",
-}
 POOR_MATCH = 0.25
 
 
@@ -69,12 +61,17 @@ class Predictor:
         pairs = {name: (figure(self.unchanged.metrics, name), figure(self.measured, name)) for name in HEADLINES}
         self.replay_error = {name: new / old - 1 for name, (new, old) in pairs.items() if old and new is not None}
 
-    def replay(self, settings: Mapping[str, Any]) -> Outcome:
-        return Outcome(self.incident, Changes(settings))
+    def replay(self, settings: Mapping[str, Any], *, keeps_records: bool = False) -> Outcome:
+        return most_typical(partial(Outcome, self.incident, Changes(settings), keeps_records=keeps_records))
+
+    def replay_once(self, settings: Mapping[str, Any]) -> Outcome:
+        """Quicker and rougher, for a search."""
+        return Outcome(self.incident, Changes(settings), seed=0)
 
     def predict(self, settings: Mapping[str, Any], *, will_save: bool = False) -> Prediction:
         changes = Changes(dict(settings))
-        outcome = Outcome(self.incident, changes, keeps_records=will_save)
+        outcome = self.replay(changes.given, keeps_records=will_save)
+        again = partial(Outcome, self.incident, changes, outcome.seed, keeps_records=True)
         return Prediction(
             settings=dict(settings),
             metrics=outcome.metrics,
@@ -83,9 +80,7 @@ class Predictor:
             replay_error=self.replay_error,
             devices=outcome.devices,
             warnings=outcome.warnings + self.doubts,
-            _write=outcome.write
-            if will_save
-            else lambda path: Outcome(self.incident, changes, keeps_records=True).write(path),
+            _write=outcome.write if will_save else lambda path: again().write(path),
         )
 
     @property
@@ -95,11 +90,3 @@ class Predictor:
             return []
         error = percent(abs(self.replay_error[name]))
         return [f"Even with nothing changed, the replay misses the measured {HEADLINES[name]} by {error}."]
-
-
-def figure(all_metrics: Mapping[str, Any], name: str) -> float | None:
-    """By a name like `ttft_p99_ms`."""
-    if not name.endswith("_ms"):
-        return all_metrics[name]  # type: ignore[no-any-return]
-    latency, _, percentile = name.removesuffix("_ms").rpartition("_")
-    return (all_metrics[f"{latency}_ms"] or {}).get(percentile)

@@ -4,9 +4,10 @@ import pandas as pd
 
 from tracekit.charts import prediction as charts
 from tracekit.prediction.goodput import ATTAINMENT
+from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.settings import spelled
 from tracekit.prediction.sweep import Sweep, configuration, goodput_rows, verdict
-from tracekit.prediction.whatif import HEADLINES, Prediction, figure
+from tracekit.prediction.whatif import Prediction
 from tracekit.views.markup import bullets, element, table
 from tracekit.views.page import Page
 from tracekit.wording import amount
