@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tracekit
@@ -14,6 +15,7 @@ from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
 from tracekit.prediction.headlines import HEADLINES, figure
+from tracekit.prediction.pace import Pace
 from tracekit.prediction.step_times import Shape
 from tracekit.prediction.typical import most_typical
 from tracekit.trace import predictor
@@ -199,6 +201,14 @@ def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_pat
     for lap_ns in range(0, repeat * period_ns, period_ns):
         usual, slow = (length_ns[(place_ns - lap_ns).between(ns, ns + 0.3e9)].median() for ns in (0.1e9, 0.85e9))
         assert slow / usual == pytest.approx(1.5, rel=0.1)
+
+
+def test_a_batch_size_that_is_always_slow_is_no_slow_spell():
+    batches, fitted_ns = np.tile(np.repeat([1, 2, 3], 20), 10), np.full(600, 1e7)
+    spell = np.where(np.arange(600) < 310, 1, 1.5)
+    pace = Pace(np.arange(600.0), fitted_ns * spell * np.where(batches == 2, 1.2, 1), fitted_ns, batches)
+    slowness = [pace.slowness_at(step) / pace.slowness_at(70) for step in (90, 110, 430, 450)]
+    assert slowness == pytest.approx([1, 1, 1.5, 1.5], rel=0.02)
 
 
 def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):

@@ -9,17 +9,27 @@ from tracekit.sql.cost_model import Floats
 _SMOOTHING_STEPS = 6
 # One step that took longer than this, for its work, is a hiccup and no spell.
 _MOST_LOG_RATIO = np.log(2)
+_ROUNDS = 20
 
 
 class Pace:
-    def __init__(self, middles_ns: Floats, busy_ns: Floats, fitted_ns: Floats) -> None:
-        """Of steps in the order of their middles."""
+    def __init__(self, middles_ns: Floats, busy_ns: Floats, fitted_ns: Floats, batches: Floats) -> None:
+        """Of steps in the order of their middles. `batches` is 0 for a step with a prompt.
+
+        A batch size lasts for many steps, so one that its kernels suit badly looks like a slow spell. The two are
+        told apart by estimating each in turn from what the other leaves.
+        """
         from scipy.ndimage import gaussian_filter1d  # Slow to import.
 
         log_ratios = np.clip(np.log(busy_ns / fitted_ns), -_MOST_LOG_RATIO, _MOST_LOG_RATIO)
         weights = np.sqrt(fitted_ns)  # A long step says more about a spell than a short one.
-        sums, totals = gaussian_filter1d([weights * log_ratios, weights], _SMOOTHING_STEPS)
-        self.of_steps: Floats = np.exp(sums / totals - np.mean(sums / totals))
+        totals = gaussian_filter1d(weights, _SMOOTHING_STEPS)
+        _, sizes, counts = np.unique(batches, return_inverse=True, return_counts=True)
+        bends = np.zeros(len(counts))
+        for _ in range(_ROUNDS):
+            spells = gaussian_filter1d(weights * (log_ratios - bends[sizes]), _SMOOTHING_STEPS) / totals
+            bends = np.bincount(sizes, log_ratios - spells) / counts
+        self.of_steps: Floats = np.exp(spells - np.mean(spells))
         self._middles_ns, self._slowness = middles_ns.tolist(), [*self.of_steps.tolist(), 1.0]
 
     def slowness_at(self, time_ns: float) -> float:

@@ -129,7 +129,7 @@ class StepTimes:
         self.least_prompt_tokens = shapes[has_prompt, 3].min()
         arithmetic = _Arithmetic.of(db, instances[0])
         self._prices, fitted_ns = _fit(shapes, busy_ns, arithmetic, _find_knee_tokens(shapes, busy_ns, arithmetic))
-        self._pace = Pace(middles_ns, busy_ns, fitted_ns)
+        self._pace = Pace(middles_ns, busy_ns, fitted_ns, np.where(has_prompt, 0, shapes[:, 0]))
         ratios = busy_ns / self._pace.of_steps / fitted_ns
         kinds = {True: has_prompt, False: has_prompt if has_prompt.all() else ~has_prompt}
         self._misses = {kind: _Misses(fitted_ns[chosen], ratios[chosen]) for kind, chosen in kinds.items()}
