@@ -7,7 +7,7 @@ from tracekit.experiments.traffic import Traffic, blocks_for, merged
 from tracekit.workloads.request import Part, Workload
 
 # Whoever changes the step model or the scoring picks a new one, so that neither has been shaped by these loads.
-SEED = 13
+SEED = 14
 
 
 class Case(NamedTuple):

@@ -203,6 +203,23 @@ def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_pat
         assert slow / usual == pytest.approx(1.5, rel=0.1)
 
 
+@pytest.mark.parametrize("changes", [{"policy": "prefill_first"}, {"max_seqs": 2}], ids=str)
+def test_a_device_that_slows_for_good_stays_slow_and_its_batches_are_not_blamed(changes, tmp_path):
+    costs = WithHead(noise=0.01)
+    workload = [Request(arrival_ns=n * 250 * 10**6, input_tokens=10 + n % 5 * 10, output_tokens=16) for n in range(40)]
+
+    def slow_down(simulation):
+        if simulation.now_ns - EPOCH_NS > 5e9:
+            simulation.slow_steps[simulation.num_steps + 1] = 2
+
+    def run(name, **settings):
+        simulation = Simulation(make_limits(**settings), costs, after_step=slow_down).run(workload)
+        return tracekit.open(simulation.write(tmp_path / name))
+
+    real = run("after.jsonl", **changes).diagnose(test_advice=False).metrics
+    assert headlines(run("before.jsonl").whatif(**changes).metrics) == pytest.approx(headlines(real), rel=0.1)
+
+
 def test_a_batch_size_that_is_always_slow_is_no_slow_spell():
     batches, fitted_ns = np.tile(np.repeat([1, 2, 3], 20), 10), np.full(600, 1e7)
     spell = np.where(np.arange(600) < 310, 1, 1.5)

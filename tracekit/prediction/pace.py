@@ -30,8 +30,9 @@ class Pace:
             spells = gaussian_filter1d(weights * (log_ratios - bends[sizes]), _SMOOTHING_STEPS) / totals
             bends = np.bincount(sizes, log_ratios - spells) / counts
         self.of_steps: Floats = np.exp(spells - np.mean(spells))
-        self._middles_ns, self._slowness = middles_ns.tolist(), [*self.of_steps.tolist(), 1.0]
+        last_third = self.of_steps[-len(busy_ns) // 3 :]
+        self._middles_ns, self._slowness = middles_ns.tolist(), [*self.of_steps.tolist(), float(np.median(last_third))]
 
     def slowness_at(self, time_ns: float) -> float:
-        """1 is the trace's usual pace, which is also all that is known of the time after it."""
+        """1 is the trace's usual pace. After its end, a lasting change stays and a brief spell does not."""
         return self._slowness[bisect_left(self._middles_ns, time_ns)]

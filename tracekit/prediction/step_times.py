@@ -26,6 +26,8 @@ _KNEES_TOKENS = [0, *(round(2 ** (half / 2)) for half in range(2, 21))]
 _KNEE_SAMPLE_STEPS = 1000
 _TIED_ERROR = 1e-5
 _ABOUT_AS_GOOD = 1.01
+_MOST_PACE_ROUNDS = 20
+_SETTLED_CHANGE = 0.005
 # Kernels work in tiles, so even the next batch size can cost a quarter more.
 _LARGER_BATCH = 1.2
 _GOLDEN_RATIO = 0.6180339887
@@ -128,8 +130,7 @@ class StepTimes:
         self.most = Shape(*shapes.max(axis=0))
         self.least_prompt_tokens = shapes[has_prompt, 3].min()
         arithmetic = _Arithmetic.of(db, instances[0])
-        self._prices, fitted_ns = _fit(shapes, busy_ns, arithmetic, _find_knee_tokens(shapes, busy_ns, arithmetic))
-        self._pace = Pace(middles_ns, busy_ns, fitted_ns, np.where(has_prompt, 0, shapes[:, 0]))
+        self._prices, fitted_ns, self._pace = _fit_with_pace(shapes, middles_ns, busy_ns, arithmetic)
         ratios = busy_ns / self._pace.of_steps / fitted_ns
         kinds = {True: has_prompt, False: has_prompt if has_prompt.all() else ~has_prompt}
         self._misses = {kind: _Misses(fitted_ns[chosen], ratios[chosen]) for kind, chosen in kinds.items()}
@@ -156,6 +157,20 @@ def draws(seed: int) -> Iterator[float]:
     return ((0.5 + seed * 2**0.5 + number * _GOLDEN_RATIO) % 1 for number in count())
 
 
+def _fit_with_pace(
+    shapes: Floats, middles_ns: Floats, busy_ns: Floats, arithmetic: _Arithmetic
+) -> tuple[_Prices, Floats, Pace]:
+    """Each in turn. Batches grow while the device is slow, so one fit alone would blame their size for it."""
+    batches, steady_ns = np.where(shapes[:, 2] > 0, 0, shapes[:, 0]), busy_ns
+    for _ in range(_MOST_PACE_ROUNDS):
+        prices, fitted_ns = _fit(shapes, steady_ns, arithmetic, _find_knee_tokens(shapes, steady_ns, arithmetic))
+        pace = Pace(middles_ns, busy_ns, fitted_ns, batches)
+        before_ns, steady_ns = steady_ns, busy_ns / pace.of_steps
+        if np.abs(steady_ns / before_ns - 1).max() < _SETTLED_CHANGE:
+            break
+    return prices, fitted_ns, pace
+
+
 def _find_knee_tokens(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic) -> int:
     """The lowest of those that fit best. All between the largest batch and the shortest prompt can tie."""
     kinds = np.flatnonzero(shapes[:, 2] > 0), np.flatnonzero(shapes[:, 2] == 0)
@@ -165,7 +180,9 @@ def _find_knee_tokens(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic) 
     fits_ns = {knee: _fit(shapes, busy_ns, arithmetic, knee)[1] for knee in _KNEES_TOKENS}
     errors = {knee: np.average(np.abs(np.log(ns / busy_ns)), weights=weights) for knee, ns in fits_ns.items()}
     least = min(errors.values())
-    if errors[0] <= _ABOUT_AS_GOOD * least:  # So that noise does not invent one.
+    # So that noise does not invent one, it must gain more in a short trace, as in the Bayesian information criterion.
+    effective_steps = weights.sum() ** 2 / (weights**2).sum()
+    if errors[0] <= least * max(_ABOUT_AS_GOOD, effective_steps ** (1 / effective_steps)):
         return 0
     return next(knee for knee, error in errors.items() if error <= least + _TIED_ERROR)
 
