@@ -74,6 +74,8 @@ def _fix(diagnosis: tracekit.Diagnosis, traffic: Traffic) -> dict[str, Any]:
 
 def _show_prediction(prediction: tracekit.Prediction, comparison: tracekit.Comparison) -> None:
     heading("3. What the first trace alone predicted, next to the real rerun")
+    if comparison.caveats:
+        say('The errors include what "Read with care" lists above, which the first trace could not know.')
     body = []
     for change in (change for name in HEADLINES for change in comparison.metrics if change.metric == name):
         predicted = figure(prediction.metrics, change.metric)
