@@ -24,7 +24,8 @@ def workers(process):
 
 
 def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_must(tiny_model, tmp_path):
-    cases = [(p, ie.SamplingParams(max_tokens=40)) for p in (*PROMPTS, PROMPTS[3])]
+    # Long enough to overlap and force a preemption, even when the prefill worker is the slower one.
+    cases = [(p, ie.SamplingParams(max_tokens=80)) for p in (*PROMPTS, PROMPTS[3])]
     cases += [(PROMPTS[0], ie.SamplingParams(max_tokens=1)), (PROMPTS[1], ie.SamplingParams(temperature=1, seed=3))]
     with ie.Engine(tiny_model, CONFIG) as engine:
         expected = [engine.submit(*case).result().token_ids for case in cases]
