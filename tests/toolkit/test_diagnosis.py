@@ -141,6 +141,19 @@ def test_a_transfer_that_waits_for_room_is_kv_pressure(tmp_path, wait_ms, cause)
     assert causes(paper.write(tmp_path / "t.jsonl")) == [cause]
 
 
+@pytest.mark.parametrize(("copy_ms", "found"), [(8, []), (90, ["kv_transfer"])])
+def test_a_copy_is_measured_against_the_decode_workers_step(tmp_path, copy_ms, found):
+    first, second = Paper(instance="prefill"), Paper(instance="decode")
+    copied_ms = 100 + copy_ms
+    first.request(0, 0, copied_ms + 10, queue=(0, 0), out=2)
+    first.step(0, 100, prefill(0, 10))
+    transfer = {"tracekit.transfer.to_instance": "decode", "tracekit.transfer.bytes": 99}
+    first.child(0, "kv_transfer", 100, copied_ms, **transfer)
+    second.roots = first.roots
+    second.step(copied_ms, copied_ms + 10, decode(0))
+    assert causes(second.write(first.write(tmp_path / "t.jsonl"))) == found
+
+
 def test_a_request_that_gave_up_past_its_target_is_a_violation(tmp_path):
     paper = one_stall()
     paper.request(2, 0, 130, queue=(0, 130), out=0, status="aborted")

@@ -89,9 +89,15 @@ WITH
         FROM _states LEFT JOIN _yardsticks USING (instance)
         GROUP BY request_no, stage, state
     ),
-    room_waits AS (
-        SELECT request_no, sum(transfer_wait_ns) AS room_ns, max(transfer_wait_reason) AS room_reason
-        FROM _child_spans WHERE name = 'kv_transfer' GROUP BY ALL
+    transfers AS (
+        SELECT
+            request_no,
+            sum(transfer_wait_ns) AS room_ns,
+            max(transfer_wait_reason) AS room_reason,
+            max(typical_step_ns) AS receiver_step_ns
+        FROM _child_spans LEFT JOIN _yardsticks AS receiver ON receiver.instance = to_instance
+        WHERE name = 'kv_transfer'
+        GROUP BY ALL
     ),
     facts AS (
         SELECT
@@ -99,10 +105,12 @@ WITH
             state IN ('queue', 'prefilling', 'streaming', 'recomputing') AS is_in_engine,
             least(greatest(coalesce(room_ns, 0), 0), length_ns) AS room_ns,
             coalesce(room_reason, 'kv_blocks') AS room_reason,
+            -- A copy holds up a stream, and a prefill worker's step can be many times a stream's.
+            coalesce(receiver_step_ns, step_ns) AS ordinary_copy_ns,
             -- The steps that are missing were due anyway, for the tokens that are missing.
             if(status = 'unfinished' OR stage = 'ttft' AND NOT coalesce(saw_first_token, false), NULL,
                 2 * step_ns * (1 + greatest(output_tokens - coalesce(seen_tokens, 0), 0))) AS missing_steps_ns
-        FROM totals JOIN _requests USING (request_no) LEFT JOIN room_waits USING (request_no)
+        FROM totals JOIN _requests USING (request_no) LEFT JOIN transfers USING (request_no)
     ),
     effects AS (
         SELECT request_no, stage, effect.*
@@ -113,7 +121,7 @@ WITH
             ('queueing', 'max_seqs', state = 'kv_transfer' AND room_reason = 'max_seqs', room_ns, 0),
             -- With nothing in its way, it waited only for the decode worker's running step.
             ('kv_transfer', 'copy', state = 'kv_transfer' AND room_reason = 'none', room_ns, room_ns),
-            ('kv_transfer', 'copy', state = 'kv_transfer', length_ns - room_ns, step_ns),
+            ('kv_transfer', 'copy', state = 'kv_transfer', length_ns - room_ns, ordinary_copy_ns),
             ('host_stall', 'host', is_in_engine, host_ns, busy_ns // 10 + coalesce(step_ns // 10, 0)),
             -- A collection stops the frontend's thread along with the engine's.
             ('host_stall', 'host', state IN ('frontend', 'delivery'), pause_ns, 0),
