@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples samples-vllm
 
 install: $(INSTALLED)
 
@@ -37,10 +38,24 @@ test-backend: install $(MLFLOW)
 test-vllm: install $(or $(VLLM_PYTHON),.venv-vllm/bin/python)
 	VLLM_PYTHON="$(abspath $(lastword $^))" $(BIN)/python -m pytest tests/stack/test_real_vllm.py
 
-test-gpu: install
-	$(BIN)/python -m pytest --device cuda tests/engine
-	$(BIN)/python -m benchmarks.engine_speed
-	$(BIN)/python -m benchmarks.tracing_cost
+# These need no network and install nothing: docs/gpu.md. OUT is where the results go.
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+GPU_STAGES = -m benchmarks.gpu $(STAGES) $(if $(OUT),--out "$(OUT)")
+
+test-gpu:
+	$(GPU_PYTHON) $(GPU_STAGES)
+
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels
+
+# All that a machine with a GPU is assumed to have.
+BARE_PYTHON ?= .venv-bare/bin/python
+.venv-bare/bin/python:
+	$(or $(PYTHON_312),python3.12) -m venv .venv-bare
+	$@ -m pip install --quiet torch==2.11.0 triton==3.6.0 transformers==5.17.0
+
+rehearse-gpu: gpu-wheels $(BARE_PYTHON)
+	$(BARE_PYTHON) $(GPU_STAGES) --rehearse
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,8 +64,9 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks.engine_speed
+	$(BIN)/python -m benchmarks.engine_speed --against $(RELEASE)
 	$(BIN)/python -m benchmarks.step_profile
+	$(BIN)/python -m benchmarks.launches --against $(RELEASE)
 	$(BIN)/python -m benchmarks.tracing_cost
 	$(BIN)/python -m benchmarks.analysis_speed
 

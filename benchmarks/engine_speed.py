@@ -7,71 +7,98 @@ import signal
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import typer
 
 from benchmarks import contenders
+from benchmarks.earlier import checked_out
 from benchmarks.models import model_or_its_shape
 from benchmarks.reporting import OUT, describe_machine, markdown_table
 from instrumented_engine.config import DEFAULT_MODEL
 from instrumented_engine.model.device import pick_device, pick_dtype
 
 _LOADS = ((32, 256), (1, 512))
+_VOCAB_SIZE = 20_000
 
 
 class Contender:
-    """Stopped between its turns, since an idle engine may spin."""
+    """With `pauses`, it is stopped between its turns, since an idle engine may spin."""
 
-    def __init__(self, name: str, python: str, model: str, dtype: str) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        python: str,
+        model: str,
+        dtype: str,
+        settings: Mapping[str, object] | None = None,
+        *,
+        pauses: bool = True,
+        code: Path | None = None,
+    ) -> None:
+        """It imports from `code` first, and otherwise only what its own Python has."""
+        self.name, self._pauses = name, pauses
         self._log = OUT / f"{name.replace(' ', '-')}.log"
+        OUT.mkdir(exist_ok=True)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-P", contenders.__file__, name, model, dtype],
+                [python, "-P", contenders.__file__, name, model, dtype, json.dumps(settings or {})],
+                env=os.environ | {"PYTHONPATH": str(code or "")},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                start_new_session=True,
+                start_new_session=pauses,
             )
 
-    def seconds(self, num_prompts: int, prompt_tokens: int, seed: int) -> float:
+    def seconds(self, prompts: list[list[int]]) -> float:
         assert self._process.stdin and self._process.stdout
-        rng = random.Random(seed)
-        prompts = [rng.choices(range(100, 20_000), k=prompt_tokens) for _ in range(num_prompts)]
-        os.killpg(self._process.pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         print(json.dumps(prompts), file=self._process.stdin, flush=True)
         for line in self._process.stdout:
             if line.startswith(contenders.ANSWER_MARK):
-                os.killpg(self._process.pid, signal.SIGSTOP)
+                self._signal(signal.SIGSTOP)
                 return float(line.removeprefix(contenders.ANSWER_MARK))
-        sys.exit(f"{self.name} failed; see {self._log}")
+        raise RuntimeError(f"{self.name} failed; see {self._log}")
 
     def close(self) -> None:
         if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGCONT)
+            self._signal(signal.SIGCONT)
             self._process.communicate()
 
+    def _signal(self, number: int) -> None:
+        if self._pauses:
+            os.killpg(self._process.pid, number)
 
-def main(model: str = DEFAULT_MODEL, dtype: str = "auto", rounds: int = 3) -> None:
+
+def random_prompts(num_prompts: int, prompt_tokens: int, vocab_size: int, seed: int) -> list[list[int]]:
+    rng = random.Random(seed)
+    return [rng.choices(range(100, vocab_size), k=prompt_tokens) for _ in range(num_prompts)]
+
+
+def main(model: str = DEFAULT_MODEL, dtype: str = "auto", rounds: int = 3, against: str | None = None) -> None:
+    """`against` is a commit whose engine joins the field."""
     OUT.mkdir(exist_ok=True)
     model = model_or_its_shape(model)
     dtype = str(pick_dtype(dtype, pick_device("auto"))).removeprefix("torch.")
     pythons = dict.fromkeys(("generate", "tracekit", "tracekit compiled"), sys.executable)
+    code = {f"tracekit at {against}": checked_out(against)} if against else {}
+    pythons |= dict.fromkeys(code, sys.executable)
     if vllm_python := os.environ.get("VLLM_PYTHON"):
         pythons |= dict.fromkeys(("vLLM eager", "vLLM compiled"), vllm_python)
     rates: dict[tuple[str, tuple[int, int]], list[float]] = {(name, load): [] for name in pythons for load in _LOADS}
     with ExitStack() as stack:
         field = []
         for name, python in pythons.items():
-            field.append(stack.enter_context(closing(Contender(name, python, model, dtype))))
-            field[-1].seconds(4, 64, seed=-1)
+            field.append(stack.enter_context(closing(Contender(name, python, model, dtype, code=code.get(name)))))
+            field[-1].seconds(random_prompts(4, 64, _VOCAB_SIZE, seed=-1))
         for turn in range(rounds):
             for load in _LOADS:
                 # New prompts each time, so that no prefix cache helps; and no contender is always first.
                 for contender in field[turn % len(field) :] + field[: turn % len(field)]:
-                    seconds = contender.seconds(*load, seed=1000 * turn + load[0] + 1)
+                    seconds = contender.seconds(random_prompts(*load, _VOCAB_SIZE, seed=1000 * turn + load[0] + 1))
                     rates[contender.name, load].append(load[0] * contenders.OUTPUT_TOKENS / seconds)
 
     def cells(name: str, load: tuple[int, int]) -> tuple[str, str]:

@@ -49,19 +49,22 @@ class TimedLoop(EngineLoop):
 
 
 def main(model: str = DEFAULT_MODEL, rounds: int = 9) -> None:
-    OUT.mkdir(exist_ok=True)
     gpu_limits = make_limits(max_seqs=_GPU_SEQS, token_budget=2048)
     device_ns = _device_time_for_pace(gpu_limits)
     rows = [
-        _compare(f"Stand-in, detail `{detail}`", gpu_limits, _stand_in(device_ns), 600, rounds, detail)
+        compare(f"Stand-in, detail `{detail}`", gpu_limits, _stand_in(device_ns), 600, rounds, detail)
         for detail in get_args(Detail)
     ]
     loaded = ie.load_model(model_or_its_shape(model))
     limits = loaded.limits(ie.EngineConfig(max_seqs=4, num_blocks=256))
-    rows.append(_compare("Real model, 4 sequences", limits, ModelExecutor(loaded, limits), 120, rounds, "full"))
+    rows.append(compare("Real model, 4 sequences", limits, ModelExecutor(loaded, limits), 120, rounds, "full"))
     print(f"{describe_machine()}; {rounds} rounds; changes are means with 95% intervals\n")
+    print(as_table(rows))
+
+
+def as_table(rows: list[dict[str, str]]) -> str:
     names = list(rows[0])
-    print(markdown_table(names[:1] + [row[""] for row in rows], ([n, *(row[n] for row in rows)] for n in names[1:])))
+    return markdown_table(names[:1] + [row[""] for row in rows], ([n, *(row[n] for row in rows)] for n in names[1:]))
 
 
 def _stand_in(device_ns: int) -> Executor:
@@ -78,9 +81,10 @@ def _device_time_for_pace(limits: Limits) -> int:
     return round(trial_ns + _GPU_STEP_NS - 1e9 / _run(limits, _stand_in(trial_ns), 300, None).steps_per_s)
 
 
-def _compare(
+def compare(
     name: str, limits: Limits, execute: Executor, num_steps: int, rounds: int, detail: Detail
 ) -> dict[str, str]:
+    OUT.mkdir(exist_ok=True)
     runs: dict[str, list[Run]] = {mode: [] for mode in _MODES}
     for turn in range(rounds):
         for mode in _MODES[turn % 3 :] + _MODES[: turn % 3]:

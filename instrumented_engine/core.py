@@ -1,6 +1,7 @@
 """A model, its scheduler, its thread and its tracer, put together. It deals in token ids alone."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import EngineConfig, SamplingParams, TraceConfig
@@ -27,10 +28,13 @@ class Core:
         self.limits = model.limits(config)
         self.vocab_size = model.vocab_size
         self._eos_token_ids = model.eos_token_ids
-        executor = ModelExecutor(model, self.limits)
-        facts = {**model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
-        self.resource = describe_run(trace or TraceConfig(), self.limits, facts)
-        self._tracer = Tracer(trace, self.resource) if trace else None
+        self._executor = executor = ModelExecutor(model, self.limits)
+        try:
+            self.resource = describe_run(trace or TraceConfig(), self.limits, executor.describe() | peaks)
+            self._tracer = Tracer(trace, self.resource) if trace else None
+        except BaseException:
+            executor.close()
+            raise
         loop = EngineLoop(Scheduler(self.limits), executor, now_ns, self._tracer.record if self._tracer else None)
         self._worker = Worker(loop, emit, watching_compilers(self.record))
 
@@ -58,8 +62,8 @@ class Core:
             self._tracer.record(record)
 
     def close(self) -> None:
-        try:
-            self._worker.stop()
-        finally:
+        with ExitStack() as afterwards:
+            afterwards.callback(self._executor.close)
             if self._tracer:
-                self._tracer.close()
+                afterwards.callback(self._tracer.close)
+            self._worker.stop()

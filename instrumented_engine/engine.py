@@ -114,7 +114,7 @@ class Engine:
         return now_ns()
 
     def close(self) -> None:
-        """Abort open requests and write out every span. Raises if any span could not be written."""
+        """Abort open requests, free the KV pool and write out every span. Raises if any span could not be written."""
         with self._closing:
             if self._closed:
                 return

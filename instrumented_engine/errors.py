@@ -25,6 +25,10 @@ class RequestRefused(EngineError):
     """The request could never be served with this model and these settings."""
 
 
+class Unavailable(Exception):
+    """A fast path cannot be used here. The engine catches this, and serves on the plain path."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

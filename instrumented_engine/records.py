@@ -38,6 +38,8 @@ class StepTimes(NamedTuple):
     device_ns: int | None = None
     sample_ns: int | None = None
     launch_ns: int | None = None
+    replayed: bool | None = None
+    """Whether it ran from a captured graph."""
 
 
 class Step(NamedTuple):

@@ -1,12 +1,14 @@
-"""Everything that a step tells the device, built once and sent in one copy."""
+"""A step's members as the host lists them, and as the device sees them."""
 
-from array import array
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Ints = NDArray[np.int64]
 
 
 class Segment(NamedTuple):
@@ -26,56 +28,89 @@ class Segment(NamedTuple):
         return self.context_tokens + len(self.token_ids)
 
 
-class Batch(NamedTuple):
-    """The tensors are int64 views of one buffer, in this order."""
+class Shape(NamedTuple):
+    """What fixes the size of every tensor and launch of a step. A captured step runs any members that fit it."""
 
-    segments: list[Segment]
-    token_ids: Tensor
+    tokens: int
+    sampled: int
+    singles: int
+    """Segments of one token: decodes, mostly."""
+    chunks: int
+    """Segments of more."""
+
+    def holds(self, other: "Shape") -> bool:
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
+
+
+class Members(NamedTuple):
+    """Segments as columns, so that a step of hundreds makes no object for each."""
+
+    token_ids: list[int]
+    """Of all segments, end to end."""
+    context_tokens: list[int]
+    new_tokens: list[int]
+    samples: list[bool]
+    block_tables: Sequence[Sequence[int]]
+
+    @classmethod
+    def of(cls, *segments: Segment) -> Self:
+        return cls(
+            [token_id for segment in segments for token_id in segment.token_ids],
+            [segment.context_tokens for segment in segments],
+            [segment.new_tokens for segment in segments],
+            [segment.samples for segment in segments],
+            [segment.block_table for segment in segments],
+        )
+
+    def shape(self) -> Shape:
+        singles = self.new_tokens.count(1)
+        return Shape(len(self.token_ids), self.samples.count(True), singles, len(self.new_tokens) - singles)
+
+    def segments(self) -> Iterator[Segment]:
+        start = 0
+        for context, new, samples, table in zip(*self[1:], strict=True):
+            yield Segment(context, self.token_ids[start : start + new], table, samples)
+            start += new
+
+
+class Extents(NamedTuple):
+    """Where each segment lies in the batch and in its sequence."""
+
+    first_rows: Ints
+    new_tokens: Ints
+    kv_tokens: Ints
+
+
+class Tokens(NamedTuple):
+    """What the model itself is given."""
+
+    ids: Tensor
     positions: Tensor
-    slots: Tensor
-    """Where in the cache each new token's key and value go."""
     sampled_rows: Tensor
-    query_starts: Tensor
-    """Each segment's first row, and then the number of rows."""
-    kv_tokens: Tensor
+
+    @classmethod
+    def prompt(cls, ids: list[int], device: torch.device) -> Self:
+        positions = torch.arange(len(ids), device=device)
+        return cls(torch.tensor(ids, device=device), positions, positions[-1:])
+
+
+class Batch(NamedTuple):
+    """Every tensor is int64. Rows past the members' are padding: token 0 at position 0, in the spare block."""
+
+    members: Members
+    shape: Shape
+    tokens: Tokens
     table_starts: Tensor
+    """For each row, where its sequence's blocks begin in `block_tables`."""
+    layout: Tensor
+    """The backend's own, from its `lay_out`."""
     block_tables: Tensor
-    """End to end, and last, so that the others keep their places however long the tables are."""
-
-    @classmethod
-    def build(cls, segments: list[Segment], block_size: int, device: torch.device) -> Self:
-        return cls.view(segments, upload(encode(segments, block_size), device))
-
-    @classmethod
-    def view(cls, segments: list[Segment], buffer: Tensor) -> Self:
-        """`buffer` starts with `encode` of these segments, or of others with the same shape."""
-        num_tokens = sum(segment.new_tokens for segment in segments)
-        num_sampled = sum(segment.samples for segment in segments)
-        sizes = [num_tokens] * 3 + [num_sampled, len(segments) + 1, len(segments), len(segments)]
-        return cls(segments, *buffer.split([*sizes, len(buffer) - sum(sizes)]))
 
 
-def encode(segments: list[Segment], block_size: int) -> Tensor:
-    positions = [range(segment.context_tokens, segment.kv_tokens) for segment in segments]
-    query_starts = list(accumulate(map(len, positions), initial=0))
-    words = array("q", [token_id for segment in segments for token_id in segment.token_ids])
-    words.extend([position for own in positions for position in own])
-    words.extend(
-        [
-            segment.block_table[position // block_size] * block_size + position % block_size
-            for segment, own in zip(segments, positions, strict=True)
-            for position in own
-        ]
-    )
-    words.extend([end - 1 for segment, end in zip(segments, query_starts[1:], strict=True) if segment.samples])
-    words.extend(query_starts)
-    words.extend([own.stop for own in positions])
-    words.extend(accumulate([len(segment.block_table) for segment in segments[:-1]], initial=0))
-    for segment in segments:
-        words.extend(segment.block_table)
-    return torch.frombuffer(words, dtype=torch.int64)
+def staged(tensor: Tensor, device: torch.device) -> Tensor:
+    """Ready to be copied to `device`: only a copy from pinned memory lets the host run on."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory lets the host run on."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return staged(tensor, device).to(device, non_blocking=True)

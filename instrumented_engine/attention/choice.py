@@ -1,27 +1,31 @@
-"""The fastest backend that can serve a model on a device."""
+"""The attention kernel for a device. Each function raises `Unavailable` if its kernel cannot serve the model."""
 
-import logging
 from importlib.util import find_spec
 
 import torch
 
-from instrumented_engine.attention.cpu import CpuAttention
+from instrumented_engine.attention.cpu import DIM_MULTIPLE, MAX_DIM, CpuAttention
 from instrumented_engine.attention.interface import Backend
 from instrumented_engine.attention.kv_cache import LayerShape
-from instrumented_engine.attention.sdpa import SdpaAttention
+from instrumented_engine.errors import Unavailable
 
 _TRITON_MIN_CAPABILITY = (8, 0)
+_TRITON_MAX_DIM = 256
 
-_logger = logging.getLogger(__name__)
+
+def c_kernel(layers: list[LayerShape], device: torch.device) -> type[Backend]:
+    if any(layer.head_dim % DIM_MULTIPLE or layer.head_dim > MAX_DIM for layer in layers):
+        raise Unavailable(f"it needs heads of a multiple of {DIM_MULTIPLE}, and at most {MAX_DIM}")
+    return CpuAttention
 
 
-def fastest_backend(layers: list[LayerShape], device: torch.device, dtype: torch.dtype) -> type[Backend]:
-    if device.type == "cpu":
-        return CpuAttention if all(CpuAttention.supports(layer.head_dim, dtype) for layer in layers) else SdpaAttention
-    if find_spec("triton") and torch.cuda.get_device_capability(device) >= _TRITON_MIN_CAPABILITY:
-        from instrumented_engine.attention.triton_kernel import TritonAttention
+def triton_kernel(layers: list[LayerShape], device: torch.device) -> type[Backend]:
+    if not find_spec("triton"):
+        raise Unavailable("Triton is not installed")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < _TRITON_MIN_CAPABILITY:
+        raise Unavailable("it needs a GPU of sm_80 or later")
+    if any(layer.head_dim > _TRITON_MAX_DIM for layer in layers):
+        raise Unavailable(f"it needs heads of at most {_TRITON_MAX_DIM}")
+    from instrumented_engine.attention.triton_attention import TritonAttention
 
-        if all(TritonAttention.supports(layer.head_dim) for layer in layers):
-            return TritonAttention
-    _logger.warning("steps will be slower: the attention kernel needs Triton, sm_80 or later, and heads of at most 256")
-    return SdpaAttention
+    return TritonAttention

@@ -1,14 +1,15 @@
-"""One call of the C kernel for a whole mixed batch, with no gathering and no padding."""
+"""One call of the C kernel for a whole mixed batch, with no gathering."""
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from instrumented_engine.attention.batch import Batch
-from instrumented_engine.attention.interface import Backend, LayerOptions
-from instrumented_engine.cpu_kernels.build import kernels, library
+from instrumented_engine.attention.batch import Batch, Extents, Ints, Shape
+from instrumented_engine.attention.interface import Backend, LayerOptions, dense_by_token
+from instrumented_engine.attention.kv_cache import KVCache
+from instrumented_engine.cpu_kernels.build import kernels
 
 # From attention.c.
-_DIM_MULTIPLE, _MAX_DIM = 4, 512
+DIM_MULTIPLE, MAX_DIM = 4, 512
 _NO_WINDOW = 2**30
 
 
@@ -16,35 +17,35 @@ class CpuAttention(Backend):
     name = "c"
     can_replay = True
 
-    def __init__(self, batch: Batch, block_size: int) -> None:
-        super().__init__(batch, block_size)
-        tables = (batch.query_starts, batch.kv_tokens, batch.table_starts, batch.block_tables)
-        self._layout = (*(table.data_ptr() for table in tables), len(batch.segments))
-        self._slots = (batch.slots.data_ptr(), len(batch.slots), block_size)
+    def __init__(self, batch: Batch, cache: KVCache) -> None:
+        super().__init__(batch, cache)
+        tables = (batch.tokens.positions, batch.table_starts, batch.block_tables)
+        self._tables = [table.data_ptr() for table in tables]
 
-    @staticmethod
-    def supports(head_dim: int, dtype: torch.dtype) -> bool:
-        return head_dim % _DIM_MULTIPLE == 0 and head_dim <= _MAX_DIM and library(dtype) is not None
+    @classmethod
+    def lay_out(cls, extents: Extents, shape: Shape, cache: KVCache) -> Ints:
+        """Each segment's first row, and then the number of rows, repeated. A row of padding is a segment to itself."""
+        starts = np.full(shape.tokens + 1, shape.tokens)
+        in_use = np.concatenate([extents.first_rows, np.arange(extents.new_tokens.sum(), shape.tokens)])
+        starts[: len(in_use)] = in_use
+        return starts
 
-    def store(self, cache: Tensor, new: Tensor) -> None:
-        new = _dense_by_token(new, cache.dtype)
-        _, heads, dim = new.shape
-        kernels(cache.dtype).scatter(cache.data_ptr(), new.data_ptr(), *self._slots, new.stride(0), heads, dim)
+    def store(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor) -> None:
+        for cache, new in ((keys, key), (values, value)):
+            new = dense_by_token(new, cache.dtype)
+            kernels(cache.dtype).scatter(
+                cache.data_ptr(), new.data_ptr(), *self._tables, self.cache.block_size, new.stride(0), *new.shape
+            )
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
-        query = _dense_by_token(query, keys.dtype)
+        query = dense_by_token(query, keys.dtype)
         _, heads, dim = query.shape
         output = query.new_empty(query.shape)
         kernels(keys.dtype).paged_attention(
             *(output.data_ptr(), query.data_ptr(), keys.data_ptr(), values.data_ptr()),
-            *(query.stride(0), heads, keys.shape[1], dim, self.block_size),
+            *(query.stride(0), heads, keys.shape[1], dim, self.cache.block_size),
             *(min(options.window or _NO_WINDOW, _NO_WINDOW), options.scale, options.softcap or 0.0),
-            *self._layout,
+            *self._tables,
+            *(self.batch.layout.data_ptr(), len(query)),
         )
         return output
-
-
-def _dense_by_token(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Tokens may lie apart, as in a slice of a wider projection; a token's heads may not."""
-    is_dense = tensor.dtype == dtype and tensor.stride()[1:] == (tensor.shape[2], 1)
-    return tensor if is_dense else tensor.to(dtype).contiguous()

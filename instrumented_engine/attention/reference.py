@@ -12,7 +12,7 @@ class ReferenceAttention(Backend):
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
         group_size = query.shape[1] // keys.shape[1]
         rows: list[Tensor] = []
-        for segment in self.batch.segments:
+        for segment in self.batch.members.segments():
             own_keys, own_values = (
                 cache[list(segment.block_table)].transpose(1, 2).flatten(0, 1).repeat_interleave(group_size, dim=1)
                 for cache in (keys, values)

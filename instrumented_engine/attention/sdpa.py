@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from instrumented_engine.attention.batch import Batch, Segment
 from instrumented_engine.attention.interface import Backend, LayerOptions
+from instrumented_engine.attention.kv_cache import KVCache
 
 # Below this, padding a decode costs less than a call of its own.
 _SHORT_CONTEXT_TOKENS = 128
@@ -19,16 +20,16 @@ class SdpaAttention(Backend):
 
     name = "sdpa"
 
-    def __init__(self, batch: Batch, block_size: int) -> None:
-        super().__init__(batch, block_size)
-        segments, device = batch.segments, batch.slots.device
+    def __init__(self, batch: Batch, cache: KVCache) -> None:
+        super().__init__(batch, cache)
+        segments = list(batch.members.segments())
         calls: dict[tuple[str, int], list[tuple[int, Segment]]] = defaultdict(list)
         first_rows = accumulate((segment.new_tokens for segment in segments), initial=0)
         for row, segment in zip(first_rows, segments, strict=False):
             length_class = (max(segment.kv_tokens, _SHORT_CONTEXT_TOKENS) - 1).bit_length()
             call = ("decode", length_class) if segment.new_tokens == 1 else ("chunk", row)
             calls[call].append((row, segment))
-        self._calls = [_Call(members, block_size, device) for members in calls.values()]
+        self._calls = [_Call(members, cache.block_size, cache.device) for members in calls.values()]
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: LayerOptions) -> Tensor:
         if len(self._calls) == 1:

@@ -199,17 +199,17 @@ static void attend_decode(const Layer *layer, const Tile *tile) {
 void paged_attention(
     elem *out, const elem *query, const elem *keys, const elem *values,
     i64 query_stride, i64 heads, i64 kv_heads, i64 dim, i64 block_size, i64 window, float scale, float softcap,
-    const i64 *query_starts, const i64 *kv_tokens, const i64 *table_starts, const i64 *block_tables, i64 sequences
+    const i64 *positions, const i64 *table_starts, const i64 *block_tables, const i64 *query_starts, i64 tokens
 ) {
     Layer layer = {out, query, keys, values, query_stride, heads, kv_heads, dim, block_size, window, scale, softcap};
 #pragma omp parallel
-    for (i64 seq = 0; seq < sequences; seq++) {
-        i64 new_tokens = query_starts[seq + 1] - query_starts[seq], rows = new_tokens * (heads / kv_heads);
+    for (i64 seq = 0; query_starts[seq] < tokens; seq++) {
+        i64 first = query_starts[seq], new_tokens = query_starts[seq + 1] - first, rows = new_tokens * (heads / kv_heads);
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (i64 kv_head = 0; kv_head < kv_heads; kv_head++)
             for (i64 row = 0; row < rows; row += TILE_ROWS) {
                 Tile tile = {
-                    block_tables + table_starts[seq], query_starts[seq], kv_tokens[seq] - new_tokens,
+                    block_tables + table_starts[first], first, positions[first],
                     kv_head, row, MIN(rows - row, TILE_ROWS),
                 };
                 (new_tokens == 1 && dim % LANES == 0 ? attend_decode : attend_prompt)(&layer, &tile);
@@ -219,12 +219,14 @@ void paged_attention(
 
 // Copies each token's heads into its slot of the cache.
 void scatter(
-    elem *cache, const elem *from, const i64 *slots, i64 tokens, i64 block_size, i64 token_stride, i64 heads, i64 dim
+    elem *cache, const elem *from, const i64 *positions, const i64 *table_starts, const i64 *block_tables,
+    i64 block_size, i64 token_stride, i64 tokens, i64 heads, i64 dim
 ) {
 #pragma omp parallel for if (tokens > 64)
     for (i64 token = 0; token < tokens; token++)
         for (i64 head = 0; head < heads; head++) {
-            i64 slot = (slots[token] / block_size * heads + head) * block_size + slots[token] % block_size;
+            i64 block = block_tables[table_starts[token] + positions[token] / block_size];
+            i64 slot = (block * heads + head) * block_size + positions[token] % block_size;
             memcpy(cache + slot * dim, from + token * token_stride + head * dim, dim * sizeof(elem));
         }
 }

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import logging
 import os
 import shlex
 import subprocess
@@ -25,7 +24,7 @@ _SIGNATURES = {
     "rms_norm": "pppiif",
     "gated_silu": "ppii",
     "rotate": "pppiiii",
-    "scatter": "pppiiiii",
+    "scatter": "pppppiiiii",
     "paged_attention": "ppppiiiiiiffppppi",
 }
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
@@ -33,19 +32,23 @@ _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 Observer = Callable[[Callable[[], object]], None]
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-_logger = logging.getLogger(__name__)
+
+
+def library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """None if the kernels are not written for this type, or cannot be built here."""
+    built = build_once(dtype)
+    return None if isinstance(built, str) else built
 
 
 @functools.cache
-def library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """None if the kernels are not written for this type, or cannot be built here."""
+def build_once(dtype: torch.dtype) -> ctypes.CDLL | str:
+    """The library, or why there is none."""
     if dtype not in _DEFINES:
-        return None
+        return f"they are not written for {dtype}"
     try:
         return compile_library(*_DEFINES[dtype])
     except OSError as error:
-        _logger.warning("steps will be slower: the CPU kernels need gcc with OpenMP (%s)", first_line(error))
-        return None
+        return f"they need gcc with OpenMP ({first_line(error)})"
 
 
 def kernels(dtype: torch.dtype) -> Any:

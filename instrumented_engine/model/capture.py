@@ -1,6 +1,7 @@
 """Captures a step's work once, to do it again without running the model's Python."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,36 +10,49 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from instrumented_engine.cpu_kernels.build import observing_calls
+from instrumented_engine.model.repeatable import Work, check_call, outputs_of, require_no_wait, require_repeatable
 
-Work = Callable[[], object]
 Capture = Callable[[Work], Work]
 """Returns a function that does the same work again, on the same memory."""
 
 _ALLOCATIONS = {torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty}
-_UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
 
 
-class CannotCapture(Exception):
-    """What the model does depends on the values that it computes."""
+class CudaCapture:
+    """Captures one model's steps into CUDA graphs that share a pool of memory."""
 
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._is_vetted = False
 
-def cuda_capture() -> Capture:
-    """Captures into CUDA graphs that share one pool of memory."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def __call__(self, work: Work) -> Work:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):
+                work()  # Compiles kernels and makes cuBLAS's workspace, neither of which can be captured.
+                if not self._is_vetted:  # A capture that fails is much harder to recover from.
+                    require_repeatable(work)
+                    require_no_wait(work)
+                    self._is_vetted = True
+                self._stream.synchronize()
+                return self._capture(work).replay
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
-    def capture(work: Work) -> Work:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()  # Compiles kernels and makes cuBLAS's workspace, neither of which can be captured.
-            with _Repeatable():  # Finding out during the capture would leave CUDA unusable.
-                work()
+    def _capture(self, work: Work) -> torch.cuda.CUDAGraph:
+        """Not through `torch.cuda.graph`, which empties the allocator's cache each time and does not unwind."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
             work()
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph.replay
-
-    return capture
+            graph.capture_end()
+        except Exception:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            with suppress(RuntimeError):  # Or the allocator would go on believing that a capture is under way.
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
+        return graph
 
 
 def cpu_capture(work: Work) -> Work:
@@ -49,20 +63,7 @@ def cpu_capture(work: Work) -> Work:
     return tape.replay
 
 
-class _Repeatable(TorchDispatchMode):
-    """Raises `CannotCapture` at any operator on this thread that shows Python a value or changes its device."""
-
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **kwargs or {})
-        outputs = _outputs(result)
-        devices = {item.device for item in (*args, *outputs) if isinstance(item, Tensor) and item.dim()}
-        gives_tensors = all(isinstance(output, Tensor) or output is None for output in outputs)
-        if len(devices) > 1 or not gives_tensors or not _is_repeatable(operator, args):
-            raise CannotCapture(f"the model calls {operator} during a step")
-        return result
-
-
-class _Tape(_Repeatable):
+class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Work] = []
@@ -73,9 +74,10 @@ class _Tape(_Repeatable):
             call()
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(operator, _, args, kwargs)
         call = partial(operator, *args, **kwargs or {})
-        outputs = _outputs(result)
+        result = call()
+        check_call(operator, args, result)
+        outputs = outputs_of(result)
         self._kept.append(result)
         is_view = bool(args) and isinstance(args[0], Tensor) and _address(args[0]) == _address(outputs[0])
         if operator._schema.is_mutable:
@@ -85,18 +87,8 @@ class _Tape(_Repeatable):
         return result
 
 
-def _outputs(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, (list, tuple)) else [result]
-
-
-def _is_repeatable(operator: Any, args: Any) -> bool:
-    if operator is torch.ops.aten.index.Tensor:  # Its shape depends on values only under a mask.
-        return all(index is None or index.dtype == torch.int64 for index in args[1])
-    return not _UNREPEATABLE & set(operator.tags)
-
-
 def _compute_into(outputs: list[Tensor], call: Callable[[], Any]) -> None:
-    for output, fresh in zip(outputs, _outputs(call()), strict=True):
+    for output, fresh in zip(outputs, outputs_of(call()), strict=True):
         output.copy_(fresh)
 
 

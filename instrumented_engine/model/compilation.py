@@ -2,27 +2,56 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch.utils._pytree import tree_leaves
 
 from instrumented_engine.clock import now_ns
-from instrumented_engine.errors import EngineError
+from instrumented_engine.model.self_checks import decoder_layers
 from instrumented_engine.records import Pause, Recorder
 
+# Every model of a family shares its layers' code, and past the default of 8 versions Dynamo would give up on it.
+_RECOMPILE_LIMIT = 128
 
-def compile_layers(network: Any) -> None:
-    """Layer by layer: they share their code, so one compilation serves all, at every batch size."""
-    layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if len(layers) != network.config.get_text_config().num_hidden_layers:
-        raise EngineError(
-            f"{type(network).__name__} cannot be compiled: its layers are not transformers' standard ones"
-        )
-    for layer in layers:
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+
+def compile_layers(network: Any, check: Callable[[], None], report_failure: Callable[[Exception], None]) -> None:
+    """Layer by layer: they share their code, so one compilation serves all, at every batch size.
+
+    Changes nothing if `check` raises. If a later step cannot be compiled, the layers go back to how they were.
+    """
+    layers, is_serving = decoder_layers(network), False
+
+    def undo() -> None:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+    def run(compiled: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Only the number of tokens varies. With every other size fixed, the compiler writes better kernels.
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, torch.Tensor) and tensor.dim() > 1:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        try:
+            with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
+                return compiled(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if not is_serving:
+                raise
+            undo()
+            report_failure(error)
+            return stock(*args, **kwargs)
+
+    try:
+        for layer in layers:
+            layer.forward = partial(run, torch.compile(layer.forward, dynamic=False), layer.forward)
+        check()
+    except Exception:
+        undo()
+        raise
+    is_serving = True
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -46,6 +47,11 @@ def off_thread(work: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
+def using_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton, events and graphs all go by the thread's current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def count_gpus() -> int:
     return torch.cuda.device_count()
 
@@ -85,7 +91,8 @@ def cpu_has_bf16() -> bool:
 def measure_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
     """The best of a few large matrix products, and of a few sums over more memory than any cache."""
     on_gpu = device.type == "cuda"
-    side = 8192 if on_gpu else 1024
+    # A GPU is done so soon that the wait for one result would hide a tenth of its speed.
+    side, repeats = (8192, 10) if on_gpu else (1024, 1)
     # Without bf16 instructions, our kernels multiply in fp32.
     matrix = torch.randn(side, side, device=device).to(dtype if on_gpu or cpu_has_bf16() else torch.float32)
     memory = torch.ones(2**28 if on_gpu else 2**26, device=device)
@@ -94,15 +101,17 @@ def measure_peaks(device: torch.device, dtype: torch.dtype) -> Peaks:
         products.append(functools.partial(ops.linear, matrix, ops.pack_weights(matrix), side))
     return Peaks(
         name=torch.cuda.get_device_name(device) if on_gpu else f"cpu, {torch.get_num_threads()} threads",
-        flops=2 * side**3 / min(map(_best_seconds, products)),
-        bytes_per_s=memory.nbytes / _best_seconds(memory.sum),
+        flops=2 * side**3 / min(_best_seconds(product, repeats) for product in products),
+        bytes_per_s=memory.nbytes / _best_seconds(memory.sum, repeats),
     )
 
 
-def _best_seconds(work: Callable[[], torch.Tensor]) -> float:
+def _best_seconds(work: Callable[[], torch.Tensor], repeats: int) -> float:
     timings: list[float] = []
     while len(timings) < 2 or (len(timings) < 10 and sum(timings) < 0.2):
         start = time.perf_counter()
-        work().flatten()[0].item()  # Reading a value waits for a GPU.
+        for _ in range(repeats):
+            result = work()
+        result.flatten()[0].item()  # Reading a value waits for a GPU.
         timings.append(time.perf_counter() - start)
-    return min(timings)
+    return min(timings) / repeats

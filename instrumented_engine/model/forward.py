@@ -1,6 +1,7 @@
 """Runs a stock transformers model on a packed batch, with our attention in place of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from instrumented_engine.attention.batch import Batch
+from instrumented_engine.attention.batch import Tokens
 from instrumented_engine.attention.interface import LayerOptions
 
 ATTENTION_NAME = "instrumented_engine"
@@ -25,20 +26,27 @@ class UnsupportedAttention(Exception):
     """The model asked its attention function for something that ours does not do."""
 
 
-@torch.inference_mode()
-def packed_logits(network: nn.Module, batch: Batch, attend: Attend) -> Tensor:
-    """Logits as (sampled rows, vocabulary)."""
+@contextmanager
+def attending(attend: Attend) -> Iterator[None]:
+    """Compiled layers that run inside this call `attend`, as layer 0, 1 and so on."""
     before = _current_step.set((attend, count()))
     try:
+        yield
+    finally:
+        _current_step.reset(before)
+
+
+@torch.inference_mode()
+def packed_logits(network: nn.Module, tokens: Tokens, attend: Attend) -> Tensor:
+    """Logits as (sampled rows, vocabulary)."""
+    with attending(attend):
         output = network(
-            input_ids=batch.token_ids[None],
-            position_ids=batch.positions[None],
-            logits_to_keep=batch.sampled_rows,
+            input_ids=tokens.ids[None],
+            position_ids=tokens.positions[None],
+            logits_to_keep=tokens.sampled_rows,
             use_cache=False,
             attend=attend,
         )
-    finally:
-        _current_step.reset(before)
     logits: Tensor = output.logits[0]
     return logits
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from instrumented_engine.attention.interface import LayerOptions
 from instrumented_engine.cpu_kernels import ops
-from instrumented_engine.cpu_kernels.build import library
+from instrumented_engine.errors import Unavailable
 from instrumented_engine.model.packed_linear import pack
 
 # By name, because others look the same and differ where no probe would see it, such as at far positions.
@@ -66,15 +66,20 @@ class FusedAttention(nn.Module):
         return self.output.forward(mixed.reshape(1, num_tokens, -1)), None
 
 
-def fuse_modules(module: nn.Module, dtype: torch.dtype) -> None:
-    if library(dtype) is None:
-        return
+def fuse_modules(network: nn.Module, dtype: torch.dtype) -> None:
+    """Fuses all that it can, and then raises `Unavailable` if any had to be left as it was."""
+    if left := set(_fuse_children(network, dtype)):
+        raise Unavailable(f"ours differ from this model's {', '.join(sorted(left))}")
+
+
+def _fuse_children(module: nn.Module, dtype: torch.dtype) -> Iterator[str]:
     for name, child in module.named_children():
-        fuse_modules(child, dtype)
-        for fused, arguments in _candidates(child, dtype):
-            if _agree(child, fused, arguments):
-                setattr(module, name, fused)
-                break
+        yield from _fuse_children(child, dtype)
+        candidates = list(_candidates(child, dtype))
+        if agreeing := [fused for fused, arguments in candidates if _agree(child, fused, arguments)]:
+            setattr(module, name, agreeing[0])
+        elif candidates:
+            yield type(child).__name__
 
 
 def is_wholly_fused(network: Any) -> bool:

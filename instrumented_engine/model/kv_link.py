@@ -25,8 +25,7 @@ class KVLink:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
         dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2, timeout=_PATIENCE)
-        device = cache.keys[0].device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(cache.device) if cache.device.type == "cuda" else None
 
     def next_key(self) -> int:
         """Waits until the other side asks for a request. This and the rest raise `RuntimeError` if it has died."""

@@ -12,22 +12,21 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from instrumented_engine.attention.choice import fastest_backend
-from instrumented_engine.attention.interface import Backend
+from instrumented_engine.attention.interface import Backend, LayerOptions
 from instrumented_engine.attention.kv_cache import LayerShape
-from instrumented_engine.attention.sdpa import SdpaAttention
 from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL, EngineConfig
 from instrumented_engine.errors import EngineError, ModelUnavailable, first_line
 from instrumented_engine.model.allocator import keep_freed_memory
-from instrumented_engine.model.compilation import compile_layers
-from instrumented_engine.model.device import off_thread, pick_device, pick_dtype
+from instrumented_engine.model.device import off_thread, pick_device, pick_dtype, using_device
+from instrumented_engine.model.fast_paths import FastPaths
 from instrumented_engine.model.forward import ATTENTION_NAME
-from instrumented_engine.model.fusion import fuse_modules, is_wholly_fused
-from instrumented_engine.model.memory import explaining_shortage, spare_kv_bytes, step_bytes
-from instrumented_engine.model.packed_linear import pack_linear_layers, saved_bytes
+from instrumented_engine.model.graphs import GraphSizes
+from instrumented_engine.model.memory import explaining_shortage, release_cached, spare_kv_bytes, step_bytes
+from instrumented_engine.model.packed_linear import saved_bytes
+from instrumented_engine.model.random_weights import byte_tokenizer, tiny_network
 from instrumented_engine.model.support import check_config, examine
 from instrumented_engine.model.text import TextCodec
-from instrumented_engine.model.tiny import byte_tokenizer, tiny_network
+from instrumented_engine.model.tuning import Tune, choose_tune
 from instrumented_engine.scheduling.limits import Limits
 
 T = TypeVar("T")
@@ -43,9 +42,11 @@ class Model:
     device: torch.device
     dtype: torch.dtype
     attention: type[Backend]
-    can_replay: bool
-    """Whether to try capturing its decode steps."""
+    graphs: GraphSizes | None
+    """Which of its steps to try capturing."""
+    fast_paths: FastPaths
     layers: list[LayerShape]
+    layer_options: list[LayerOptions]
     widest_layer: int
     max_context_tokens: int
     vocab_size: int
@@ -90,12 +91,15 @@ def load_model(
 ) -> Model:
     """Load a Hugging Face decoder, or `tiny-random`. `auto` is CUDA if present, and bf16 if the device has it.
 
-    `compile` passes the layers through torch.compile. Without `fast_paths`, only stock PyTorch runs.
+    Without `fast_paths`, only stock PyTorch runs. `compile` passes the layers through torch.compile, which on CUDA
+    the fast paths do anyway.
     """
     name = os.fspath(name)
     target = pick_device(device)
     precision = pick_dtype(dtype, target)
-    prepare = partial(_prepare, name, device=target, compile=compile, fast_paths=fast_paths)
+    prepare = partial(
+        prepare_model, name, device=target, tune=choose_tune(target, fast_paths=fast_paths, compile=compile)
+    )
     if target.type == "cpu":
         keep_freed_memory()
     if name == TINY_MODEL:
@@ -134,9 +138,8 @@ def _read(name: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, 
 
 
 @off_thread
-def _prepare(
-    name: str, network: Any, tokenizer: Any, *, device: torch.device, compile: bool, fast_paths: bool
-) -> Model:
+def prepare_model(name: str, network: Any, tokenizer: Any, *, device: torch.device, tune: Tune) -> Model:
+    release_cached(device)
     with explaining_shortage(device, f"loading {name}", "choose a narrower dtype, a smaller model or another device"):
         network.to(device).eval().requires_grad_(False)
     vocab_size = network.get_input_embeddings().num_embeddings
@@ -145,14 +148,10 @@ def _prepare(
     num_parameters = network.num_parameters()
     num_table_parameters = sum(table.numel() for table in {head, *tables})
     widest_layer = max(max(weight.shape, default=1) for weight in set(network.parameters()) - {head, *tables})
-    anatomy = examine(network)
-    if fast_paths and device.type == "cpu":
-        if not compile:  # The compiler fuses for itself.
-            fuse_modules(network, network.dtype)
-        pack_linear_layers(network)
-    if compile:
-        compile_layers(network)
-    attention = fastest_backend(anatomy.layers, device, network.dtype) if fast_paths else SdpaAttention
+    paths = FastPaths()
+    with using_device(device):
+        anatomy = examine(network)
+        tuning = tune(network, anatomy, paths)
     eos = network.generation_config.eos_token_id
     return Model(
         name=name,
@@ -160,10 +159,11 @@ def _prepare(
         text=TextCodec(tokenizer, vocab_size),
         device=device,
         dtype=network.dtype,
-        attention=attention,
-        # CUDA notices a model that looks at its own values. On the CPU only known modules can be trusted not to.
-        can_replay=attention.can_replay and (device.type == "cuda" or is_wholly_fused(network)),
+        attention=tuning.attention,
+        graphs=tuning.graphs,
+        fast_paths=paths,
         layers=anatomy.layers,
+        layer_options=anatomy.layer_options,
         widest_layer=widest_layer,
         max_context_tokens=anatomy.max_context_tokens,
         vocab_size=vocab_size,

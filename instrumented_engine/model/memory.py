@@ -1,12 +1,14 @@
 """How much of a device's memory the KV pool may take, and what to say when memory runs out."""
 
+import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import torch
 
 from instrumented_engine.errors import EngineError
+from instrumented_engine.scheduling.limits import Limits
 
 _CPU_KV_BYTES = 2 * 2**30
 # The rest is for CUDA graphs, libraries' workspaces and fragmentation.
@@ -18,9 +20,26 @@ _BYTES_PER_LOGIT = 48
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        release_cached(device)
         return torch.cuda.mem_get_info(device)[0]
     return int(psutil.virtual_memory().available)
+
+
+def release_cached(device: torch.device) -> None:
+    """Hands back to the driver what nothing uses and torch's allocator has kept."""
+    if device.type == "cuda":
+        gc.collect()  # A compiled model refers to itself, and so outlives its last user.
+        with suppress(RuntimeError):  # After a fault of the device, which has been reported already.
+            torch.cuda.empty_cache()
+
+
+def require_room_for_pool(limits: Limits, kv_bytes_per_token: int, device: torch.device) -> None:
+    needed_bytes, available_bytes = (limits.num_blocks + 1) * limits.block_size * kv_bytes_per_token, free_bytes(device)
+    if needed_bytes > available_bytes:
+        raise EngineError(
+            f"{limits.num_blocks} KV blocks of {limits.block_size} tokens need {needed_bytes / 2**30:,.1f} GiB, "
+            f"and {device} has {available_bytes / 2**30:,.1f} GiB free: lower num_blocks or block_size"
+        )
 
 
 def step_bytes(*, tokens: int, widest_layer: int, seqs: int, vocab_size: int) -> int:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from instrumented_engine.cpu_kernels import ops
 from instrumented_engine.cpu_kernels.build import library
 from instrumented_engine.model.device import cpu_has_bf16
+from instrumented_engine.model.merging import side_by_side
+from instrumented_engine.model.self_checks import require_agreement, row_errors
 
 _TYPICAL_ROWS = 16
 
@@ -48,9 +50,7 @@ class OneDnnLinear(nn.Module):
 
 def pack(*layers: nn.Linear) -> nn.Module:
     """One layer whose output is theirs side by side, in the fastest form that loses nothing."""
-    weight = torch.cat([layer.weight.detach() for layer in layers])
-    biases = [weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias.detach() for layer in layers]
-    bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+    weight, bias = side_by_side(list(layers))
     # Only oneDNN uses the processor's bf16 instructions.
     if weight.dtype == torch.bfloat16 and cpu_has_bf16() and _onednn_works(weight.dtype):
         return OneDnnLinear(weight, bias)
@@ -64,13 +64,18 @@ def pack(*layers: nn.Linear) -> nn.Module:
 
 
 def pack_linear_layers(network: nn.Module) -> None:
+    """Stops at the first that differs from the stock layer."""
+    generator = torch.Generator().manual_seed(0)
     for parent in list(network.modules()):
         # A router may read its layer's weight directly, so mixtures of experts are left alone.
         if hasattr(parent, "experts") or "Router" in type(parent).__name__:
             continue
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
-                setattr(parent, name, pack(child))
+                packed = pack(child)
+                inputs = torch.randn(3, child.in_features, generator=generator).to(child.weight.dtype)
+                require_agreement(row_errors(packed(inputs), child(inputs)), inputs.dtype)
+                setattr(parent, name, packed)
 
 
 def saved_bytes(network: nn.Module) -> int:

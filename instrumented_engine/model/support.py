@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from instrumented_engine.attention.batch import Batch, Segment
+from instrumented_engine.attention.batch import Members, Segment, Tokens
+from instrumented_engine.attention.encoder import BatchEncoder
 from instrumented_engine.attention.interface import LayerOptions
-from instrumented_engine.attention.kv_cache import KVCache, LayerShape, PagedStep
+from instrumented_engine.attention.kv_cache import KVCache, LayerShape
 from instrumented_engine.attention.sdpa import SdpaAttention
 from instrumented_engine.errors import EngineError, first_line
 from instrumented_engine.model.forward import UnsupportedAttention, packed_logits
@@ -18,6 +19,7 @@ _UNSTATED_CONTEXT_TOKENS = 2048
 
 class Anatomy(NamedTuple):
     layers: list[LayerShape]
+    layer_options: list[LayerOptions]
     max_context_tokens: int
 
 
@@ -49,24 +51,25 @@ def examine(network: Any) -> Anatomy:
         return torch.zeros_like(query)
 
     try:
-        packed_logits(network, Batch.build([Segment(0, [0], [0])], 1, network.device), watch)
+        packed_logits(network, Tokens.prompt([0], network.device), watch)
         if [layer for layer, _, _ in calls] != list(range(config.num_hidden_layers)):
             raise UnsupportedAttention("it does not call attention once in every layer")
         layers = [shape for _, shape, _ in calls]
         _check_packing(network, layers)
     except (UnsupportedAttention, RuntimeError, TypeError, ValueError) as error:
         raise _unsupported(network.config, first_line(error)) from error
-    return Anatomy(layers, _exact_context_tokens(config, any(options.window for _, _, options in calls)))
+    layer_options = [options for _, _, options in calls]
+    return Anatomy(layers, layer_options, _exact_context_tokens(config, any(o.window for o in layer_options)))
 
 
 def _check_packing(network: Any, layers: list[LayerShape]) -> None:
     """A prompt must end in the same logits whether it runs whole, or in two chunks behind another."""
     cache = KVCache(layers, num_blocks=3, block_size=8, dtype=network.dtype, device=network.device)
-    prompt = [1, 2, 3, 4, 5, 6]
+    encoder, prompt = BatchEncoder(cache, SdpaAttention, max_seqs=2, longest_table=1), [1, 2, 3, 4, 5, 6]
 
     def last_logits(*segments: Segment) -> Tensor:
-        batch = Batch.build(list(segments), cache.block_size, network.device)
-        return packed_logits(network, batch, PagedStep(cache, batch, SdpaAttention))[-1].float()
+        batch = encoder.build(Members.of(*segments))
+        return packed_logits(network, batch.tokens, encoder.attention(batch))[-1].float()
 
     whole = last_logits(Segment(0, prompt, [0]))
     last_logits(Segment(0, prompt[:5], [1]))

@@ -49,8 +49,7 @@ def _serve(start: Start, messages: Iterator[Any], sender: Sender) -> None:
     peaks = measure_peaks(model.device, model.dtype).describe() if start.is_traced else {}
     limits = replace(model.limits(start.config), role=start.role)
     executor = ModelExecutor(model, limits)
-    facts = {**model.describe(), **peaks, "tracekit.engine.graphs": executor.uses_graphs}
-    sender.send(Loaded(limits, model.vocab_size, model.eos_token_ids, facts))
+    sender.send(Loaded(limits, model.vocab_size, model.eos_token_ids, executor.describe() | peaks))
     if next(messages, None) is None:
         return
     link = KVLink(executor.cache, start.rendezvous, int(start.role == "decode"), start.link_gbit_per_s)

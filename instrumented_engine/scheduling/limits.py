@@ -37,6 +37,19 @@ class Limits:
             max_context_tokens=max_context_tokens,
         )
 
+    @property
+    def most_members(self) -> int:
+        """Of one step. Each has a token of the budget, and a block of its own to write to."""
+        return min(self.max_seqs, self.token_budget, self.num_blocks)
+
+    @property
+    def longest_table(self) -> int:
+        return min(self.blocks_for(self.max_context_tokens), self.num_blocks)
+
+    @property
+    def most_step_tokens(self) -> int:
+        return min(self.token_budget, self.num_blocks * self.block_size, self.max_seqs * self.max_context_tokens)
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 

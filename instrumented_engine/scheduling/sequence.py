@@ -28,7 +28,7 @@ class Sequence:
         self.num_tokens_before_preemption = 0
         """The furthest it had computed when it lost its blocks: work below this mark is repeated."""
         self.block_table = array("q")
-        """An array, so that a step copies it to the device without visiting each block."""
+        """It only grows, or is replaced whole: the device keeps a copy of each, and is sent only what is new."""
         self.block_hashes: list[bytes] = []
         self.finish_reason: str | None = None
         # Its own generator, so that a seed gives the same text whoever shares the batch.

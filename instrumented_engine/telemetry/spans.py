@@ -290,7 +290,7 @@ def _step_attributes(step: Step) -> dict[str, Any]:
         "tracekit.step.num_waiting": step.num_waiting,
         "tracekit.step.kv_blocks_used": step.kv_blocks_used,
         "tracekit.step.schedule_ns": step.schedule_ns,
-        **{f"tracekit.step.{name}": ns for name, ns in step.times._asdict().items() if ns is not None},
+        **{f"tracekit.step.{name}": fact for name, fact in step.times._asdict().items() if fact is not None},
     }
     if step.wait_reason:
         attributes["tracekit.step.wait_reason"] = step.wait_reason

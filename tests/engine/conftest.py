@@ -1,16 +1,37 @@
+import dataclasses
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import instrumented_engine as ie
+from benchmarks.gpu.rehearsal import mend_interpreter, prepare_as_for_cuda
+from instrumented_engine.attention.cpu import CpuAttention
+from instrumented_engine.model.forward import ATTENTION_NAME
 
 
 @pytest.fixture(scope="session")
 def triton_backend(device):
     """In Triton's interpreter, unless the tests were given a GPU."""
     pytest.importorskip("triton")
-    from instrumented_engine.attention.triton_kernel import TritonAttention
+    from instrumented_engine.attention.triton_attention import TritonAttention
 
+    if device == "cpu":
+        mend_interpreter()
     return TritonAttention
+
+
+@pytest.fixture
+def load_as_for_cuda(triton_backend, device):
+    """A CPU cuts two corners, each of which costs half a minute a model: Inductor, and Triton's interpreter."""
+
+    def load(folder, dtype=torch.float32):
+        network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION_NAME)
+        model = prepare_as_for_cuda(str(folder), network, None, torch.device(device))
+        return dataclasses.replace(model, attention=CpuAttention) if device == "cpu" else model
+
+    with torch.compiler.set_stance(force_backend="eager" if device == "cpu" else None):
+        yield load
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import instrumented_engine as ie
 from instrumented_engine.cpu_kernels import build, ops
+from instrumented_engine.errors import Unavailable
 from instrumented_engine.model import device as devices
-from instrumented_engine.model.capture import CannotCapture, cpu_capture
+from instrumented_engine.model.capture import cpu_capture
 from instrumented_engine.model.packed_linear import HalfWidthLinear, OneDnnLinear, pack
 from tests.support.tiny_models import save_tiny
 
@@ -61,7 +62,7 @@ def test_each_kernel_at_each_vector_width(lanes, dtype, monkeypatch, several_thr
 def test_the_common_families_are_wholly_fused_and_replayed(tmp_path, model_type, dtype):
     model = ie.load_model(save_tiny(tmp_path, model_type), device="cpu", dtype=dtype)
     assert [kinds_in(model)[kind] for kind in ("FusedAttention", "FusedMlp", "FusedNorm")] == [2, 2, 5]
-    assert (model.attention.name, model.can_replay) == ("c", True)
+    assert (model.attention.name, bool(model.graphs), model.fast_paths.fallbacks) == ("c", True, {})
 
 
 def test_a_module_that_only_looks_familiar_is_left_alone(tmp_path, monkeypatch):
@@ -70,7 +71,17 @@ def test_a_module_that_only_looks_familiar_is_left_alone(tmp_path, monkeypatch):
 
     monkeypatch.setattr(LlamaMLP, "forward", clamped)
     model = ie.load_model(save_tiny(tmp_path, "llama"), device="cpu")
-    assert (kinds_in(model)["LlamaMLP"], model.can_replay) == (2, False)
+    assert (kinds_in(model)["LlamaMLP"], model.graphs) == (2, None)
+    assert "LlamaMLP" in model.fast_paths.fallbacks["fused_modules"]
+
+
+def test_packed_weights_that_multiply_wrongly_are_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        HalfWidthLinear, "forward", lambda self, x: 0.9 * ops.linear(x, self._panels, self._out_features)
+    )
+    model = ie.load_model(save_tiny(tmp_path, "llama"), device="cpu", dtype="float32")
+    assert kinds_in(model)["HalfWidthLinear"] == 0
+    assert model.fast_paths.fallbacks.keys() == {"fused_modules", "packed_weights"}
 
 
 def test_without_a_compiler_the_engine_warns_and_gives_the_same_tokens(tmp_path, monkeypatch, caplog):
@@ -81,12 +92,12 @@ def test_without_a_compiler_the_engine_warns_and_gives_the_same_tokens(tmp_path,
 
     _, tokens = generate()
     monkeypatch.setenv("CC", "no-such-compiler")
-    build.library.cache_clear()
+    build.build_once.cache_clear()
     try:
         assert generate() == ("sdpa", tokens)
     finally:
-        build.library.cache_clear()
-    assert "need gcc" in caplog.text
+        build.build_once.cache_clear()
+    assert caplog.text.count("need gcc") == len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -107,5 +118,5 @@ def test_a_captured_step_runs_again_on_new_contents():
 @pytest.mark.parametrize("peek", [lambda x: x.sum() > 0 and x, lambda x: x.nonzero(), lambda x: x[x > 0]])
 @torch.inference_mode()
 def test_work_that_depends_on_values_is_not_captured(peek):
-    with pytest.raises(CannotCapture):
+    with pytest.raises(Unavailable):
         cpu_capture(lambda: peek(torch.ones(3)))

@@ -1,105 +1,144 @@
-"""Graphs, compilation, timing and memory, on whichever device the tests were given."""
+"""Graphs, timing and memory, on whichever device the tests were given."""
 
 import dataclasses
+import gc
 import random
 import warnings
+import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 
 import instrumented_engine as ie
-import tracekit
+from instrumented_engine.attention.batch import Members, Segment
+from instrumented_engine.attention.kv_cache import KVCache
 from instrumented_engine.model import executor as executors
 from instrumented_engine.model import memory
 from instrumented_engine.model.executor import ModelExecutor
-from instrumented_engine.model.graphs import graph_sizes
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from tests.support.tiny_models import save_tiny
+from tests.support.traces import query
 
 
-def logits_by_step(model, monkeypatch, num_seqs, **params):
+def logits_by_step(model, monkeypatch, num_seqs, **settings):
     """Requests end one after another, so every batch size occurs, on blocks that others have used."""
-    limits = model.limits(ie.EngineConfig(block_size=4, num_blocks=20 * num_seqs, max_seqs=num_seqs))
+    limits = model.limits(ie.EngineConfig(block_size=4, num_blocks=20 * num_seqs, max_seqs=num_seqs, **settings))
     executor, scheduler, rng = ModelExecutor(model, limits), Scheduler(limits), random.Random(0)
     for key in range(num_seqs):
         prompt = rng.choices(range(128), k=rng.randint(1, 30))
-        scheduler.add(Sequence(key, prompt, ie.SamplingParams(max_tokens=key + 2, **params)))
-    seen, sample = [], executors.sample
+        scheduler.add(Sequence(key, prompt, ie.SamplingParams(max_tokens=key + 2)))
+    replayed, seen, sample = {}, [], executors.sample
     with monkeypatch.context() as patch:
         patch.setattr(executors, "sample", lambda logits, seqs: seen.append(logits.clone()) or sample(logits, seqs))
         while scheduler.running or scheduler.waiting:
             plan = scheduler.schedule()
-            for seq in scheduler.update(plan, executor(plan).token_ids):
+            token_ids, times = executor(plan)
+            replayed[tuple(plan.new_tokens)] = times.replayed
+            for seq in scheduler.update(plan, token_ids):
                 if seq.finish_reason:
                     scheduler.remove(seq)
-    return executor, seen
+    return replayed, seen
 
 
-def assert_graphs_equal_eager(model, monkeypatch, num_seqs):
-    replaying, replayed = logits_by_step(model, monkeypatch, num_seqs)
-    eager, expected = logits_by_step(dataclasses.replace(model, can_replay=False), monkeypatch, num_seqs)
-    assert (replaying.uses_graphs, eager.uses_graphs) == (True, False)
-    assert {len(logits) for logits in replayed} - set(graph_sizes(replaying._limits, model.device)), "none was padded"
-    torch.testing.assert_close(replayed, expected, atol=1e-3, rtol=1e-3)
+def assert_graphs_equal_eager(model, monkeypatch, num_seqs, **settings):
+    """Returns whether each batch, as its members' new tokens, was replayed."""
+    replayed, actual = logits_by_step(model, monkeypatch, num_seqs, **settings)
+    never, expected = logits_by_step(dataclasses.replace(model, graphs=None), monkeypatch, num_seqs, **settings)
+    assert not any(never.values())
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+    return replayed
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3"])
 def test_padded_graphs_give_the_eager_logits(load, tmp_path, monkeypatch, model_type):
-    assert_graphs_equal_eager(load(save_tiny(tmp_path, model_type)), monkeypatch, num_seqs=19)
+    replayed = assert_graphs_equal_eager(load(save_tiny(tmp_path, model_type)), monkeypatch, num_seqs=19)
+    assert replayed[(1,) * 9], "nine decodes are padded on any device"
 
 
-def test_the_triton_kernel_reads_a_graphs_buffers_not_the_step_that_was_captured(
-    triton_backend, load, tmp_path, monkeypatch
-):
-    # On a CPU, a replay calls the model again with the very batch object that it was captured with.
-    monkeypatch.setattr(executors, "cpu_capture", lambda work: work)
-    monkeypatch.setattr("instrumented_engine.model.graphs._SIZES", dict.fromkeys(["cpu", "cuda"], (1, 4)))
-    monkeypatch.setattr("instrumented_engine.attention.triton_kernel._MAX_SPLITS", 2)
-    model = dataclasses.replace(load(save_tiny(tmp_path, "gemma2")), attention=triton_backend, can_replay=True)
-    assert_graphs_equal_eager(model, monkeypatch, num_seqs=4)
+def test_steps_with_a_prompt_chunk_are_replayed_too(load_as_for_cuda, tmp_path, monkeypatch):
+    model = load_as_for_cuda(save_tiny(tmp_path, "gemma2"))
+    replayed = assert_graphs_equal_eager(model, monkeypatch, num_seqs=5, token_budget=20)
+    assert all(replayed.values())
+    assert any(1 in batch and max(batch) > 1 and sum(batch) < 20 for batch in replayed), "no mixed step was padded"
 
 
-def test_a_model_that_reads_its_own_values_runs_without_graphs(load, tmp_path, monkeypatch, caplog):
-    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    executor, logits = logits_by_step(load(save_tiny(tmp_path, "llama", rope_parameters=rope)), monkeypatch, 2)
-    assert (executor.uses_graphs, len(logits)) == (False, 3)
-    assert "cannot be replayed" in caplog.text
+def test_a_step_that_no_graph_holds_runs_without_one(load_as_for_cuda, tmp_path):
+    model = load_as_for_cuda(save_tiny(tmp_path, "llama"))
+    model = dataclasses.replace(model, graphs=model.graphs._replace(decode_tokens=(1,), prompt_tokens=(80,)))
+    executor = ModelExecutor(model, model.limits(ie.EngineConfig(num_blocks=99)))
+
+    def is_replayed(*lengths):
+        return executor.load(Members.of(*(Segment(0, [0] * length, [0] * 6) for length in lengths)))[1]
+
+    assert [is_replayed(80), is_replayed(81), is_replayed(*[2] * 32), is_replayed(*[2] * 33)] == [True, False] * 2
 
 
-def test_compiled_layers_give_the_eager_logits_and_a_late_compilation_is_a_pause(load, tmp_path, monkeypatch):
-    folder = save_tiny(tmp_path, "mistral")
-    compiled = load(folder, compile=True)
-    (_, actual), (_, expected) = (logits_by_step(model, monkeypatch, 5) for model in (compiled, load(folder)))
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
-
-    with ie.Engine(compiled, ie.EngineConfig(num_blocks=99), trace=ie.TraceConfig(tmp_path / "t.jsonl")) as engine:
-        engine.generate([[1] * length for length in (1, 2, 8, 32, 100)], ie.SamplingParams(max_tokens=4))
-        forgot_ns = engine.now_ns()
-        torch._dynamo.reset_code_caches()
-        engine.submit([2, 3], ie.SamplingParams(max_tokens=1)).result()
-    pauses = tracekit.open(tmp_path / "t.jsonl").sql("FROM pauses WHERE reason = 'compile'")
-    assert len(pauses) > 0
-    assert pauses.start_ns.min() > forgot_ns
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_blocks": 1, "block_size": 1}, {"num_blocks": 2, "block_size": 2}, {"token_budget": 1}, {"max_seqs": 1}],
+    ids=str,
+)
+def test_the_smallest_settings_keep_every_fast_path(load_as_for_cuda, tmp_path, settings):
+    model = load_as_for_cuda(save_tiny(tmp_path, "llama"))
+    assert ModelExecutor(model, model.limits(ie.EngineConfig(**settings))).fast_paths.fallbacks == {}
 
 
-def test_each_step_records_its_time_on_the_host_and_the_device(load, device, tmp_path):
+def test_each_step_records_its_times_and_whether_it_was_replayed(load, device, tmp_path):
     config, trace = ie.EngineConfig(num_blocks=99, token_budget=8), ie.TraceConfig(tmp_path / "t.jsonl")
     with ie.Engine(load("tiny-random"), config, trace=trace) as engine:
         engine.submit([1] * 20, ie.SamplingParams(max_tokens=5, temperature=1)).result()
-    steps = tracekit.open(trace.path).sql("FROM steps")
-    assert (steps[["schedule_ns", "device_ns", "sample_ns"]] > 0).all(axis=None)
-    assert (steps.schedule_ns + steps.device_ns < steps.end_ns - steps.start_ns).all()
-    assert list(steps.launch_ns.notna()) == [device != "cpu"] * 7
+    steps = query(trace.path, "FROM steps ORDER BY step_id")
+    for step in steps:
+        assert min(step["schedule_ns"], step["device_ns"], step["sample_ns"]) > 0
+        assert step["schedule_ns"] + step["device_ns"] < step["end_ns"] - step["start_ns"]
+        assert (step["launch_ns"] is None) == (device == "cpu")
+    assert [step["is_replayed"] for step in steps] == [device != "cpu"] * 3 + [True] * 4
+
+
+@pytest.mark.parametrize("ending", ["close", "failed step", "failed start"])
+def test_the_pool_is_freed_at_once_though_the_engine_or_its_error_is_kept(tiny_model, monkeypatch, tmp_path, ending):
+    def watched_cache(*arguments):
+        cache = KVCache(*arguments)
+        pools.append(weakref.ref(cache.keys[0]))
+        return cache
+
+    pools, config = [], ie.EngineConfig(num_blocks=99)
+    monkeypatch.setattr(executors, "KVCache", watched_cache)
+    gc.disable()
+    try:
+        if ending == "failed start":
+            (tmp_path / "taken.jsonl").mkdir()
+            with pytest.raises(ie.EngineError) as kept:
+                ie.Engine(tiny_model, config, trace=ie.TraceConfig(tmp_path / "taken.jsonl"))
+        else:
+            with ie.Engine(tiny_model, config) as kept, suppress(ie.EngineError):
+                if ending == "failed step":
+                    monkeypatch.setattr(executors, "sample", None)
+                assert pools[0]() is not None
+                kept.submit("hello", ie.SamplingParams(max_tokens=3)).result()
+        assert [pool() for pool in pools] == [None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.whole_gpu
+def test_a_second_engine_gets_as_large_a_pool_as_the_first(gpu, load):
+    model, config = load("tiny-random", dtype="auto"), ie.EngineConfig(max_seqs=10_000)
+    alone = model.limits(config).num_blocks
+    with ie.Engine(model, config) as engine:
+        engine.submit("hello").result()
+    assert model.limits(config).num_blocks > 0.97 * alone
 
 
 def test_a_step_waits_for_the_gpu_once(gpu, load):
     model = load("tiny-random", dtype="auto")
     limits = model.limits(ie.EngineConfig(num_blocks=99))
     executor, scheduler = ModelExecutor(model, limits), Scheduler(limits)
-    assert (model.attention.name, executor.uses_graphs) == ("triton", True)
+    assert (model.attention.name, executor.fast_paths.fallbacks) == ("triton", {})
     for key in range(3):
-        scheduler.add(Sequence(key, [1] * 20, ie.SamplingParams(temperature=key, top_p=0.9)))
+        scheduler.add(Sequence(key, [1] * 20, ie.SamplingParams(temperature=key, top_p=1 if key == 1 else 0.9)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -112,6 +151,7 @@ def test_a_step_waits_for_the_gpu_once(gpu, load):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 5
 
 
+@pytest.mark.whole_gpu
 def test_the_default_pool_leaves_a_gpu_room_for_its_largest_step(gpu, load):
     with ie.Engine(load("tiny-random", dtype="auto"), ie.EngineConfig(max_seqs=4096, token_budget=8192)) as engine:
         params = ie.SamplingParams(max_tokens=3, temperature=1)
@@ -131,7 +171,7 @@ def test_running_out_of_memory_names_the_settings_to_lower(tiny_model, monkeypat
     config = ie.EngineConfig(num_blocks=9, token_budget=77)
     advice = r"lower num_blocks \(now 9\).*token_budget \(now 77\)"
     with ie.Engine(tiny_model, config) as engine:
-        monkeypatch.setattr(executors, "packed_logits", fail)
+        monkeypatch.setattr(executors, "sample", fail)
         with pytest.raises(ie.EngineError, match=f"ran out of memory in a step: {advice}"):
             engine.submit("hello").result()
     with pytest.raises(ie.EngineError, match=f"while warming up: {advice}"):

@@ -22,13 +22,14 @@ def without_a_gpu(*arguments):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_and_fits(architecture):
+def test_every_variant_compiles_and_fits_in_registers_and_shared_memory(architecture):
     kernels = without_a_gpu(architecture)
-    assert len(kernels) == 9
     assert {kernel["architecture"] for kernel in kernels} == {architecture}
-    assert min(kernel["cubin_bytes"] for kernel in kernels) > 0
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_BYTES
-    assert sum(kernel["tensor_cores"] for kernel in kernels) == 6, "all but fp32 should use them"
+    attending = [kernel for kernel in kernels if kernel["name"] == "attend_piece"]
+    assert [kernel["tensor_cores"] for kernel in attending] == [True] * 8 + [False] * 2, "all but fp32 should use them"
+    assert len(kernels) - len(attending) == 2 * 6, "a new batch size must not need a new kernel"
 
 
 def test_the_warm_up_compiles_all_that_serving_needs_and_a_later_compilation_is_a_pause(tmp_path):

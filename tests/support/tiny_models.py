@@ -24,7 +24,15 @@ ARCHITECTURES = {
     "gemma2": {**_COMMON, **_MIXED_LAYERS, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gemma3_text": {**_COMMON, **_MIXED_LAYERS},
     "gpt2": {"vocab_size": 128, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "phi3": _COMMON,
+    "gpt_neox": {name: size for name, size in _COMMON.items() if name not in ("num_key_value_heads", "head_dim")},
+    "starcoder2": _COMMON,
+    "olmo2": _COMMON,
+    "granite": {**_COMMON, "attention_multiplier": 0.3, "residual_multiplier": 0.5},
+    "smollm3": {**_COMMON, "no_rope_layer_interval": 2},
+    "qwen3_moe": {**_COMMON, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+MIXTURES = {"mixtral", "qwen3_moe"}
 
 
 def save_tiny(folder, model_type, **overrides):

@@ -34,7 +34,11 @@ def demo(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document instead of the story.")] = False,
 ) -> None:
     """Watch a long prompt stall a real model's streams, find the culprit, and fix it."""
-    loaded = load_quietly(model) if model else _default_or_tiny()
+    tell_story(load_quietly(model) if model else _default_or_tiny(), out, out / "report.html", as_json=as_json)
+
+
+def tell_story(loaded: "Model", out: Path, report_path: Path | None, *, as_json: bool = False) -> tracekit.Diagnosis:
+    """Writes unchunked.jsonl and chunked.jsonl in `out`, and returns the diagnosis of the first."""
     traffic = Traffic(calibrate_aloud(loaded), seed=0)
     scenario = prefill_interference(traffic)
     before_path, after_path = out / "unchunked.jsonl", out / "chunked.jsonl"
@@ -52,17 +56,19 @@ def demo(
     narrate(f"2. The same load again, with {as_flags(fix)}")
     after = _record(loaded, scenario.settings | fix, scenario.workload, after_path)
     comparison = before.compare(after)
-    report_path = out / "report.html"
-    before.report(report_path)
+    if report_path:
+        before.report(report_path)
     if as_json:
         traces = {"report": str(report_path), "before": str(before_path), "after": str(after_path)}
         results: dict[str, Any] = {"diagnosis": diagnosis, "comparison": comparison, "prediction": prediction}
         show_json({"model": loaded.name, **traces, **{name: result.to_dict() for name, result in results.items()}})
-        return
+        return diagnosis
     _show_trade(before, after)
     show_list("Read with care", comparison.caveats)
-    _show_next(before, before_path, after_path, report_path)
+    if report_path:
+        _show_next(before, before_path, after_path, report_path)
     _show_prediction(prediction, comparison)
+    return diagnosis
 
 
 def _fix(diagnosis: tracekit.Diagnosis, traffic: Traffic) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracekit.database import Connection, row
+from tracekit.database import Connection, row, rows
 from tracekit.diagnosis.results import Check
 from tracekit.wording import count, duration, percent
 
@@ -24,6 +24,7 @@ _DECODE_STEPS = f"""
     )
     SELECT
         count(*) AS steps,
+        avg(is_replayed::INT) AS replayed_share,
         median(round_ns) AS round_ns,
         median(device_ns) AS device_ns,
         median(schedule_ns) AS schedule_ns,
@@ -32,6 +33,9 @@ _DECODE_STEPS = f"""
         median((launch_ns + coalesce(sample_ns, 0)) / device_ns) >= {_LAUNCH_BOUND_SHARE} AS is_launch_bound
     FROM rounds WHERE prompt_seqs = 0 AND device_ns > 0 AND round_ns > 0
 """
+_FALLBACKS = (
+    "SELECT DISTINCT unnest(fallbacks) AS fallback FROM _instances SEMI JOIN instances USING (instance) ORDER BY 1"
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,14 @@ def device_use(db: Connection) -> DeviceUse | None:
         f"In the median of {count(use['steps'], 'decode-only step')}, a token took {duration(use['round_ns'])}: "
         f"the device {duration(use['device_ns'])} ({percent(use['share'])}){host}."
     )
+    if use["replayed_share"] is not None:
+        figures += f" {percent(use['replayed_share'])} were replayed from a graph."
+    for fallback in filter(None, (found["fallback"] for found in rows(db, _FALLBACKS))):
+        figures += f" The engine ran without its fast path {fallback.rstrip('.')}."
     if use["is_launch_bound"]:
         return DeviceUse(
             f"Starved: the device finished as soon as the host had launched its work. {figures}",
-            "Launch less from Python: turn on CUDA graphs (the engine warns at start-up if it cannot), or --compile.",
+            "Launch less from Python: turn on CUDA graphs. The engine warns at start-up if it cannot use them.",
         )
     if use["share"] < _BUSY_SHARE:
         return DeviceUse(

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from tracekit.errors import TracekitError
 
 GZIP_MAGIC, ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
@@ -40,6 +38,8 @@ class Unpacker:
         if magic.startswith(GZIP_MAGIC):
             return _stream_of(self._chunks(gzip.GzipFile(fileobj=stream).read1, "gzip"))
         if magic == ZSTD_MAGIC:
+            import pyarrow as pa  # Only here, so that other files read on a machine that has no room for it.
+
             return _stream_of(self._chunks(pa.CompressedInputStream(stream, "zstd").read, "zstd"))
         return stream
 

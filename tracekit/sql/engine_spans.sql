@@ -34,6 +34,7 @@ SELECT
     _int(attributes, 'tracekit.model.layer_parameters') AS layer_parameters,
     _int(attributes, 'tracekit.model.head_parameters') AS head_parameters,
     _int(attributes, 'tracekit.model.attention_width') AS attention_width,
+    _texts(attributes, 'tracekit.engine.fallbacks') AS fallbacks,
     last_record_ns
 FROM extents JOIN _run_resources USING (instance, resource_id);
 
@@ -118,6 +119,7 @@ SELECT
     _int(attributes, 'tracekit.step.device_ns') AS device_ns,
     _int(attributes, 'tracekit.step.sample_ns') AS sample_ns,
     _int(attributes, 'tracekit.step.launch_ns') AS launch_ns,
+    _flag(attributes, 'tracekit.step.replayed') AS is_replayed,
     _ints(attributes, 'tracekit.step.preempted') AS preempted_keys,
     _ints(attributes, 'tracekit.step.requests') AS keys,
     _texts(attributes, 'tracekit.step.kinds') AS kinds,

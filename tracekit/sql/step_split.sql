@@ -12,6 +12,7 @@ SELECT
     device_ns,
     sample_ns,
     launch_ns,
+    is_replayed,
     -- What the step would have cost with no prompt in it. For a step of prompts alone, its overhead.
     least(busy_ns, round(coalesce(
         step_ns + decode_seq_ns * decode_seqs + decode_context_ns * decode_context_tokens, 0

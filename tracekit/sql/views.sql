@@ -14,7 +14,7 @@ CREATE MACRO _booked(is_seen, ns) AS coalesce(ns, if(is_seen, 0, NULL))::BIGINT;
 CREATE VIEW spans AS FROM _spans;
 
 CREATE VIEW instances AS
-SELECT * EXCLUDE (last_record_ns, layer_parameters, head_parameters, attention_width, typical_prompt_pairs)
+SELECT * EXCLUDE (last_record_ns, layer_parameters, head_parameters, attention_width, fallbacks, typical_prompt_pairs)
 FROM _instances LEFT JOIN _yardsticks USING (instance)
 WHERE _is_selected(instance, NULL);
 
@@ -38,7 +38,7 @@ CREATE VIEW steps AS
 SELECT
     step_no, instance, step_id, span_id, start_ns, end_ns, busy_ns, decode_ns, prompt_ns, is_estimate,
     decode_seqs, decode_tokens, prompt_seqs, prompt_tokens, num_waiting, wait_reason, kv_blocks_used,
-    schedule_ns, device_ns, sample_ns, launch_ns
+    schedule_ns, device_ns, sample_ns, launch_ns, is_replayed
 FROM _steps
 WHERE _is_selected(instance, start_ns);
 

@@ -1,14 +1,14 @@
 """Loads OTLP JSON lines. Python only splits the lines; DuckDB parses them, a batch at a time."""
 
 import json
-import weakref
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import duckdb
-import pyarrow as pa
+import nanoarrow as na
+from nanoarrow.c_array_stream import CArrayStream
 
 from tracekit.database import Connection, quote, rows, run_script, value
 from tracekit.errors import TracekitError
@@ -47,16 +47,40 @@ _SHAPES = {
     "_parse_resources": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": [{"scope": _SCOPE}]}]},
     "_parse_request": {"resourceSpans": [{"resource": _RESOURCE, "scopeSpans": [{"scope": _SCOPE, "spans": [_SPAN]}]}]},
 }
+_PIECE_SCHEMA = na.c_schema(na.struct({"line": na.int64(), "text": na.large_string()}))
+
+
+class _Piece:
+    """Consecutive lines, laid out as Arrow has them, so that DuckDB reads them where they are."""
+
+    def __init__(self) -> None:
+        self.numbers, self.offsets, self.text = array("q"), array("q", [0]), bytearray()
+
+    def append(self, line: Line) -> None:
+        self.text += line.text
+        self.numbers.append(line.number)
+        self.offsets.append(len(self.text))
+
+    def lines(self) -> Iterator[Line]:
+        for number, (start, end) in zip(self.numbers, pairwise(self.offsets), strict=True):
+            yield Line(number, bytes(self.text[start:end]))
+
+    def as_arrow(self) -> object:
+        size = len(self.numbers)
+        line = na.c_array_from_buffers(na.int64(), size, [None, self.numbers])
+        text = na.c_array_from_buffers(na.large_string(), size, [None, self.offsets, self.text])
+        return na.c_array_from_buffers(_PIECE_SCHEMA, size, [None], children=[line, text])
 
 
 class _Lent:
-    """DuckDB keeps whatever is registered until the transaction ends, so it must not own the text."""
+    """DuckDB keeps whatever is registered until the transaction ends, so the list is emptied after use."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self._table = weakref.proxy(table)
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self._pieces = pieces
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self._table.__arrow_c_stream__(requested_schema)
+        arrays = [piece.as_arrow() for piece in self._pieces]
+        return CArrayStream.from_c_arrays(arrays, _PIECE_SCHEMA).__arrow_c_stream__()
 
 
 def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
@@ -69,16 +93,15 @@ def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
     num_spans = 0
     pieces = _pieces(reader)
     while batch := list(islice(pieces, _BATCH_BYTES // _PIECE_BYTES)):
-        lines = pa.Table.from_batches(batch)
         try:
-            lines.validate(full=True)
-            db.register("raw_lines", _Lent(lines))
-            resource_ids.update(_load_resources(db, reader, lines))
+            for piece in batch:
+                piece.text.decode()  # DuckDB takes Arrow's text on trust.
+            db.register("raw_lines", _Lent(batch))
+            resource_ids.update(_load_resources(db, reader))
             num_spans += value(db, "INSERT INTO store.spans FROM _spans_of(raw_lines)")
-        except (duckdb.InvalidInputException, duckdb.ConversionException, pa.ArrowInvalid) as error:
-            raise _explain(reader, lines, error) from error
+        except (duckdb.InvalidInputException, duckdb.ConversionException, UnicodeDecodeError) as error:
+            raise _explain(reader, batch, error) from error
         batch.clear()
-        del lines
     db.execute("DROP VIEW IF EXISTS raw_lines")
     if num_spans == 0 and not is_one_of_several:
         raise TracekitError(f"{path} holds no spans" + (f": {reader.problem}" if reader.problem else ""))
@@ -91,26 +114,18 @@ def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
         )
 
 
-def _pieces(lines: Iterable[Line]) -> Iterator[pa.RecordBatch]:
-    numbers, offsets, text = array("q"), array("q", [0]), bytearray()
+def _pieces(lines: Iterable[Line]) -> Iterator[_Piece]:
+    piece = _Piece()
     for line in lines:
-        text += line.text
-        numbers.append(line.number)
-        offsets.append(len(text))
-        if len(text) >= _PIECE_BYTES:
-            yield _as_arrow(numbers, offsets, text)
-            numbers, offsets, text = array("q"), array("q", [0]), bytearray()
-    if numbers:
-        yield _as_arrow(numbers, offsets, text)
+        piece.append(line)
+        if len(piece.text) >= _PIECE_BYTES:
+            yield piece
+            piece = _Piece()
+    if piece.numbers:
+        yield piece
 
 
-def _as_arrow(numbers: "array[int]", offsets: "array[int]", text: bytearray) -> pa.RecordBatch:
-    line = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
-    texts = pa.Array.from_buffers(pa.large_string(), len(numbers), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
-    return pa.RecordBatch.from_arrays([line, texts], ["line", "text"])
-
-
-def _load_resources(db: Connection, reader: LineReader, lines: pa.Table) -> list[int]:
+def _load_resources(db: Connection, reader: LineReader) -> list[int]:
     db.execute("CREATE OR REPLACE TEMP TABLE parsed AS SELECT line, _parse_resources(text) AS request FROM raw_lines")
     if spanless := value(db, "SELECT min(line) FROM parsed WHERE request.resourceSpans IS NULL"):
         raise TracekitError(f"{reader.where(spanless)}: not an OTLP export request: it has no resourceSpans list")
@@ -121,17 +136,12 @@ def _load_resources(db: Connection, reader: LineReader, lines: pa.Table) -> list
     return [resource["resource_id"] for resource in added]
 
 
-def _lines_of(lines: pa.Table) -> Iterator[Line]:
-    for piece in lines.to_batches():
-        yield from map(Line, piece["line"].to_pylist(), piece["text"].view(pa.large_binary()).to_pylist())
-
-
-def _explain(reader: LineReader, lines: pa.Table, error: Exception) -> TracekitError:
+def _explain(reader: LineReader, pieces: list[_Piece], error: Exception) -> TracekitError:
     """The slow path, taken once DuckDB has balked."""
     if _FAULT_MARK in str(error):
         span, _ = json.JSONDecoder().raw_decode(str(error).partition(_FAULT_MARK)[2])
         return TracekitError(f"{reader.where(span['line'])}: the span {span['name']!r} has no {span['lacks']}")
-    for line in _lines_of(lines):
+    for line in (line for piece in pieces for line in piece.lines()):
         try:
             json.loads(line.text.decode())
         except UnicodeDecodeError:

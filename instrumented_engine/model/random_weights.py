@@ -1,4 +1,4 @@
-"""A small Llama with random weights, for machines with no network. Its work is real; its text is noise."""
+"""Models with random weights, for machines with no network. Their work is real; their text is noise."""
 
 from typing import Any
 
@@ -21,8 +21,15 @@ def tiny_network(dtype: torch.dtype) -> Any:
         bos_token_id=None,
         eos_token_id=None,
     )
-    with torch.random.fork_rng(devices=[]):
+    return random_network(config, dtype, torch.device("cpu"))
+
+
+def random_network(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Made on the device itself, where drawing billions of numbers takes a second."""
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")), device:
         torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(0)
         network = AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION_NAME, dtype=dtype)
     for weight in network.parameters():
         weight.data.copy_(weight.bfloat16())  # Like a real checkpoint's, so that it takes the same paths.

@@ -1,0 +1,1 @@
+"""Everything that needs a GPU, as one command that needs no network: `make test-gpu`. See docs/gpu.md."""
