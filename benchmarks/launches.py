@@ -1,5 +1,6 @@
 """What a step at Llama 3.1 8B's shape asks of a GPU and of the host, counted on the meta device with no GPU."""
 
+import json
 import os
 import re
 import statistics
@@ -40,6 +41,7 @@ from instrumented_engine.scheduling.sequence import Sequence
 
 STEPS = {"32 decodes": [1] * 32, "32 decodes and a chunk of 100": [1] * 32 + [100]}
 
+_CONTEXT_TOKENS = (8192, 32_768)
 _META = torch.device("meta")
 _NO_KERNEL = {"empty", "empty_like", "new_empty", "_unsafe_view"}
 _INDUCTOR_LAUNCH = re.compile(r"^\s*(triton_\w+\.run|extern_kernels\.\w+|\w+ = torch\.ops\.aten\.\S+)\(", re.MULTILINE)
@@ -52,14 +54,14 @@ class Counter(TorchDispatchMode):
     is_paused = False
 
     def add(self, *_: object, **__: object) -> None:
-        self.launches += not self.is_paused
+        self.launches += 1
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self:
             result = operator.decompose(*args, **kwargs or {})
         if result is NotImplemented:
             result = operator(*args, **kwargs or {})
-            if not operator.is_view and operator.overloadpacket.__name__ not in _NO_KERNEL:
+            if not (self.is_paused or operator.is_view or operator.overloadpacket.__name__ in _NO_KERNEL):
                 self.add()
         return result
 
@@ -77,23 +79,27 @@ def main(against: str | None = None, rounds: int = 3) -> None:
     counts = count_launches(llama_8b_config())
     print(markdown_table(["Launches", *STEPS], ([name, *row] for name, row in counts.items())))
     code = {"now": Path(__file__).parents[1]} | ({f"at {against}": checked_out(against)} if against else {})
-    turns = [[_host_ns(folder) for folder in code.values()] for _ in range(rounds)]
-    body = [
-        [
-            name,
-            f"{statistics.median(own) / 1e3:,.0f}",
-            f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
-        ]
-        for name, own in zip(code, zip(*turns, strict=True), strict=True)
-        for ratios in [[ns / turn[-1] for ns, turn in zip(own, turns, strict=True)]]
-    ]
-    title = f"Preparing {host_time.SEQS} decodes of {host_time.CONTEXT_TOKENS:,} tokens"
-    print("\n" + markdown_table([title, "µs", "ratio to the last row"], body))
+    for context_tokens in _CONTEXT_TOKENS:
+        print(f"\n{_host_table(code, context_tokens, rounds)}")
 
 
-@torch.inference_mode()
+def _host_table(code: dict[str, Path], context_tokens: int, rounds: int) -> str:
+    turns = [{name: _host_ns(folder, context_tokens) for name, folder in code.items()} for _ in range(rounds)]
+    cases, last = list(turns[0]["now"]), list(code)[-1]
+
+    def cells(name: str, case: str) -> tuple[str, str]:
+        ratios = [turn[name][case] / turn[last][case] for turn in turns]
+        spread = "" if name == last else f" ({min(ratios):.2f} to {max(ratios):.2f})"
+        median_us = statistics.median(turn[name][case] for turn in turns) / 1e3
+        return f"{median_us:,.0f}", f"{statistics.median(ratios):.2f}{spread}"
+
+    title = f"Preparing {host_time.SEQS} decodes of {context_tokens:,} tokens"
+    headers = [title, *(text for case in cases for text in (f"{case}: µs", "ratio"))]
+    return markdown_table(headers, ([name, *(c for case in cases for c in cells(name, case))] for name in code))
+
+
 def count_launches(config: Any) -> dict[str, list[int]]:
-    with _META, torch.inference_mode(False):
+    with _META:
         network = AutoModelForCausalLM.from_config(config, attn_implementation=ATTENTION_NAME, dtype=torch.bfloat16)
     network.eval().requires_grad_(False)
     layers = [LayerShape(config.num_attention_heads, config.num_key_value_heads, config.head_dim)]
@@ -118,6 +124,7 @@ def count_launches(config: Any) -> dict[str, list[int]]:
 
 
 def _count_eager(work: Callable[[], object], except_in: Any = ()) -> int:
+    """The attention kernels count wherever they are launched."""
     counter = Counter()
     with ExitStack() as stack:
         for layer in except_in:
@@ -129,7 +136,7 @@ def _count_eager(work: Callable[[], object], except_in: Any = ()) -> int:
 
 
 def _count_compiled(work: Callable[[], object]) -> int:
-    """Inside the layers: the launches in Inductor's own program for CUDA, and those of attention."""
+    """The launches in Inductor's own program for CUDA, for each call of a layer."""
     counter = Counter()
 
     def backend(traced: torch.fx.GraphModule, _: object) -> Callable[..., object]:
@@ -144,11 +151,12 @@ def _count_compiled(work: Callable[[], object]) -> int:
         return run
 
     torch.compiler.reset()
-    with counter.with_triton(), torch.compiler.set_stance(force_backend=backend):
+    with torch.compiler.set_stance(force_backend=backend):
         work()
     return counter.launches
 
 
+@torch.inference_mode()
 def _count_replay(forward: Callable[[Batch], torch.Tensor], encoder: BatchEncoder, members: Members) -> int:
     counter, limits, needed = Counter(), make_limits(), members.shape()
     shapes = CUDA_GRAPHS.prompt_shapes(limits) if needed.chunks else CUDA_GRAPHS.decode_shapes(limits)
@@ -163,11 +171,10 @@ def _count_replay(forward: Callable[[Batch], torch.Tensor], encoder: BatchEncode
     return counter.launches + 1  # The meta device has no tokens to read.
 
 
-def _host_ns(code: Path) -> float:
-    command = [sys.executable, "-P", host_time.__file__]
-    return float(
-        subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(code)}, stderr=subprocess.DEVNULL)
-    )
+def _host_ns(code: Path, context_tokens: int) -> dict[str, float]:
+    command = [sys.executable, "-P", host_time.__file__, str(context_tokens)]
+    environment = os.environ | {"PYTHONPATH": str(code), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    return dict(json.loads(subprocess.check_output(command, env=environment)))
 
 
 if __name__ == "__main__":

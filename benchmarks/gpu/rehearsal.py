@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from instrumented_engine.model.capture import Capture
+from instrumented_engine.model.compilation import outlast_compiling_threads
 from instrumented_engine.model.graphs import GraphSizes
 from instrumented_engine.model.loading import Model, prepare_model
 from instrumented_engine.model.repeatable import Work, require_repeatable
@@ -31,6 +32,7 @@ def prepare_as_for_cuda(name: str, network: Any, tokenizer: Any, device: torch.d
     if device.type == "cuda":
         return prepare_model(name, network, tokenizer, device=device, tune=tune_for_cuda)
     mend_interpreter()
+    outlast_compiling_threads()
     model = prepare_model(name, network, tokenizer, device=device, tune=tune_for_cuda)
     return dataclasses.replace(model, graphs=GRAPHS)
 

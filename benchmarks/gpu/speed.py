@@ -81,7 +81,7 @@ def _our_rates(model: Model) -> Rates:
 def _vllm_rates(python: str) -> Rates:
     """It makes random weights of its own, and has the card to itself."""
     options = {"load_format": "dummy", "max_num_seqs": _MOST_SEQS, "max_num_batched_tokens": max(_TOKEN_BUDGET, 1024)}
-    options |= {} if IS_REHEARSAL else {"gpu_memory_utilization": 0.8}
+    options |= {} if IS_REHEARSAL else {"gpu_memory_utilization": 0.6}
     with tempfile.TemporaryDirectory() as folder:
         model_config(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
         with closing(Contender("vLLM compiled", python, folder, "bfloat16", options, pauses=False)) as vllm:

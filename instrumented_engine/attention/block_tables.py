@@ -23,31 +23,34 @@ class BlockTables:
         self._num_sent = np.zeros(num_rows, np.int64)
         self._last_step = np.zeros(num_rows, np.int64)
         self._step = 0
+        self._placed: Ints = np.empty(0, np.int64)
 
-    def update(self, tables: Sequence[Sequence[int]], last_needed: Ints) -> Ints:
-        """Sends each table as far as its entry `last_needed`, at least. Returns where each begins in `blocks`."""
+    def place(self, tables: Sequence[Sequence[int]]) -> Ints:
+        """Gives each of a step's tables a row, and returns where each begins in `blocks`."""
         self._step += 1
         rows = np.fromiter(map(self._row_of_id.get, map(id, tables), repeat(-1)), np.int64, len(tables))
         is_known = rows >= 0
         self._last_step[rows[is_known]] = self._step
         for index in (~is_known).nonzero()[0].tolist():
             rows[index] = self._claim_row(tables[index])
-        starts, num_sent = rows * self._width, self._num_sent[rows]
-        (behind,) = (num_sent <= last_needed).nonzero()
-        if len(behind):
-            places, blocks, lengths = array("q"), array("q"), []
-            for index, start, sent in zip(
-                behind.tolist(), starts[behind].tolist(), num_sent[behind].tolist(), strict=True
-            ):
-                table = tables[index]
-                places.extend(range(start + sent, start + len(table)))
-                blocks.extend(table[sent:])
-                lengths.append(len(table))
-            assert max(lengths) <= self._width
-            self._num_sent[rows[behind]] = lengths
-            changes = upload(torch.frombuffer(places + blocks, dtype=torch.int64), self.blocks.device)
-            self.blocks.index_copy_(0, *changes.chunk(2))
-        return starts
+        self._placed = rows
+        return rows * self._width
+
+    def extend(self, tables: Sequence[Sequence[int]], last_needed: Ints) -> None:
+        """Sends each of the tables that were last placed as far as its entry `last_needed`, at least."""
+        (behind,) = (self._num_sent[self._placed] <= last_needed).nonzero()
+        if not len(behind):
+            return
+        rows, places, blocks, lengths = self._placed[behind], array("q"), array("q"), []
+        for index, row, sent in zip(behind.tolist(), rows.tolist(), self._num_sent[rows].tolist(), strict=True):
+            table, start = tables[index], row * self._width
+            places.extend(range(start + sent, start + len(table)))
+            blocks.extend(table[sent:])
+            lengths.append(len(table))
+        assert max(lengths) <= self._width
+        self._num_sent[rows] = lengths
+        changes = upload(torch.frombuffer(places + blocks, dtype=torch.int64), self.blocks.device)
+        self.blocks.index_copy_(0, *changes.chunk(2))
 
     def _claim_row(self, table: Sequence[int]) -> int:
         """Takes the row that has been idle longest. If its sequence does come back, it is sent again."""

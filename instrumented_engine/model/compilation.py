@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from instrumented_engine.clock import now_ns
@@ -16,6 +17,16 @@ from instrumented_engine.records import Pause, Recorder
 
 # Every model of a family shares its layers' code, and past the default of 8 versions Dynamo would give up on it.
 _RECOMPILE_LIMIT = 128
+
+
+def outlast_compiling_threads() -> None:
+    """Call on a thread that will stay, before compiling on one that will not.
+
+    Where a CUDA build of torch 2.11 has no GPU, the first thread to trace owns a stand-in for CUDA. Once that
+    thread has gone, the next compilation crashes the process.
+    """
+    with FakeTensorMode():
+        pass
 
 
 def compile_layers(network: Any, check: Callable[[], None], report_failure: Callable[[Exception], None]) -> None:

@@ -17,6 +17,7 @@ from instrumented_engine.attention.kv_cache import LayerShape
 from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL, EngineConfig
 from instrumented_engine.errors import EngineError, ModelUnavailable, first_line
 from instrumented_engine.model.allocator import keep_freed_memory
+from instrumented_engine.model.compilation import outlast_compiling_threads
 from instrumented_engine.model.device import off_thread, pick_device, pick_dtype, using_device
 from instrumented_engine.model.fast_paths import FastPaths
 from instrumented_engine.model.forward import ATTENTION_NAME
@@ -102,6 +103,8 @@ def load_model(
     )
     if target.type == "cpu":
         keep_freed_memory()
+    if compile:
+        outlast_compiling_threads()
     if name == TINY_MODEL:
         return prepare(off_thread(tiny_network)(precision), byte_tokenizer())
     return _from_hub_or_folder(name, trust_remote_code, lambda options: prepare(*_read(name, precision, options)))

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ def test_a_step_sends_only_the_blocks_that_are_new(monkeypatch):
     for grown in ([], [], [1], [0, 2]):
         for index in grown:
             tables[index].append(7)
-        on_device.update(tables, np.array([len(table) - 1 for table in tables]))
+        on_device.place(tables)
+        on_device.extend(tables, np.array([len(table) - 1 for table in tables]))
     assert sent == [1500, 1, 2]
 
 
@@ -48,9 +50,27 @@ def test_the_devices_tables_match_as_sequences_grow_pause_and_are_replaced(seed)
         members = rng.sample(tables, rng.randint(1, 4))
         for table in members:
             table.extend(rng.choices(range(99), k=rng.randint(0, 2)))
-        starts = on_device.update(members, np.array([len(table) - 1 for table in members]))
+        starts = on_device.place(members)
+        on_device.extend(members, np.array([len(table) - 1 for table in members]))
         found = [on_device.blocks[start:][: len(table)].tolist() for start, table in zip(starts, members, strict=True)]
         assert found == [list(table) for table in members]
+
+
+def test_a_step_like_the_last_is_not_laid_out_again_and_says_the_same():
+    def read(batch):
+        blocks = batch.block_tables[batch.table_starts + batch.tokens.positions // 4]
+        return [tensor.tolist() for tensor in (*batch.tokens, blocks, batch.layout)]
+
+    cache, tables = KVCache([LayerShape(1, 1, 4)], 99, 4, torch.float32, CPU), [array("q", [0]), array("q", [1])]
+    steady = BatchEncoder(cache, mock.Mock(wraps=CpuAttention), 2, 9)
+    for position in range(20):
+        if position == 10:  # As after a preemption.
+            tables[1] = array("q", [70, 71, 72])
+        for index, table in enumerate(tables):
+            table.extend([2 * position + index] * (position // 4 >= len(table)))
+        members, shape = Members.of(*(Segment(position, [position + 1], table) for table in tables)), Shape(4, 4, 4, 0)
+        assert read(steady.build(members, shape)) == read(BatchEncoder(cache, CpuAttention, 2, 9).build(members, shape))
+    assert steady.backend.lay_out.call_count == 2
 
 
 def divide(lengths):

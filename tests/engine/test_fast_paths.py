@@ -8,16 +8,18 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import instrumented_engine as ie
 import tracekit
 from benchmarks.gpu import rehearsal
-from instrumented_engine.attention.batch import Members, Segment
+from instrumented_engine.attention.batch import Members, Segment, Tokens
 from instrumented_engine.attention.cpu import CpuAttention
 from instrumented_engine.errors import Unavailable
 from instrumented_engine.model import capture, forward, merging, repeatable
 from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.graphs import StepGraphs
+from instrumented_engine.model.self_checks import blend
 from tests.support.tiny_models import ARCHITECTURES, MIXTURES, save_tiny
 from tests.support.traces import query
 
@@ -53,6 +55,19 @@ def test_a_mixture_gets_graphs_only_where_its_experts_are_one_kernel(
     else:
         assert paths.in_use == ALL[:3]
         assert "_grouped_mm" in paths.fallbacks["decode_graphs"]
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_no_architecture_moves_a_value_between_host_and_device_in_a_step(tmp_path, monkeypatch, model_type):
+    """On a CPU such a copy is no copy, so this runs on the meta device."""
+    monkeypatch.setattr(repeatable, "_capability", lambda _: (9, 0))
+    options = {"dtype": torch.bfloat16, "attn_implementation": forward.ATTENTION_NAME}
+    network = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, model_type), **options).to("meta")
+    step = partial(forward.packed_logits, network, Tokens.prompt([1, 2, 3], network.device), blend)
+    repeatable.require_repeatable(step)
+    network.register_forward_hook(lambda *_: torch.ones(3).to("meta"))
+    with pytest.raises(Unavailable):
+        repeatable.require_repeatable(step)
 
 
 def test_experts_are_not_one_kernel_before_hopper_or_in_fp16():
