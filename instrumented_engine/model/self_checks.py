@@ -23,6 +23,8 @@ from instrumented_engine.model.forward import attending, packed_logits
 _ATTENTION_LENGTHS = ((5, 1), (300, 1), (1100, 7), (0, 19))
 # The compiler tunes for the first size that it sees, and builds a step of one token apart.
 _LAYER_PROMPT_TOKENS, _LAYER_SINGLES = 64, 5
+# Compiled code rounds at other places. In bf16 that alone moves a real model's layer by 2%.
+_LAYER_HALF_TOLERANCE = 0.1
 
 
 def require_agreement(errors: Tensor, dtype: torch.dtype, *, half_tolerance: float = 0.05) -> None:
@@ -106,7 +108,7 @@ class LayerCheck:
             for (layer, _), calls in self._calls.items():
                 errors = torch.cat([_layer_errors(layer, *call) for call in calls])
                 worst.append(errors.median() if self._may_reroute else errors.max())
-        require_agreement(torch.stack(worst), self._dtype)
+        require_agreement(torch.stack(worst), self._dtype, half_tolerance=_LAYER_HALF_TOLERANCE)
 
     def _note(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         hidden_states = _first(output)

@@ -146,15 +146,15 @@ def test_every_released_writers_recording_opens_whole(name, requests, cause):
 def test_a_file_of_several_batches_is_read_whole_and_none_is_kept_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(otlp_json, "_PIECE_BYTES", 1)
     monkeypatch.setattr(otlp_json, "_BATCH_BYTES", 2)
-    texts, as_arrow, most_alive = [], otlp_json._as_arrow, 0
+    texts, as_arrow, most_alive = weakref.WeakValueDictionary(), otlp_json._Piece.as_arrow, 0
 
-    def watched(numbers, offsets, text):
+    def watched(piece):
         nonlocal most_alive
-        texts.append(weakref.ref(numbers))
-        most_alive = max(most_alive, sum(text() is not None for text in texts))
-        return as_arrow(numbers, offsets, text)
+        texts[id(piece.numbers)] = piece.numbers
+        most_alive = max(most_alive, len(texts))
+        return as_arrow(piece)
 
-    monkeypatch.setattr(otlp_json, "_as_arrow", watched)
+    monkeypatch.setattr(otlp_json._Piece, "as_arrow", watched)
     papers = [one_stall(run=f"run-{number}") for number in range(20)]
     (path,) = {paper.write(tmp_path / "many.jsonl") for paper in papers}
     assert tracekit.ingest(path, db=tmp_path / "store.duckdb") == sum(len(paper.spans) for paper in papers)
