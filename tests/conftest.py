@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ def pytest_configure(config):
         return
     import torch
 
+    logging.getLogger("instrumented_engine.model.fast_paths").setLevel(logging.DEBUG)  # A fallback's whole error.
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
 

@@ -9,11 +9,18 @@ from pathlib import Path
 
 import torch
 
-import instrumented_engine as ie
 from benchmarks.gpu.report import Report
-from benchmarks.gpu.rig import DEVICE, IS_REHEARSAL, Twins, describe_rig, load_twins
+from benchmarks.gpu.rig import (
+    DEVICE,
+    IS_REHEARSAL,
+    Twins,
+    describe_fast_paths,
+    describe_rig,
+    load_and_list_fast_paths,
+    load_twins,
+    log_whole_errors,
+)
 from benchmarks.same_tokens import MECHANISMS, Prompts, engine_outputs, overlapping_prompts, stock_outputs, tight_pool
-from instrumented_engine.model.executor import ModelExecutor
 from instrumented_engine.model.loading import Model
 from tracekit.cli.demo import tell_story
 
@@ -24,11 +31,12 @@ _MOST_SHORTFALL = 1.0
 def main(path: Path) -> bool:
     report = Report(path, "Stage 1: right tokens, and the main job")
     report.add(describe_rig())
+    log_whole_errors()
     with report.part("The same tokens as `generate`, in fp32 with at most two layers"):
         _compare_exactly(report, load_twins(torch.float32, num_hidden_layers=2))
-    twins = load_twins()
-    with report.part("Fast paths in bf16"):
-        _list_fast_paths(report, twins.ours)
+    twins = load_and_list_fast_paths(report)
+    if twins is None:
+        return False
     with report.part("Tokens that the stock model would choose, in bf16 with every layer"):
         _compare_within_rounding(report, twins)
     with report.part("The main job"):
@@ -48,11 +56,13 @@ def _generate(report: Report, model: Model) -> tuple[Prompts, Prompts]:
 
 
 def _compare_exactly(report: Report, twins: Twins) -> None:
+    paths, is_whole = describe_fast_paths(twins.ours)
+    report.add(paths)
     prompts, outputs = _generate(report, twins.ours)
     expected = stock_outputs(twins.stock, prompts)
     assert outputs == expected, f"ours are {outputs}, and those of generate {expected}"
     report.add(f"All {sum(map(len, outputs))} tokens are equal.")
-    assert not twins.ours.fast_paths.fallbacks, twins.ours.fast_paths.fallbacks
+    assert is_whole, "that was not the whole of the tuned path"
 
 
 @torch.inference_mode()
@@ -69,13 +79,6 @@ def _compare_within_rounding(report: Report, twins: Twins) -> None:
         f"by {max(shortfalls):.3f} standard deviations of the logits."
     )
     assert all(shortfall <= _MOST_SHORTFALL for shortfall in shortfalls), "that is more than rounding explains"
-
-
-def _list_fast_paths(report: Report, model: Model) -> None:
-    executor = ModelExecutor(model, model.limits(ie.EngineConfig(num_blocks=256)))
-    executor.close()
-    report.add(f"In use: {', '.join(executor.fast_paths.in_use)}.")
-    assert not executor.fast_paths.fallbacks, executor.fast_paths.fallbacks
 
 
 def _run_demo(report: Report, model: Model) -> None:

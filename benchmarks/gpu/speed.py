@@ -14,7 +14,14 @@ import instrumented_engine as ie
 from benchmarks import contenders, step_floors, tracing_cost
 from benchmarks.engine_speed import Contender, random_prompts
 from benchmarks.gpu.report import Report
-from benchmarks.gpu.rig import DEVICE, IS_REHEARSAL, Twins, describe_rig, load_twins, model_config
+from benchmarks.gpu.rig import (
+    DEVICE,
+    IS_REHEARSAL,
+    describe_rig,
+    load_and_list_fast_paths,
+    log_whole_errors,
+    model_config,
+)
 from benchmarks.reporting import markdown_table
 from benchmarks.step_floors import StepLoad
 from instrumented_engine.model.executor import ModelExecutor
@@ -40,7 +47,8 @@ if not IS_REHEARSAL:
 def main(path: Path) -> bool:
     report = Report(path, "Stage 2: speed")
     report.add(describe_rig())
-    rates = _measure_in_this_process(report, load_twins())
+    log_whole_errors()
+    rates = _measure_in_this_process(report)
     with report.part("vLLM"):
         if python := os.environ.get("VLLM_PYTHON"):
             release_cached(DEVICE)
@@ -50,8 +58,11 @@ def main(path: Path) -> bool:
     return not report.has_failed
 
 
-def _measure_in_this_process(report: Report, twins: Twins) -> dict[str, Rates]:
+def _measure_in_this_process(report: Report) -> dict[str, Rates]:
     rates: dict[str, Rates] = {}
+    twins = load_and_list_fast_paths(report)
+    if twins is None:
+        return rates
     with report.part("Tokens a second"):
         rates["tracekit, tracing on"] = _our_rates(twins.ours)
         try:

@@ -12,6 +12,7 @@ _FILES = [f"tests/engine/test_{name}.py" for name in ("attention", "fast_paths",
 # What runs the same with or without a GPU is left to `make test`.
 _LEFT_OUT = "not c_kernel and not default_model"
 _MOST_WORKERS = 12
+_MOST_TEST_S = 200
 
 
 def main(path: Path) -> bool:
@@ -30,6 +31,8 @@ def main(path: Path) -> bool:
 
 def _run_tests(report: Report, options: list[str]) -> None:
     command = [sys.executable, "-m", "pytest", "-v", "--tb=short", f"--device={DEVICE.type}", "-k", _LEFT_OUT]
+    # A hung kernel ends its own process and no other.
+    command += [f"--timeout={_MOST_TEST_S}", "--timeout-method=thread"]
     # The machine's own plug-ins may not suit the pytest that came with us.
     command += ["-p", "xdist.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider", *options, *_FILES]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}

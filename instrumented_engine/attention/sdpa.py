@@ -1,10 +1,12 @@
 """Gathers each sequence's blocks and calls PyTorch's fused attention. Runs on any device."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from instrumented_engine.attention.batch import Batch, Segment
@@ -13,6 +15,8 @@ from instrumented_engine.attention.kv_cache import KVCache
 
 # Below this, padding a decode costs less than a call of its own.
 _SHORT_CONTEXT_TOKENS = 128
+# cuDNN builds a plan for each new shape, and here nearly every step has one.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class SdpaAttention(Backend):
@@ -83,9 +87,10 @@ class _Call:
         # `is_causal` aligns top-left, which is only right for a chunk with no context.
         is_causal = 1 < self._new_tokens == self._kv_tokens <= (options.window or self._kv_tokens)
         mask = None if is_causal else self._mask(options.window, query)
-        return scaled_dot_product_attention(
-            query, keys, values, mask, is_causal=is_causal, scale=options.scale, enable_gqa=True
-        )
+        with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+            return scaled_dot_product_attention(
+                query, keys, values, mask, is_causal=is_causal, scale=options.scale, enable_gqa=True
+            )
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
         """Additive, (sequences, 1, new tokens, KV tokens). Layers with the same window share it."""

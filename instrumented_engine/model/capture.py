@@ -47,12 +47,23 @@ class CudaCapture:
             work()
             graph.capture_end()
         except Exception:
-            with suppress(RuntimeError):
-                graph.capture_end()
-            with suppress(RuntimeError):  # Or the allocator would go on believing that a capture is under way.
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            self._unwind(graph)
             raise
         return graph
+
+    def _unwind(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Once CUDA has refused a capture, torch's allocator and random generator both believe that it goes on."""
+        with suppress(RuntimeError):
+            graph.capture_end()
+            return
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+        with suppress(RuntimeError):  # Only a capture that ends well sets the generator right.
+            trivial, number = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+            trivial.capture_begin(capture_error_mode="thread_local")
+            number.add_(1)
+            trivial.capture_end()
 
 
 def cpu_capture(work: Work) -> Work:

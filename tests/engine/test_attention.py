@@ -21,13 +21,24 @@ KINDS_OF_LAYER = 8
 
 
 def check(
-    backend, seed, dtype=torch.float32, device="cpu", contexts=(0, 3, 40, 300), chunks=(1, 1, 1, 2, 19, 70), pad=False
+    backend,
+    seed,
+    dtype=torch.float32,
+    device="cpu",
+    contexts=(0, 3, 40, 300),
+    chunks=(1, 1, 1, 2, 19, 70),
+    pad=False,
+    heads=None,
 ):
-    """A GPU compiles its kernels for each kind of layer, so there the seeds share a few."""
+    """A GPU compiles its kernels for each kind of layer, so there the seeds share a few.
+
+    `heads` fixes the KV heads, the query heads of each, and their size.
+    """
     kind, rng = random.Random(seed % KINDS_OF_LAYER if device != "cpu" else seed), random.Random(-seed)
     torch.manual_seed(seed)
     block_size, kv_heads, group = kind.choice([1, 5, 16]), kind.choice([1, 2]), kind.choice([1, 3, 4, 20])
-    layer = LayerShape(kv_heads * group, kv_heads, dim := kind.choice([8, 24, 64]))
+    kv_heads, group, dim = heads or (kv_heads, group, kind.choice([8, 24, 64]))
+    layer = LayerShape(kv_heads * group, kv_heads, dim)
     options = LayerOptions(dim**-0.5, window=kind.choice([None, 5, 64]), softcap=kind.choice([None, None, 1.5]))
     lengths = [(rng.choice(contexts), rng.choice(chunks)) for _ in range(rng.randint(1, 6))]
     num_blocks = 6 * ((max(contexts) + max(chunks)) // block_size + 1)
@@ -42,14 +53,14 @@ def check(
     padded = Shape(*(size + 3 for size in exact)) if pad else exact
     contents = torch.randn(2, num_blocks + 1, kv_heads, block_size, dim).to(device, dtype)
     # As a model gives them: slices of one projection, or laid out by head.
-    heads = torch.randn(padded.tokens, kv_heads * (group + 2), dim).to(device, dtype)
-    heads = rng.choice([heads, heads.transpose(0, 1).contiguous().transpose(0, 1)])
+    projected = torch.randn(padded.tokens, kv_heads * (group + 2), dim).to(device, dtype)
+    projected = rng.choice([projected, projected.transpose(0, 1).contiguous().transpose(0, 1)])
 
     def run(kind, shape):
         cache = KVCache([layer], num_blocks, block_size, dtype, torch.device(device))
         cache.keys[0][:], cache.values[0][:] = contents
         encoder = BatchEncoder(cache, kind, len(lengths), num_blocks)
-        inputs = heads[: shape.tokens].split([kv_heads * group, kv_heads, kv_heads], dim=1)
+        inputs = projected[: shape.tokens].split([kv_heads * group, kv_heads, kv_heads], dim=1)
         output = encoder.attention(encoder.build(members, shape))(0, *inputs, options)
         assert output.isfinite().all()
         return output[: exact.tokens], cache.keys[0][:num_blocks], cache.values[0][:num_blocks]
@@ -96,3 +107,12 @@ def test_the_triton_kernel_on_tiles_whose_keys_are_split(triton_backend, device,
 def test_the_triton_kernel_on_long_contexts(gpu, triton_backend, dtype, kind):
     for seed in range(kind, 48, KINDS_OF_LAYER):
         check(triton_backend, seed, dtype, gpu, contexts=(0, 3, 300, 2000, 9000), pad=seed % 3)
+
+
+@pytest.mark.parametrize("heads", [(8, 4, 128), (8, 2, 256)], ids=str)
+@pytest.mark.parametrize("seed", [2, 5])
+def test_the_triton_kernel_on_real_models_heads(triton_backend, device, heads, seed):
+    if device == "cpu":
+        check(triton_backend, seed, torch.bfloat16, contexts=(40,), chunks=(1, 19), heads=(1, *heads[1:]))
+    else:
+        check(triton_backend, seed, torch.bfloat16, device, contexts=(3000, 16_000), chunks=(1, 70, 300), heads=heads)

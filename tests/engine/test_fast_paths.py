@@ -186,7 +186,7 @@ def test_a_fast_path_that_fails_is_one_warning_and_a_record_and_the_same_tokens(
         model = load_as_for_cuda(folder)
         assert serve(model) == serve(model, trace) == expected
 
-    (warning,) = (record.message for record in caplog.records if record.name.startswith("instrumented_engine"))
+    (warning,) = (record.message for record in caplog.records if "without the fast path" in record.message)
     assert words in warning
     attributes = json.loads(trace.path.read_text().splitlines()[0])["resourceSpans"][0]["resource"]["attributes"]
     resource = {attribute["key"]: json.dumps(attribute["value"]) for attribute in attributes}
@@ -208,13 +208,14 @@ def test_a_compilation_that_fails_while_serving_costs_no_request(load_as_for_cud
 
 def test_a_capture_that_breaks_off_is_unwound(monkeypatch):
     cuda, work = mock.MagicMock(), mock.Mock(side_effect=[None, None, None, RuntimeError("invalidated")])
-    cuda.CUDAGraph().capture_end.side_effect = RuntimeError("a previous error")
+    cuda.CUDAGraph().capture_end.side_effect = [RuntimeError("a previous error"), None]
     monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda))
     monkeypatch.setattr(capture, "require_no_wait", lambda work: work())
     cuda.stream().__exit__.return_value = False
     with pytest.raises(RuntimeError, match="invalidated"):
         capture.CudaCapture()(work)
-    assert cuda.CUDAGraph().capture_end.call_count == capture.torch._C._cuda_endAllocateToPool.call_count == 1
+    assert cuda.CUDAGraph().capture_begin.call_count == cuda.CUDAGraph().capture_end.call_count == 2
+    assert capture.torch._C._cuda_endAllocateToPool.call_count == 1
     assert cuda.stream().__exit__.call_count == 1
 
 
@@ -233,3 +234,4 @@ def test_the_engine_serves_after_cuda_itself_refuses_a_capture(gpu, load, tmp_pa
     model.network.register_forward_hook(lambda *_: torch.cuda.current_stream().synchronize())
     assert list(paths_of(model).fallbacks) == ["decode_graphs"]
     assert serve(model) == expected
+    assert torch.randn(9, device=gpu).std() > 0
