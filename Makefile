@@ -64,6 +64,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
+	$(BIN)/python -m benchmarks.engine_speed
 	$(BIN)/python -m benchmarks.engine_speed --against $(RELEASE)
 	$(BIN)/python -m benchmarks.step_profile
 	$(BIN)/python -m benchmarks.launches --against $(RELEASE)

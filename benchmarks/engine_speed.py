@@ -79,15 +79,17 @@ def random_prompts(num_prompts: int, prompt_tokens: int, vocab_size: int, seed: 
 
 
 def main(model: str = DEFAULT_MODEL, dtype: str = "auto", rounds: int = 3, against: str | None = None) -> None:
-    """`against` is a commit whose engine joins the field."""
+    """With `against`, a commit, the only other contender is that commit's engine."""
     OUT.mkdir(exist_ok=True)
     model = model_or_its_shape(model)
     dtype = str(pick_dtype(dtype, pick_device("auto"))).removeprefix("torch.")
-    pythons = dict.fromkeys(("generate", "tracekit", "tracekit compiled"), sys.executable)
     code = {f"tracekit at {against}": checked_out(against)} if against else {}
-    pythons |= dict.fromkeys(code, sys.executable)
-    if vllm_python := os.environ.get("VLLM_PYTHON"):
+    pythons = dict.fromkeys(
+        (*code, "tracekit") if against else ("generate", "tracekit", "tracekit compiled"), sys.executable
+    )
+    if vllm_python := not against and os.environ.get("VLLM_PYTHON"):
         pythons |= dict.fromkeys(("vLLM eager", "vLLM compiled"), vllm_python)
+    baseline = next(iter(pythons))
     rates: dict[tuple[str, tuple[int, int]], list[float]] = {(name, load): [] for name in pythons for load in _LOADS}
     with ExitStack() as stack:
         field = []
@@ -102,15 +104,15 @@ def main(model: str = DEFAULT_MODEL, dtype: str = "auto", rounds: int = 3, again
                     rates[contender.name, load].append(load[0] * contenders.OUTPUT_TOKENS / seconds)
 
     def cells(name: str, load: tuple[int, int]) -> tuple[str, str]:
-        ratios = [own / base for own, base in zip(rates[name, load], rates["generate", load], strict=True)]
-        spread = "" if name == "generate" else f" ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratios = [own / base for own, base in zip(rates[name, load], rates[baseline, load], strict=True)]
+        spread = "" if name == baseline else f" ({min(ratios):.2f} to {max(ratios):.2f})"
         return f"{statistics.median(rates[name, load]):.1f}", f"{statistics.median(ratios):.2f}{spread}"
 
-    headers = [text for count, tokens in _LOADS for text in (f"{count} of {tokens}: tokens/s", "times `generate`")]
+    headers = [text for count, tokens in _LOADS for text in (f"{count} of {tokens}: tokens/s", "times the first row")]
     body = ([name, *(cell for load in _LOADS for cell in cells(name, load))] for name in pythons)
     print(f"{model} in {dtype} on {describe_machine()}; medians of {rounds} rounds\n")
     print(markdown_table(["", *headers], body))
-    if not vllm_python:
+    if not vllm_python and not against:
         print("\nvLLM was not run: VLLM_PYTHON is not set.")
 
 
