@@ -103,6 +103,13 @@ class TraceConfig:
             raise EngineError(f"tracer_provider must be a TracerProvider, not a {type(self.tracer_provider).__name__}")
 
 
+class ServerTrace(TraceConfig):
+    """A server's. A supervisor may restart it at any time, and other servers may be its replicas.
+
+    So what was at its path is always kept, and unless its run is named, it is read together with theirs.
+    """
+
+
 def _require_count(name: str, value: object) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise EngineError(f"{name} must be a whole number of at least 1, not {value!r}")

@@ -1,5 +1,7 @@
 """Errors whose message is written for the user: one line that names the cause."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -34,6 +36,11 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def install_hint(extra: str) -> str:
+    """By this Python's own pip, which finds the package installed and fetches only what the extra adds."""
+    return f'run {shlex.quote(sys.executable)} -m pip install "tracekit-llm[{extra}]"'
+
+
 @contextmanager
 def explaining_missing_extra() -> Iterator[None]:
     try:
@@ -42,6 +49,5 @@ def explaining_missing_extra() -> Iterator[None]:
         if error.name not in _ENGINE_EXTRA:
             raise
         raise EngineError(
-            "running a model needs torch and transformers, which the base install leaves out: "
-            'run pip install ".[engine]" in a clone of tracekit'
+            "running a model needs torch and transformers, which the base install leaves out: " + install_hint("engine")
         ) from error

@@ -31,7 +31,7 @@ _STEP_WAIT = {"step_wait": ("wait for the running step", "SELECT request_no, ste
 _WORKLOAD = """
     SELECT
         count(*) AS "number of requests",
-        (count(*) - 1) * 1e9 / nullif(max(start_ns) - min(start_ns), 0) AS "requests per second",
+        (count(*) - 1) * 1e9 / (SELECT arrivals_ns FROM _period) AS "requests per second",
         median(input_tokens) AS "median prompt length",
         avg(input_tokens) AS "mean prompt length",
         if(bool_and(status = 'ok'), avg(output_tokens), NULL) AS "mean output length"

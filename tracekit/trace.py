@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,6 +23,7 @@ from tracekit.prediction.incident import read_incident
 from tracekit.prediction.sweep import Sweep, grid, predicted_sweep
 from tracekit.prediction.whatif import Prediction, Predictor
 from tracekit.sql.build import build_run
+from tracekit.sql.choice import RunChoice, title_of
 from tracekit.store.files import PathLike, attach_trace
 
 if TYPE_CHECKING:
@@ -33,23 +35,37 @@ if TYPE_CHECKING:
 _MAX_OFFSET_S = 1e9
 
 
+def open(trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False) -> "Trace":
+    """Open a span file, a folder of them, or a store.
+
+    If it holds several runs, `run` names one, or a list to read as one service; or `all_runs` takes them all.
+    Runs that nobody named, from servers of one model, are read together without either.
+    """
+    names = () if run is None else (run,) if isinstance(run, str) else tuple(run)
+    if names and all_runs:
+        raise TracekitError("give either run names or all runs, not both")
+    return _open(trace, RunChoice(names, takes_all=all_runs, takes_fleet=not names))
+
+
 @explaining_shortage()
-def open(trace: PathLike, *, run: str | None = None) -> "Trace":
-    """Open a span file, a folder of them, or a store. `run` is needed only if it holds several."""
+def _open(trace: PathLike, choice: RunChoice) -> "Trace":
     db, path = connect(), Path(trace)
     try:
         attach_trace(db, path)
-        return Trace(db, build_run(db, str(trace), run), {}, path if path == STANDARD_INPUT else path.absolute())
+        choice = replace(choice, names=tuple(build_run(db, str(trace), choice)))
+        return Trace(db, choice, {}, path if path == STANDARD_INPUT else path.absolute())
     except BaseException:
         db.close()
         raise
 
 
 class Trace:
-    """One run. Get one from `tracekit.open`. Times are integer nanoseconds unless a name says otherwise."""
+    """One run, or several as one. Get it from `tracekit.open`. Times are integer nanoseconds unless a name says not."""
 
-    def __init__(self, db: Connection, run: str, selection: dict[str, object], path: Path) -> None:
-        self.run = run
+    def __init__(self, db: Connection, choice: RunChoice, selection: dict[str, object], path: Path) -> None:
+        self.runs = list(choice.names)
+        self.run = title_of(self.runs)
+        self._choice = choice
         self._path = path
         self._db = db
         self._selection = selection
@@ -74,7 +90,7 @@ class Trace:
                 if not abs(offset_s) < _MAX_OFFSET_S:
                     raise TracekitError(f"a window is in seconds from the run's first arrival, not {offset_s}")
                 selection[name] = origin_ns + round(offset_s * 1e9)
-        selected = Trace(self._db.cursor(), self.run, selection, self._path)
+        selected = Trace(self._db.cursor(), self._choice, selection, self._path)
         if not value(selected._db, "SELECT count(*) FROM requests"):
             last_s = value(self._db, "SELECT (max(start_ns) - min(start_ns)) / 1e9 FROM _requests")
             raise TracekitError(f"the selection holds no request; arrivals run from 0 to {last_s:.2f} s")
@@ -82,7 +98,8 @@ class Trace:
 
     def refresh(self) -> "Trace":
         """The same run and selection, read again: for a file or folder that is still being written."""
-        return Trace(open(self._path, run=self.run)._db, self.run, self._selection, self._path)
+        fresh = _open(self._path, self._choice)
+        return Trace(fresh._db, fresh._choice, self._selection, self._path)
 
     def requests(self) -> "pd.DataFrame":
         """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""

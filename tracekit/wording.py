@@ -15,6 +15,12 @@ def duration(ns: float | None) -> str:
     return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f} {unit}"
 
 
+def period(seconds: float, idle_s: float) -> str:
+    """What a rate covers."""
+    idle = f" (and {duration(idle_s * 1e9)} with no request open, left out)" if idle_s else ""
+    return f"over {duration(seconds * 1e9)}{idle}"
+
+
 def percent(share: float) -> str:
     """Never rounds to all or nothing."""
     if 0 < share < 0.005:

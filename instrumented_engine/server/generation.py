@@ -135,8 +135,8 @@ class Frontend:
             raise refuse(400, "context_length_exceeded" if token_ids else "invalid_prompt", never_fits)
         return arrival(is_served=True), SamplingParams(
             max_tokens=max_tokens,
-            temperature=body.temperature,
-            top_p=body.top_p,
+            temperature=body.temperature if body.top_p else 0,  # A top_p of 0 keeps only the likeliest token.
+            top_p=body.top_p or 1,
             seed=body.seed,
             stop_token_ids=tuple(body.stop_token_ids),
             ignore_eos=body.ignore_eos,

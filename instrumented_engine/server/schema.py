@@ -21,7 +21,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_p": (0, 0.0),
     "min_tokens": (0,),
     "tools": ([],),
-    "tool_choice": ("none",),
+    "tool_choice": ("none", "auto"),
+    "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "store": (False,),
 }
@@ -45,13 +46,14 @@ class _Strict(BaseModel):
 class StreamOptions(_Strict):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
 
 
 class Options(_Strict):
     model: str | None = None
     max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     seed: int | None = None
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] = []
     stop_token_ids: Annotated[list[int], Field(max_length=256)] = []
@@ -60,8 +62,14 @@ class Options(_Strict):
     truncate_prompt_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    # These label a request, or tune what this server does not have. None changes the answer, so they are ignored.
     user: str | None = None
-    """A label for the caller, which asks nothing of the engine."""
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    service_tier: str | None = None
+    parallel_tool_calls: bool | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

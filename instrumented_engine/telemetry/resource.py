@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-from instrumented_engine.config import TraceConfig
+from instrumented_engine.config import ServerTrace, TraceConfig
 from instrumented_engine.scheduling.limits import Limits
 
 SCHEMA_VERSION = 1
@@ -17,7 +17,10 @@ SCHEMA_VERSION = 1
 
 def describe_run(trace: TraceConfig, limits: Limits, facts: Mapping[str, Any]) -> dict[str, Any]:
     settings = {f"tracekit.engine.{name}": value for name, value in asdict(limits).items()}
-    return describe_process("instrumented_engine", trace, {**settings, **facts})
+    resource = describe_process("instrumented_engine", trace, {**settings, **facts})
+    if limits.role != "colocated" and resource["service.instance.id"] != resource["tracekit.instance.life"]:
+        resource["service.instance.id"] += f"-{limits.role}"  # Both workers read the same variable.
+    return resource
 
 
 def describe_process(service: str, trace: TraceConfig, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,14 +28,19 @@ def describe_process(service: str, trace: TraceConfig, facts: Mapping[str, Any])
     run_name = time.strftime("%Y-%m-%d-%H%M%S")
     if trace.path:
         run_name = Path(trace.path).name.removesuffix(".gz").removesuffix(".jsonl").removesuffix(".otlp")
-    defaults = Resource.create({"service.name": service, "tracekit.run.name": run_name})
-    fixed = Resource(
-        {
-            # Keys and step ids restart with each engine, so two engines must never share this.
-            "service.instance.id": uuid.uuid4().hex[:16],
-            "tracekit.schema.version": SCHEMA_VERSION,
-            **({"tracekit.run.name": trace.run_name} if trace.run_name else {}),
-            **facts,
-        }
-    )
-    return dict(defaults.merge(OTELResourceDetector().detect()).merge(fixed).attributes)
+    # Keys and step ids restart with each engine. This tells engines apart even if the operator gives them one id.
+    life = uuid.uuid4().hex[:16]
+    given = {name: text for name, text in OTELResourceDetector().detect().attributes.items() if text != ""}
+    if facts.get("tracekit.run.predicted"):
+        given.pop("service.instance.id", None)  # That is some real process's.
+    is_unnamed = isinstance(trace, ServerTrace) and not (trace.run_name or "tracekit.run.name" in given)
+    defaults = Resource.create({"service.name": service, "service.instance.id": life, "tracekit.run.name": run_name})
+    return {
+        **defaults.attributes,
+        **given,
+        "tracekit.instance.life": life,
+        "tracekit.schema.version": SCHEMA_VERSION,
+        **({"tracekit.run.name": trace.run_name} if trace.run_name else {}),
+        **({"tracekit.run.unnamed": True} if is_unnamed else {}),
+        **facts,
+    }

@@ -1,47 +1,17 @@
 """Appends spans to a file of OTLP JSON lines."""
 
 import gzip
-import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from instrumented_engine.config import TraceConfig
-from instrumented_engine.errors import EngineError
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.otlp_json import encode_line
 from instrumented_engine.telemetry.spans import Span, SpanBuilder
-
-
-@contextmanager
-def claimed(path: Path) -> Iterator[Path]:
-    """Empties the file, and until the block ends, stops any other recording from doing the same."""
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.is_fifo():  # Opening a pipe would wait for its reader.
-                file = stack.enter_context(path.open("ab"))
-                _lock(file, path)
-                file.truncate(0)
-        except OSError as error:
-            raise EngineError(f"cannot write spans to {path}: {error.strerror}") from error
-        yield path.absolute()
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise EngineError(f"cannot write spans to {path}: another recording is writing to it") from None
-    except OSError:
-        pass  # Some network file systems have no locks.
 
 
 def write_records(records: Iterable[Record], trace: TraceConfig, *resources: Mapping[str, Any]) -> None:

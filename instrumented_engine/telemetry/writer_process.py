@@ -9,12 +9,12 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from instrumented_engine.config import TraceConfig
+from instrumented_engine.config import ServerTrace, TraceConfig
 from instrumented_engine.errors import EngineError
 from instrumented_engine.processes import start_module
 from instrumented_engine.records import Record
+from instrumented_engine.telemetry.claim import claimed
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
-from instrumented_engine.telemetry.span_file import claimed
 from instrumented_engine.telemetry.spans import Resources
 
 _logger = logging.getLogger(__name__)
@@ -23,7 +23,9 @@ _logger = logging.getLogger(__name__)
 class WriterProcess:
     def __init__(self, trace: TraceConfig, backend: OtlpSettings | None, resources: Resources) -> None:
         self._claim = ExitStack()
-        path = self._claim.enter_context(claimed(Path(trace.path))) if trace.path else None
+        path = None
+        if trace.path:
+            path = self._claim.enter_context(claimed(Path(trace.path), keeps_previous=isinstance(trace, ServerTrace)))
         self.process = start_module("instrumented_engine.telemetry.writer")
         self._write((path, backend, trace.detail, resources))
         assert self.process.stdout is not None

@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 _LAUNCH = """
 import sys
-sys.modules.update(torch=None, transformers=None)
+sys.modules.update(torch=None, transformers=None, jupyterlab=None)
 import tracekit.cli
 assert tracekit.__file__.startswith(sys.argv.pop(1))
 tracekit.cli.main()
@@ -46,7 +46,13 @@ def test_help_and_analysis_need_no_torch(base_install, stall_file):
 def test_a_command_that_needs_the_engine_says_how_to_get_it(base_install, command):
     result = base_install(*command)
     assert result.returncode == 2
-    assert 'pip install ".[engine]"' in result.stderr
+    assert f'{sys.executable} -m pip install "tracekit-llm[engine]"' in result.stderr
+
+
+def test_the_samples_need_no_extra(base_install):
+    assert "tracekit samples" in base_install("lab").stderr
+    suggestion = base_install("samples").stdout.split()[-2:]
+    assert "prefill_interference" in base_install(*suggestion).stdout
 
 
 def test_the_report_and_the_notebooks_ship_in_the_wheel(base_install, site, stall_file, tmp_path):

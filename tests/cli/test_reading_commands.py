@@ -65,3 +65,12 @@ def test_runs_in_one_store_can_be_compared(cli, tmp_path):
     assert "--before-run: 'a', 'b'" in cli("compare", path, path).err
     assert cli("compare", path, path, "--before-run", "a", "--after-run", "b").code == 0
     assert cli("diagnose", path, "--run", "b", "--baseline-run", "a").code == 0
+
+
+@pytest.mark.parametrize("character", ["\u202e", "\u2067", "\u200f", "\u061c"])
+def test_an_id_cannot_change_the_direction_of_the_terminals_text(cli, tmp_path, character):
+    path = one_stall().write(tmp_path / "t.jsonl")
+    path.write_text(path.read_text().replace('"r1"', f'"r{character}1"'))
+    for command in ("diagnose", "requests", "blame"):
+        out = cli(command, path).out
+        assert (character in out, ascii(character)[1:-1] in out) == (False, True)

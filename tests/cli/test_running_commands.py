@@ -4,10 +4,13 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import tracekit
+from benchmarks.simulation import Costs, Simulation, make_limits
+from tracekit.cli import demo
 
 TRACEKIT = [sys.executable, "-m", "tracekit"]
 TINY = ["--model", "tiny-random", "--device", "cpu"]
@@ -88,9 +91,25 @@ def test_the_demo_falls_back_to_a_tiny_model_and_says_so(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "random weights" in result.stderr
-    assert all(words in result.stdout for words in ("prefill_interference", "long-", "real rerun", "What to open next"))
+    assert all(words in result.stdout for words in ("real rerun", "What to open next"))
+    before, after = (tracekit.open(tmp_path / "tracekit-demo" / name) for name in ("unchunked.jsonl", "chunked.jsonl"))
+    assert list(before.requests().output_tokens) == list(after.requests().output_tokens)
+    assert [trace.sql("FROM instances").chunked_prefill[0] for trace in (before, after)] == [False, True]
+
+
+def test_the_demo_names_the_stall_and_its_fix_shrinks_the_steps(cli, tmp_path, monkeypatch):
+    """On a virtual clock, where the verdict owes nothing to this machine."""
+
+    def record(_, settings, workload, path):
+        return tracekit.open(Simulation(make_limits(**settings)).run(workload).write(path))
+
+    monkeypatch.setattr(demo, "load_quietly", lambda name: SimpleNamespace(name=name))
+    monkeypatch.setattr(demo, "calibrate_aloud", lambda _: Costs().calibration())
+    monkeypatch.setattr(demo, "_record", record)
+    story = cli("demo", "--model", "simulated", "--out", tmp_path).words
+    assert all(words in story for words in ("Verdict: prefill_interference", "long-", "Better: the worst freeze"))
     largest_steps = [
-        tracekit.open(tmp_path / "tracekit-demo" / name).sql("FROM steps").prompt_tokens.max()
+        tracekit.open(tmp_path / name).sql("FROM steps").prompt_tokens.max()
         for name in ("unchunked.jsonl", "chunked.jsonl")
     ]
     assert largest_steps[0] > 2 * largest_steps[1]
@@ -111,10 +130,13 @@ def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_
     assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 12}, [])
 
 
-def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_is_named(cli, tmp_path):
+def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_holds_its_rate(cli, tmp_path):
     first, folder = tmp_path / "first.jsonl", tmp_path / "runs"
-    assert cli("run", *TINY, "--num-blocks", 500, "--scenario", "kv_transfer", "--first", 4, "--out", first).code == 0
-    assert "kv_transfer" in [finding.cause for finding in tracekit.open(first).diagnose().findings]
+    workload = write_rows(tmp_path / "w.jsonl", [{"input_length": 200, "output_length": 3}] * 4)
+    pools = ("--disaggregate", "--link-gbit-per-s", 0.1, "--num-blocks", 500)
+    assert cli("run", *TINY, *pools, "--workload", workload, "--out", first).code == 0
+    rates = "SELECT 8 * transfer_bytes / (end_ns - start_ns) FROM _child_spans WHERE name = 'kv_transfer'"
+    assert list(tracekit.open(first).sql(rates).iloc[:, 0] <= 0.1) == [True] * 4
     flags = [
         "--set",
         "disaggregate=false",

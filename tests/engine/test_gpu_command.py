@@ -6,14 +6,13 @@ import subprocess
 import sys
 import zipfile
 
-import psutil
 import pytest
 
 from benchmarks.gpu import wheels
 from benchmarks.gpu.__main__ import run_stage
 from benchmarks.gpu.report import Report
 from tests.conftest import ROOT
-from tests.support.waiting import wait_until
+from tests.support.waiting import is_running, wait_until
 
 
 def python(program, *arguments, **options):
@@ -45,13 +44,6 @@ def test_a_stage_that_hangs_is_ended_with_its_children_and_keeps_its_results(tmp
     _, child, *ending = report.read_text().split()
     assert " ".join(ending).startswith("The stage ran out of time")
     wait_until(lambda: not is_running(int(child)))
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_with_no_gpu_the_command_says_so_and_fails(tmp_path):

@@ -2,6 +2,7 @@ import gzip
 import itertools
 import json
 import threading
+from unittest import mock
 
 import grpc
 import pytest
@@ -17,6 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import instrumented_engine as ie
 import tracekit
+from instrumented_engine.model.executor import ModelExecutor
 from tests.support.paper import Paper, one_stall, read_spans
 from tests.support.servers import collecting
 from tests.support.waiting import wait_until
@@ -37,8 +39,17 @@ def line_of(paper, tmp_path):
 
 
 def run_engine(model, trace):
-    with ie.Engine(model, ie.EngineConfig(token_budget=8, block_size=4, num_blocks=30), trace=trace) as engine:
-        engine.generate(["a first prompt", "a second", "and a third"], ie.SamplingParams(max_tokens=60))
+    """No step ends until all three have been sent, so that they overlap and one is preempted."""
+    all_sent, execute = threading.Event(), ModelExecutor.__call__
+    with (
+        mock.patch.object(ModelExecutor, "__call__", lambda *step: all_sent.wait() and execute(*step)),
+        ie.Engine(model, ie.EngineConfig(token_budget=8, block_size=4, num_blocks=30), trace=trace) as engine,
+    ):
+        prompts = ("a first prompt", "a second", "and a third")
+        streams = [engine.submit(prompt, ie.SamplingParams(max_tokens=60)) for prompt in prompts]
+        all_sent.set()
+        for stream in streams:
+            stream.result()
 
 
 @pytest.mark.parametrize(("protocol", "compression"), [("grpc", "gzip"), ("http/protobuf", "gzip"), ("grpc", "none")])
@@ -51,7 +62,7 @@ def test_the_collected_diagnosis_equals_that_of_the_file(
     trace = ie.TraceConfig(tmp_path / "file.jsonl", f"{protocol} {compression}")
     run_engine(tiny_model, trace)
     from_file, collected = tracekit.open(trace.path), tracekit.open(collector.folder, run=trace.run_name)
-    assert from_file.diagnose().findings[0].cause == "kv_pressure"
+    assert len(from_file.sql("FROM preemptions")) > 0
     assert collected.diagnose() == from_file.diagnose()
     query = "SELECT spans::VARCHAR AS whole FROM spans ORDER BY span_id"
     assert list(collected.sql(query).whole) == list(from_file.sql(query).whole)
@@ -71,8 +82,7 @@ def test_a_host_programs_provider_with_the_stock_exporters(collector, tiny_model
     provider.shutdown()
 
     trace = tracekit.open(collector.folder, run=f"hosted {protocol}")
-    diagnosis = trace.diagnose()
-    assert (diagnosis.problems, diagnosis.findings[0].cause) == ([], "kv_pressure")
+    assert (trace.diagnose().problems, len(trace.sql("FROM preemptions")) > 0) == ([], True)
     assert list(trace.sql("FROM instances").token_budget) == [8]
     parents = trace.sql("FROM spans WHERE name = 'request'").parent_span_id
     assert list(parents) == [f"{handler.get_span_context().span_id:016x}"] * 3

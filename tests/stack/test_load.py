@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import tracekit
 from tests.stack.conftest import KEY, recorded
 from tests.support.paper import attributes_of, read_spans
 from tests.support.servers import free_port, http_stand_in
-from tests.toolkit.conftest import causes, check_named
+from tests.toolkit.conftest import check_named
 
 
 def workload(folder, name, number, gap_s=0.0, output_tokens=60):
@@ -64,24 +65,38 @@ def test_client_spans_join_the_servers_with_a_time_for_every_token(load_and_join
     assert {span["spanId"] for span in spans} <= set(trace.sql("FROM spans WHERE name = 'request'").parent_span_id)
 
 
-def test_a_buffering_proxy_is_outside_the_engine(load_and_join, server, tmp_path):
+def test_behind_a_buffering_proxy_no_token_arrives_before_the_engine_has_made_the_last(load_and_join, server):
+    """What `diagnose` makes of that, and of a backlog, is tested on exact times in test_client_spans.py."""
     with buffering_proxy(server.url) as proxy:
-        first, *_ = load_and_join(proxy.url, "buffered").diagnose().findings
-    assert (first.cause, "buffering proxy" in first.summary) == ("outside_engine", True)
-    alone = check_named(tracekit.open(tmp_path / "both" / "client.jsonl").diagnose(), "Inside the engine")
-    assert (alone.outcome, "buffering proxy" in alone.summary) == ("found", True)
+        trace = load_and_join(proxy.url, "buffered", number=3, gap_s=0.1)
+    query = "SELECT c.ttft_ns > r.last_token_ns - r.start_ns FROM clients AS c JOIN _requests AS r USING (request_no)"
+    assert list(trace.sql(query).iloc[:, 0]) == [True] * 3
 
 
-def test_the_clients_own_backlog_shows_with_or_without_the_servers_spans(load_and_join, server, tmp_path):
-    first, *_ = load_and_join(server.url, "late", "--max-in-flight", 1, gap_s=0).diagnose().findings
-    assert (first.cause, "sent its requests late" in first.summary) == ("outside_engine", True)
-    assert causes(tmp_path / "both" / "client.jsonl")[0] == "outside_engine"
+def test_the_clients_own_backlog_is_recorded_as_its_delay_in_sending(load_and_join, server):
+    trace = load_and_join(server.url, "late", "--max-in-flight", 1, number=4, gap_s=0)
+    query = """
+        SELECT send_delay_ns >= sum(last_token_ns - start_ns) OVER (ORDER BY start_ns) - (last_token_ns - start_ns)
+        FROM clients JOIN _requests USING (request_no)
+    """
+    assert list(trace.sql(query).iloc[:, 0]) == [True] * 4
 
 
-def test_at_a_fixed_concurrency_no_more_are_open_and_none_is_late(load_and_join, server):
-    trace = load_and_join(server.url, "closed", "--concurrency", 3, number=9, gap_s=100)
-    assert trace.sql("SELECT max(decode_seqs + prompt_seqs) FROM steps").iloc[0, 0] == 3
-    assert trace.sql("SELECT sum(send_delay_ns) / sum(e2e_ns) FROM clients").iloc[0, 0] < 0.25
+def test_at_a_fixed_concurrency_that_many_are_open_and_each_is_due_when_there_is_room(cli, tmp_path):
+    three_are_open = threading.Barrier(3)
+
+    def answer(request):
+        if request.method != "POST":
+            return 404, {}, b""
+        three_are_open.wait(60)
+        return 200, {}, events(delta(content="a"), "[DONE]")
+
+    options = ("--workload", workload(tmp_path, "r", 9, gap_s=1000), "--out", tmp_path / "client.jsonl")
+    with http_stand_in(answer) as gateway:
+        assert cli("load", "--url", gateway.url, "--model", "m", "--chat", "--concurrency", 3, *options).code == 0
+    spans = read_spans(tmp_path / "client.jsonl")
+    extents = [(int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"])) for span in spans]
+    assert max(sum(start <= moment < end for start, end in extents) for moment, _ in extents) == 3
 
 
 def test_a_scenario_is_fitted_to_the_server(cli, server, tmp_path):
@@ -90,10 +105,15 @@ def test_a_scenario_is_fitted_to_the_server(cli, server, tmp_path):
     assert (result.json["statuses"], "a decode step takes" in result.err) == ({"ok": 3}, True)
 
 
+HANG = threading.Event()  # Never set.
+
+
 def events(*items):
     for item in items:
         if isinstance(item, float):
             time.sleep(item)
+        elif item is HANG:
+            HANG.wait()
         else:
             yield f"data: {item if isinstance(item, str) else json.dumps(item)}\r\n\r\n".encode()
 
@@ -135,11 +155,12 @@ def test_the_first_token_is_the_first_content(load_from):
         (200, [delta(content="a"), {"error": {"message": "secret"}}], "failed", "secret"),
         (200, ["[DONE]"], "failed", "no token"),
         (200, ["[1]"], "failed", "not in OpenAI's form"),
-        (200, [delta(content="a"), 1.0], "aborted", "gave up"),
+        (200, [delta(content="a"), HANG], "aborted", "gave up"),
     ],
 )
 def test_a_request_that_fails_gets_its_span_without_the_servers_words(load_from, status, pieces, outcome, words):
-    result, span, _ = load_from(status, pieces if isinstance(pieces, bytes) else events(*pieces), "--timeout-s", 0.7)
+    flags = ("--timeout-s", 0.5) if outcome == "aborted" else ()
+    result, span, _ = load_from(status, pieces if isinstance(pieces, bytes) else events(*pieces), *flags)
     assert (result.code, attributes_of(span)["tracekit.request.status"]) == (2, outcome)
     assert words in result.err
     assert "secret" not in json.dumps(span)

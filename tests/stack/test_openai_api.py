@@ -147,6 +147,21 @@ def test_what_cannot_be_served_is_refused_in_openais_shape(server, body, status,
     assert param is ... or error["param"] == param
 
 
+def test_openais_harmless_fields_are_taken_and_a_top_p_of_0_is_greedy(client):
+    labels = {"metadata": {"team": "a"}, "prompt_cache_key": "k", "safety_identifier": "u", "service_tier": "auto"}
+    options = {"model": MODEL, "messages": HELLO, "max_tokens": 9}
+    stream = client.chat.completions.create(
+        **options,
+        **labels,
+        top_p=0,
+        parallel_tool_calls=False,
+        stream=True,
+        stream_options={"include_obfuscation": False},
+    )
+    greedy = client.chat.completions.create(**options, temperature=0).choices[0].message.content
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == greedy
+
+
 def test_options_that_ask_for_nothing_are_taken_and_other_routes_are_not(server):
     neutral = {"n": 1, "logprobs": None, "repetition_penalty": 1.0, "presence_penalty": 0, "user": "me", "stop": None}
     assert post(server, {"prompt": "a", **neutral}).status_code == 200

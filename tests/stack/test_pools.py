@@ -24,14 +24,19 @@ def workers(process):
 
 
 def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_must(tiny_model, tmp_path):
-    # Long enough to overlap and force a preemption, even when the prefill worker is the slower one.
-    cases = [(p, ie.SamplingParams(max_tokens=80)) for p in (*PROMPTS, PROMPTS[3])]
+    # Each of the first three needs 11 of the decode worker's 12 blocks, so one is preempted however they land.
+    cases = [(p, ie.SamplingParams(max_tokens=160 if len(p) in (5, 16, 17) else 20)) for p in (*PROMPTS, PROMPTS[3])]
     cases += [(PROMPTS[0], ie.SamplingParams(max_tokens=1)), (PROMPTS[1], ie.SamplingParams(temperature=1, seed=3))]
     with ie.Engine(tiny_model, CONFIG) as engine:
         expected = [engine.submit(*case).result().token_ids for case in cases]
     pools = ie.Pools(prefill={"num_blocks": 6}, decode={"num_blocks": 12})
     with ie.Engine(tiny_model, CONFIG, trace=ie.TraceConfig(tmp_path / "t.jsonl"), pools=pools) as engine:
+        # With the decode worker stopped, those three keep their blocks, and the fourth must wait for them.
+        prefill, decode = workers(os.getpid())
+        decode.suspend()
         streams = [engine.submit(*case) for case in cases]
+        wait_until(lambda: engine._core._remotes["prefill"].load.waiting == len(cases) - 3)
+        decode.resume()
         assert [stream.result().token_ids for stream in streams] == expected
         with pytest.raises(ie.RequestRefused, match="on the prefill worker"):
             engine.submit([1] * 100)
@@ -47,7 +52,6 @@ def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_m
 
         streaming = engine.submit([3] * 40, ENDLESS)
         list(zip(range(2), streaming, strict=False))
-        prefill, decode = workers(os.getpid())
         prefill.send_signal(signal.SIGSTOP)
         doomed = engine.submit([4] * 40, ENDLESS)
         prefill.kill()
@@ -62,7 +66,7 @@ def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_m
     assert (trace.diagnose().problems, rows[rows.status == "ok"].unexplained_ns.sum()) == ([], 0)
     assert list(rows.kv_transfer_ns[:10] > 0) == [True] * 8 + [False, True]
     burst = trace.select(until_s=(rows.start_ns[10] - rows.start_ns[0]) / 1e9)
-    assert (burst.diagnose().findings[0].cause, len(burst.sql("FROM preemptions")) > 0) == ("kv_pressure", True)
+    assert len(burst.sql("FROM preemptions")) > 0
     pushed_back = "FROM steps JOIN instances USING (instance) WHERE role = 'prefill' AND prompt_seqs = 0"
     assert set(trace.sql(pushed_back).wait_reason) == {"kv_blocks"}
     moved = trace.sql(

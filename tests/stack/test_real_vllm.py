@@ -16,7 +16,10 @@ from tests.conftest import ROOT
 from tests.support.servers import collecting
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="needs vLLM: make test-vllm")
+pytestmark = [
+    pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="needs vLLM: make test-vllm"),
+    pytest.mark.timeout(1800),
+]
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 20, "Once upon a time, " * 21]
 SMALL_POOL = ("--num-gpu-blocks-override", "17", "--max-model-len", "256")

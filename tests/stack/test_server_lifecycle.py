@@ -11,7 +11,7 @@ import requests
 import tracekit
 from tests.stack.conftest import metrics_of
 from tests.support.servers import collecting, free_port, serving
-from tests.support.waiting import wait_until
+from tests.support.waiting import is_running, wait_until
 
 
 async def _one_client(session, url, number):
@@ -20,30 +20,39 @@ async def _one_client(session, url, number):
         body = rng.choice([b"{", b'{"prompt": 5}', b"\xff\xfe", b'{"prompt": "a", "n": 3}'])
         async with session.post(url, data=body) as response:
             assert response.status == 400
-    body = {"prompt": rng.choices(range(256), k=rng.randint(1, 40)), "max_tokens": 30, "stream": True}
     leaves_after = rng.choice([0, 1, 10, None, None])
+    max_tokens = 30 if leaves_after is None else 6000  # So that none has finished when it leaves.
+    body = {"prompt": rng.choices(range(256), k=rng.randint(1, 40)), "max_tokens": max_tokens, "stream": True}
     async with session.post(url, json=body, headers={"x-request-id": f"r{number}"}) as response:
         assert response.status == 200
         if leaves_after is None:
             assert (await response.read()).count(b"data: ") == 31
             return "stayed"
-        await asyncio.sleep(rng.random())
         for _ in range(2 * leaves_after):
             await response.content.readline()
         response.close()
         return "left"
 
 
-async def _crowd(url):
+async def _crowd(server):
+    """The engine is stopped until hundreds have connected, so that they meet in it however fast it is."""
+    frontend = psutil.Process(server.process.pid)
+    (engine,) = frontend.children()
+    engine.suspend()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        return await asyncio.gather(*(_one_client(session, f"{url}/v1/completions", n) for n in range(500)))
+        fates = asyncio.gather(*(_one_client(session, f"{server.url}/v1/completions", n) for n in range(500)))
+        try:
+            await asyncio.to_thread(wait_until, lambda: fates.done() or len(frontend.net_connections("tcp")) > 300)
+        finally:
+            engine.resume()
+        return await fates
 
 
 def test_500_unruly_streams_leak_nothing_and_a_backend_that_was_down_gets_every_span(tmp_path):
     port, out = free_port(), tmp_path / "server.jsonl"
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
     with serving(tmp_path, "--out", out, "--max-seqs", 256, "--num-blocks", 400, **variables) as server:
-        fates = asyncio.run(_crowd(server.url))
+        fates = asyncio.run(_crowd(server))
         wait_until(lambda: not any(metrics_of(server.url)[f"tracekit_requests_{n}"] for n in ("running", "waiting")))
         figures = metrics_of(server.url)
         wait_until(lambda: "kept for later" in server.log.read_text())
@@ -100,6 +109,27 @@ def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_pa
         assert json.loads(list(lines)[-1].removeprefix(b"data: "))["error"]["code"] == "engine_failed"
         assert server.process.wait(60) == 2
     assert "error: the engine's process ended with status -9" in server.log.read_text()
+
+
+def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_service(tmp_path):
+    out, pod = tmp_path / "spans" / "server.jsonl", {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-0"}
+    with serving(tmp_path, "--out", out, **pod) as server:
+        stream = _open_stream(server, "cut short", 8000)
+        wait_until(lambda: b"engine_step" in out.read_bytes())
+        everyone = psutil.Process(server.process.pid).children(recursive=True)
+        for process in (*everyone, server.process):
+            process.kill()
+        stream.close()
+    wait_until(lambda: not any(is_running(process.pid) for process in everyone))
+    before = out.read_bytes()
+    with serving(tmp_path, "--out", out, **pod) as server:
+        assert len(list(_open_stream(server, "whole", 5))) == 5
+        assert server.stop() == 0
+    (aside,) = out.parent.glob("server.previous-*.jsonl")
+    assert (aside.read_bytes(), str(aside) in server.log.read_text()) == (before, True)
+    assert list(tracekit.open(out).requests().request_id) == ["whole"]
+    requests = tracekit.open(out.parent).requests()
+    assert requests[["instance", "status"]].values.tolist() == [["pod-0", "unfinished"], ["pod-0#2", "ok"]]
 
 
 def test_a_busy_port_is_named_before_any_model_is_loaded(cli):

@@ -3,7 +3,7 @@
 import pytest
 
 import tracekit
-from tests.support.paper import MS, Paper, one_stall
+from tests.support.paper import MS, Paper, decode, one_stall, prefill
 from tests.toolkit.conftest import check_named
 from tracekit.views.catalog import VIEWS
 
@@ -134,3 +134,20 @@ def test_a_load_that_was_killed_is_not_called_whole(tmp_path):
         "4 planned requests with no client span"
         in tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose().problems[0]
     )
+
+
+@pytest.mark.parametrize(("fault", "words"), [("buffering", "buffering proxy"), ("backlog", "sent its requests late")])
+def test_a_buffering_proxy_and_a_backlog_are_outside_the_engine_with_or_without_its_spans(tmp_path, fault, words):
+    server, client = Paper(), Paper(run="client", instance="client")
+    for key, start in enumerate(range(0, 4000, 500)):
+        times = range(start + 10, start + 410, 10)
+        server.request(key, start, times[-1], queue=(start, start), out=len(times))
+        for time in times:
+            server.step(time - 10, time, decode(key) if time > times[0] else prefill(key, 10))
+        if fault == "buffering":
+            add_client(client, f"r{key}", start, [times[-1] + 1] * len(times))
+        else:
+            add_client(client, f"r{key}", 0, [time + 1 for time in times], delay=start)
+    alone = check_named(tracekit.open(client.write(tmp_path / "t.jsonl")).diagnose(), "Inside the engine")
+    first, *_ = tracekit.open(server.write(tmp_path / "t.jsonl")).diagnose().findings
+    assert (first.cause, words in first.summary, alone.outcome) == ("outside_engine", True, "found")

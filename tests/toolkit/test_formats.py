@@ -80,7 +80,7 @@ def test_a_cut_off_end_keeps_what_came_before_and_says_so(name, missing_bytes, l
         (b'{"hello": 1}', "JSON, but not spans"),
         (b'{"trace": {"resourceSpans": []}, "status": "PARTIAL"}', "only part of this trace"),
         (b'[{"traceId": 5, "id": "a"}]', "wrong kind"),
-        (b'{"spans": [{}], "processes": {}}', "has no 'processID'"),
+        (b'{"spans": [{}], "processes": {}}', "spans.0. has no 'traceID'"),
         (b"\x00\x00\x00\x04\n\x09\x12\x00", "message 1: not a whole OTLP protobuf"),
         (b"\x28\xb5\x2f\xfd garbage, and more of it", "zstd"),
     ],

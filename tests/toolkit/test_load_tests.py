@@ -6,7 +6,7 @@ import pytest
 
 import tracekit
 from tests.support.other_engines import span, write
-from tests.support.paper import EPOCH_NS, MS
+from tests.support.paper import EPOCH_NS, MS, one_stall
 
 BENCH = {
     "date": "20261225-042614",
@@ -96,6 +96,89 @@ def test_guidellms_mean_gap_is_no_itl_and_only_a_timed_request_can_be_late(tmp_p
         None,
     )
     assert "mean gap" in " ".join(diagnosis.cannot_tell)
+
+
+@pytest.mark.parametrize(("queue_times", "ttfts_ms"), [([0, 0.3], [100, 500]), ([0, 0.499], [100, 200])])
+def test_with_no_rate_only_a_timed_replay_counts_the_clients_queue(tmp_path, queue_times, ttfts_ms):
+    result = BENCH | {"request_rate": "inf", "queue_times": [*queue_times, 0], "start_times": [500.0, 500.5, 0]}
+    requests = tracekit.open(saved(tmp_path / "result.json", result)).requests()
+    assert list(requests.ttft_ns.dropna() / MS) == ttfts_ms
+
+
+def test_aiperfs_folder_reads_with_no_flag_and_its_warm_up_counts_nowhere(tmp_path):
+    timed = {"time_to_first_token": (120, "ms"), "request_latency": (150, "ms")}
+    saved(tmp_path / "profile_export.jsonl", aiperf(0, "warmup", **timed), aiperf(1, **timed))
+    summary = saved(tmp_path / "profile_export_aiperf.json", {"aiperf_version": "1", "total_output_tokens": {"avg": 3}})
+    assert list(tracekit.open(tmp_path).requests().request_id) == ["id-1"]
+    with pytest.raises(tracekit.TracekitError, match="a summary from AIPerf"):
+        tracekit.open(summary)
+    server = one_stall().write(tmp_path / "server.jsonl")
+    server.write_text(server.read_text().replace('"r0"', '"id-0"').replace('"r1"', '"id-1"'))
+    joined = tracekit.open(tmp_path)
+    assert list(joined.requests().request_id) == ["id-1"]
+    assert "1 warm-up request" in joined.diagnose().checks[0].summary
+
+
+def test_guidellms_older_layout(tmp_path):
+    times = {"targeted_start_time": 1.79e9, "request_start": 1.79e9 + 1, "request_end": 1.79e9 + 2}
+    request = {"request_id": "g", "scheduler_info": times, "prompt_tokens": 9, "output_tokens": 11}
+    done = request | {"first_token_time": 1.79e9 + 1.25, "last_token_time": 1.79e9 + 1.75}
+    requests = {"successful": [done], "incomplete": [request], "total": None}
+    saved(tmp_path / "b.json", {"benchmarks": [{"args": {"strategy": {"type_": "constant"}}, "requests": requests}]})
+    trace = tracekit.open(tmp_path)
+    figures = trace.diagnose().metrics
+    assert (figures["ttft_ms"]["p50"], figures["tpot_ms"]["p50"]) == (1250, 50)
+    assert sorted(trace.requests().output_tokens) == [0, 11]
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        (BENCH | {"itls": [[0.01], "x", []]}, r"itls\[1\] is of the wrong kind: it should be a list"),
+        (BENCH | {"errors": [""]}, "errors and start_times differ in length"),
+        (aiperf(0, request_latency=("soon", "ms")), r"metrics\.request_latency\.value .* should be a number"),
+        (aiperf(0, request_latency=(1, "days")), r"metrics\.request_latency\.unit is 'days'"),
+        ({"benchmarks": [{"requests": {"errored": [{"request_id": "g"}]}}]}, r"requests\.errored\[0\] has neither"),
+        ({"benchmarks": [{"requests": 3}]}, r"benchmarks\[0\]\.requests is of the wrong kind"),
+    ],
+)
+def test_an_error_names_the_record_and_the_field(tmp_path, document, words):
+    with pytest.raises(tracekit.TracekitError, match=f"line 1: .*{words}"):
+        tracekit.open(saved(tmp_path / "r.json", document))
+
+
+def test_one_bad_request_of_a_report_costs_no_other(tmp_path):
+    benchmark = guidellm("poisson")
+    benchmark["requests"]["successful"].insert(0, {"request_id": "g", "info": {"timings": {"request_start": "noon"}}})
+    diagnosis = tracekit.open(saved(tmp_path / "b.json", {"benchmarks": [benchmark]})).diagnose()
+    assert diagnosis.metrics["requests"] == 1
+    assert "successful[0].info.timings.request_start is of the wrong kind" in diagnosis.problems[0]
+
+
+def test_a_request_that_tensorrt_llm_timed_out_is_not_ok(tmp_path):
+    spans = [
+        span(
+            "llm_request", EPOCH_NS, EPOCH_NS + MS, {"gen_ai.request.id": n, "gen_ai.response.finish_reasons": reasons}
+        )
+        for n, reasons in enumerate(['["length"]', '["timeout"]'])
+    ]
+    write(tmp_path / "t.jsonl", spans)
+    assert sorted(tracekit.open(tmp_path).requests().status) == ["failed", "ok"]
+
+
+def test_the_real_aiperf_run_keeps_its_own_rate_beside_the_servers_spans(shared_data, tmp_path):
+    tools = shared_data / "load-tools"
+    tracekit.ingest(tools / "aiperf-0.13.0", tools / "aiperf-0.13.0.server.jsonl.gz", db=tmp_path / "both.duckdb")
+    alone, joined = (
+        tracekit.open(path).diagnose().metrics for path in (tools / "aiperf-0.13.0", tmp_path / "both.duckdb")
+    )
+    assert (alone["requests"], alone["output_tokens_per_s"]) == (30, pytest.approx(20.5, rel=0.02))
+    # The server counts more tokens than AIPerf finds in their text, so it is the period that must agree.
+    assert (joined["requests"], joined["period_s"]) == (31, pytest.approx(alone["period_s"], rel=0.1))
+    assert tracekit.open(tools / "guidellm-2025-09.json.gz").diagnose().metrics["statuses"] == {
+        "ok": 586,
+        "aborted": 23,
+    }
 
 
 def test_the_real_result_agrees_with_its_own_summary_and_joins_every_span(shared_data, tmp_path):

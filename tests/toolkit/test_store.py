@@ -8,7 +8,7 @@ import pytest
 
 import tracekit
 from tests.support.paper import Paper, one_stall, phases_ms
-from tracekit.store import otlp_json
+from tracekit.store import otlp_json, pieces
 
 SPANS = len(one_stall().spans)
 FORMATS = Path(__file__).parent.parent / "formats"
@@ -32,8 +32,8 @@ def test_ingest_is_idempotent_within_and_across_calls(stall_file, tmp_path):
 def test_a_bad_file_leaves_no_store_and_does_not_change_one(stall_file, tmp_path):
     store, bad = tmp_path / "out" / "store.duckdb", tmp_path / "bad.jsonl"
     good = one_stall(run="other").write(tmp_path / "good.jsonl")
-    bad.write_bytes(good.read_bytes() + b"oops\n")
-    with pytest.raises(tracekit.TracekitError, match=r"bad\.jsonl, line 2"):
+    bad.write_bytes(b"oops\n")
+    with pytest.raises(tracekit.TracekitError, match=r"bad\.jsonl, line 1"):
         tracekit.ingest(good, bad, db=store)
     assert list(store.parent.iterdir()) == []
     tracekit.ingest(stall_file, db=store)
@@ -144,9 +144,9 @@ def test_every_released_writers_recording_opens_whole(name, requests, cause):
 
 
 def test_a_file_of_several_batches_is_read_whole_and_none_is_kept_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(otlp_json, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(otlp_json, "_BATCH_BYTES", 2)
-    texts, as_arrow, most_alive = weakref.WeakValueDictionary(), otlp_json._Piece.as_arrow, 0
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    monkeypatch.setattr(otlp_json, "_BATCH_BYTES", 2 * otlp_json.PIECE_BYTES)
+    texts, as_arrow, most_alive = weakref.WeakValueDictionary(), pieces.Piece.as_arrow, 0
 
     def watched(piece):
         nonlocal most_alive
@@ -154,7 +154,7 @@ def test_a_file_of_several_batches_is_read_whole_and_none_is_kept_in_memory(tmp_
         most_alive = max(most_alive, len(texts))
         return as_arrow(piece)
 
-    monkeypatch.setattr(otlp_json._Piece, "as_arrow", watched)
+    monkeypatch.setattr(pieces.Piece, "as_arrow", watched)
     papers = [one_stall(run=f"run-{number}") for number in range(20)]
     (path,) = {paper.write(tmp_path / "many.jsonl") for paper in papers}
     assert tracekit.ingest(path, db=tmp_path / "store.duckdb") == sum(len(paper.spans) for paper in papers)

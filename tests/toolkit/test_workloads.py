@@ -98,13 +98,58 @@ def test_a_bad_workload_names_the_line_and_the_fault(read, text, message):
         ("3/4/23 9:00:00", "3/4/23 9:00:01.5"),
         ("16 Nov 2023 18:00:00", "16-Nov-2023 18:00:01.5"),
         ("1700000000000", "1700000001500"),
+        ("1790000000.25", "1790000001.75"),
+        ("1790000000000000000", "1790000001500000000"),
+        ("20231116185959", "20231116190000.5"),
+        ("20231116.185959", "20231116.190000.5"),
+        ("20231116185959000", "20231116190000500"),
+        ("20231116T185959Z", "20231116-200000.5+01:00"),
     ],
     ids=lambda times: times[0],
 )
-def test_other_spellings_of_dates(read, times):
-    assert [r.arrival_ns for r in read(HEADER + "\n".join(f"{time},5,5" for time in times))] == [0, 1_500_000_000]
+def test_other_spellings_of_times_in_either_layout(read, times):
+    as_json = [json.loads(time) if time.replace(".", "").isdigit() and time[:2] != "20" else time for time in times]
+    for text in (
+        HEADER + "\n".join(f"{time},5,5" for time in times),
+        [{"timestamp": t, "prompt": "a"} for t in as_json],
+    ):
+        assert [r.arrival_ns for r in read(text)] == [0, 1_500_000_000]
 
 
-def test_dates_that_could_mean_two_loads_are_refused(read):
-    with pytest.raises(TracekitError, match=r"line 3.*day-first or month-first"):
-        read(f"{HEADER}03/04/2023 23:59:59,5,5\n04/04/2023 00:00:00,5,5")
+@pytest.mark.parametrize(
+    ("times", "words"),
+    [
+        (("03/04/2023 23:59:59", "04/04/2023 00:00:00"), "day-first or month-first"),
+        (("45246.7609", "45246.7616"), "a spreadsheet's date"),
+        (("20231116", "20231117"), "a date with no minutes"),
+        (("231116185959", "231116190000"), "two-digit year"),
+        (("1790000000", "1790000001000"), "another unit"),
+        (("0", "1790000001"), "another unit"),
+        (("16112023181546", "16112023181646"), "some other unit"),
+        (("01112023181546", "01112023181646"), "some other unit"),
+        (("638357553460000000", "638357554060000000"), "some other unit"),
+    ],
+)
+def test_times_that_could_mean_two_loads_are_refused_in_either_layout(read, times, words):
+    for text in (HEADER + "\n".join(f"{time},5,5" for time in times), [{"timestamp": t, "prompt": "a"} for t in times]):
+        with pytest.raises(TracekitError, match=rf"line \d.*{words}"):
+            read(text)
+
+
+def test_a_monotonic_clock_keeps_its_layouts_unit(read):
+    assert read([{"timestamp": ms, "prompt": "a"} for ms in (2_592_000_000, 2_592_001_000)])[1].arrival_ns == 10**9
+    assert read(f"{HEADER}2592000,5,5\n2592001,5,5")[1].arrival_ns == 10**9
+
+
+def test_json_may_be_an_array_with_keys_in_any_case(read):
+    rows = [{"Timestamp": 0, "InputLength": 9, "OUTPUT_LENGTH": 2}, {"timestamp": 6e4, "Prompt": "a", "Max Tokens": 3}]
+    workload = read(json.dumps(rows, indent=2))
+    assert [(r.arrival_ns, r.input_tokens, r.output_tokens) for r in workload] == [(0, 9, 2), (60 * 10**9, None, 3)]
+    assert read(rows) == workload
+    with pytest.raises(TracekitError, match="item 2: timestamp is given twice"):
+        read(json.dumps([rows[0], rows[1] | {"TIMESTAMP": 1}]))
+
+
+def test_a_time_under_a_name_that_is_not_read_gets_a_warning(read, caplog):
+    read([{"arrival_time": 5, "prompt": "a"}])
+    assert "arrival_time is not read" in caplog.text

@@ -12,9 +12,12 @@ _MAX_WINDOWS = 12
 
 
 def describe_demand(
-    arrivals_ns: Sequence[int], input_tokens: Sequence[int | None], output_tokens: Sequence[int | None]
+    arrivals_ns: Sequence[int],
+    input_tokens: Sequence[int | None],
+    output_tokens: Sequence[int | None],
+    idle_ns: int = 0,
 ) -> dict[str, Any]:
-    """Rates are totals over the time from first to last arrival. One unknown length makes its side unknown."""
+    """Rates are totals from first to last arrival, less `idle_ns`. One unknown length makes its side unknown."""
     times_ns = np.array(arrivals_ns, dtype=np.int64) - min(arrivals_ns)
     duration_ns = int(times_ns.max())
     inputs, outputs = (
@@ -33,7 +36,8 @@ def describe_demand(
     return {
         "requests": len(times_ns),
         "duration_s": duration_ns / 1e9,
-        **rates(slice(None), duration_ns),
+        "idle_s": idle_ns / 1e9,
+        **rates(slice(None), duration_ns - idle_ns),
         "input_tokens": None if inputs is None else _distribution(inputs),
         "output_tokens": None if outputs is None else _distribution(outputs),
         "one_token_requests": sum(length == 1 for length in output_tokens),

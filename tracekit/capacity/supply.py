@@ -3,7 +3,8 @@
 from typing import Any
 
 from tracekit.capacity.demand import describe_demand
-from tracekit.database import Connection, row, rows
+from tracekit.database import Connection, row, rows, value
+from tracekit.diagnosis import clocks
 from tracekit.diagnosis.integrity import is_predicted
 
 _OCCUPANCY = """
@@ -16,7 +17,8 @@ _OCCUPANCY = """
 
 def trace_capacity(db: Connection) -> dict[str, Any]:
     requests = rows(db, "SELECT start_ns, input_tokens, output_tokens FROM requests ORDER BY start_ns")
-    report = describe_demand(*([request[name] for request in requests] for name in requests[0]))
+    arrivals_ns, inputs, outputs = ([request[name] for request in requests] for name in requests[0])
+    report = describe_demand(arrivals_ns, inputs, outputs, value(db, "SELECT idle_ns FROM _period"))
     _add_engine_windows(db, report["windows"], requests[0]["start_ns"], round(report["window_s"] * 1e9))
     served = row(db, "FROM metrics")
     roofline = rows(
@@ -47,7 +49,7 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
         **row(db, f"SELECT {_OCCUPANCY} FROM steps JOIN instances USING (instance)"),
         "headroom": _headroom(db, report),
         "roofline": roofline,
-        "cannot_tell": cannot_tell,
+        "cannot_tell": clocks.problems(db) + clocks.cannot_tell(db) + cannot_tell,
     }
 
 
@@ -130,7 +132,8 @@ def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
     )
 
     def room(tokens: int | None, top_rate: float | None) -> dict[str, float | None]:
-        needed = tokens / demand["duration_s"] if demand["duration_s"] and tokens is not None else None
+        period_s = demand["duration_s"] - demand["idle_s"]
+        needed = tokens / period_s if period_s > 0 and tokens is not None else None
         share = needed / top_rate if needed is not None and top_rate else None
         return {"needed_tokens_per_s": needed, "top_tokens_per_s": top_rate, "engine_share": share}
 

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, load, predicting, run, serve, sizing, transport, viewing
-from tracekit.cli.terminal import warn
+from tracekit.cli import analyse, demo, load, predicting, run, samples, serve, sizing, transport, viewing
+from tracekit.cli.terminal import WarningHandler, warn
 from tracekit.errors import TracekitError
 
 _BROKEN_PIPE = 141
@@ -23,6 +23,7 @@ for command in (
     serve.serve,
     load.load,
     run.scenarios,
+    samples.samples,
     analyse.diagnose,
     analyse.requests,
     analyse.blame,
@@ -41,7 +42,7 @@ for command in (
 
 
 def main() -> None:
-    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    logging.basicConfig(handlers=[WarningHandler()], format="warning: %(message)s", level=logging.WARNING)
     try:
         code = app(sys.argv[1:] or ["--help"], prog_name="tracekit", standalone_mode=False) or 0
     except SystemExit:

@@ -7,7 +7,7 @@ import typer
 
 import tracekit
 from tracekit.cli import options, reports
-from tracekit.cli.options import AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
+from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.database import rows
 from tracekit.diagnosis import story
@@ -33,6 +33,7 @@ def diagnose(
     baseline_run: options.BaselineRun = None,
     test_advice: Annotated[bool | None, typer.Option(help="Try the advice by replay: if the trace is short.")] = None,
     run: Run = None,
+    all_runs: AllRuns = False,
     instance: Instance = None,
     since_s: Since = None,
     until_s: Until = None,
@@ -41,7 +42,7 @@ def diagnose(
     """Name the cause of a slow run, the requests behind it, and what to change."""
     if fail_on_violation and slo_ttft_ms is None and slo_tpot_ms is None and slo_itl_ms is None:
         raise TracekitError("--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
-    diagnosis = open_selection(trace, run, instance, since_s, until_s).diagnose(
+    diagnosis = open_selection(trace, run, all_runs, instance, since_s, until_s).diagnose(
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
@@ -62,13 +63,14 @@ def requests(
     request_id: Annotated[str | None, typer.Option("--id", help="Tell this request's story.")] = None,
     top: Top = 20,
     run: Run = None,
+    all_runs: AllRuns = False,
     instance: Instance = None,
     since_s: Since = None,
     until_s: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where each request's time went."""
-    db = connection(_open_and_warn(trace, run, instance, since_s, until_s))
+    db = connection(_open_and_warn(trace, run, all_runs, instance, since_s, until_s))
     chosen = None if request_id is None else story.find_requests(db, request_id)
     found: list[dict[str, Any]] = rows(
         db,
@@ -89,13 +91,14 @@ def blame(
     trace: TracePath,
     top: Top = 10,
     run: Run = None,
+    all_runs: AllRuns = False,
     instance: Instance = None,
     since_s: Since = None,
     until_s: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank requests by the time that their prompts cost the others."""
-    db = connection(_open_and_warn(trace, run, instance, since_s, until_s))
+    db = connection(_open_and_warn(trace, run, all_runs, instance, since_s, until_s))
     if source(db) == "client":
         raise TracekitError(f"client spans alone cannot show who is to blame. {GET_SERVER_SPANS}")
     found = rows(db, "FROM blame")
@@ -136,9 +139,14 @@ def ingest(
 
 
 def _open_and_warn(
-    path: Path, run: str | None, instance: str | None, since_s: float | None, until_s: float | None
+    path: Path,
+    run: list[str] | None,
+    all_runs: bool,
+    instance: str | None,
+    since_s: float | None,
+    until_s: float | None,
 ) -> tracekit.Trace:
-    trace = open_selection(path, run, instance, since_s, until_s)
+    trace = open_selection(path, run, all_runs, instance, since_s, until_s)
     for problem in [PREDICTED] * is_predicted(connection(trace)) + problems(connection(trace)):
         warn(f"warning: {problem}")
     return trace

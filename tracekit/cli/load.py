@@ -51,9 +51,9 @@ def load(
     """Send requests to an OpenAI-compatible API, and record what the client saw."""
     choice = load_flags.WorkloadChoice({**locals(), "scenario": scenario or (None if workload else "chat")})
     # These are slow to import, and no other command needs them.
+    from instrumented_engine.telemetry.claim import claimed
     from instrumented_engine.telemetry.destinations import Destinations
     from instrumented_engine.telemetry.resource import describe_process
-    from instrumented_engine.telemetry.span_file import claimed
     from tracekit.experiments.api_client import Api
     from tracekit.experiments.load import LoadRun
     from tracekit.experiments.remote_calibration import calibrate

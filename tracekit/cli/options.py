@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import tracekit
+from tracekit.sql.choice import SEVERAL_RUNS_HINT
 
 TARGETS = "Targets"
 _SELECTION = "Selection"
@@ -15,7 +16,15 @@ TracePath = Annotated[
     Path, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; or a .duckdb store.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-Run = Annotated[str | None, typer.Option(help="The run, if the trace holds several.", rich_help_panel=_SELECTION)]
+Run = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="The run, if the trace holds several. Repeat it to read them as one.", rich_help_panel=_SELECTION
+    ),
+]
+AllRuns = Annotated[
+    bool, typer.Option("--all-runs", help="Read every run, as one service.", rich_help_panel=_SELECTION)
+]
 Instance = Annotated[str | None, typer.Option(help="Only this engine instance.", rich_help_panel=_SELECTION)]
 Since = Annotated[
     float | None, typer.Option(help="Only arrivals from this many seconds into the run.", rich_help_panel=_SELECTION)
@@ -34,9 +43,14 @@ Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always ha
 
 
 def open_selection(
-    path: Path, run: str | None, instance: str | None, since_s: float | None, until_s: float | None
+    path: Path,
+    run: list[str] | None,
+    all_runs: bool,
+    instance: str | None,
+    since_s: float | None,
+    until_s: float | None,
 ) -> tracekit.Trace:
-    return tracekit.open(path, run=run).select(instance=instance, since_s=since_s, until_s=until_s)
+    return tracekit.open(path, run=run, all_runs=all_runs).select(instance=instance, since_s=since_s, until_s=until_s)
 
 
 def open_baseline(trace: Path, baseline: Path | None, run: str | None) -> tracekit.Trace | None:
@@ -48,7 +62,9 @@ def open_other(path: Path, run: str | None, flag: str) -> tracekit.Trace:
     try:
         return tracekit.open(path, run=run)
     except tracekit.TracekitError as error:
-        raise tracekit.TracekitError(str(error).replace("with --run:", f"with {flag}:")) from None
+        raise tracekit.TracekitError(
+            str(error).replace("with --run:", f"with {flag}:").removesuffix(SEVERAL_RUNS_HINT)
+        ) from None
 
 
 def parse_settings(pairs: list[str] | None, flag: str) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def whatif(
     settings: Settings = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the prediction as a trace.")] = None,
     run: options.Run = None,
+    all_runs: options.AllRuns = False,
     instance: options.Instance = None,
     since_s: options.Since = None,
     until_s: options.Until = None,
@@ -56,7 +57,7 @@ def whatif(
     if out:
         ie.TraceConfig(out)
         _refuse_to_overwrite_a_recording(out)
-    measured = options.open_selection(trace, run, instance, since_s, until_s)
+    measured = options.open_selection(trace, run, all_runs, instance, since_s, until_s)
     prediction = predictor(measured).predict(changes.given, will_save=out is not None)
     if out:
         prediction.save(out)
@@ -106,6 +107,7 @@ def sweep(
     model: Annotated[str | None, flags.option(_REAL, "Default: the trace's.")] = None,
     device: Annotated[str, flags.option(_REAL, "auto, cpu, cuda or cuda:N.")] = "auto",
     run: options.Run = None,
+    all_runs: options.AllRuns = False,
     instance: options.Instance = None,
     since_s: options.Since = None,
     until_s: options.Until = None,
@@ -117,7 +119,7 @@ def sweep(
     targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
     if out and out.is_file() and is_trace(out):
         raise TracekitError(f"{out} is a trace; the chart would overwrite it")
-    source = predictor(options.open_selection(trace, run, instance, since_s, until_s))
+    source = predictor(options.open_selection(trace, run, all_runs, instance, since_s, until_s))
     if real:
         result = _run_all(source.incident, combinations, targets, real, model, device)
     else:

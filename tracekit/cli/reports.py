@@ -6,7 +6,7 @@ from tracekit.cli.terminal import heading, plain, say, show_list, show_table
 from tracekit.comparison import Change, Comparison
 from tracekit.diagnosis.results import Diagnosis, Finding
 from tracekit.diagnosis.targets import attainment_in_words
-from tracekit.wording import amount, count, duration, percent
+from tracekit.wording import amount, count, duration, percent, period
 
 _LATENCIES = {
     "ttft_ms": "TTFT",
@@ -34,7 +34,11 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         show_finding(finding, with_summary=finding.summary not in diagnosis.verdict)
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-    rate = "" if metrics["output_tokens_per_s"] is None else f", {metrics['output_tokens_per_s']:,.1f} output tokens/s"
+    rate = ""
+    if metrics["output_tokens_per_s"] is not None:
+        rate = (
+            f", {metrics['output_tokens_per_s']:,.1f} output tokens/s {period(metrics['period_s'], metrics['idle_s'])}"
+        )
     basis = "as predicted" if metrics["predicted"] else f"as the {metrics['source']} saw them"
     heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, {basis}")
     show_latencies(metrics)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import instrumented_engine as ie
-from instrumented_engine.config import DEFAULT_MODEL
+from instrumented_engine.config import DEFAULT_MODEL, ServerTrace
 from instrumented_engine.errors import explaining_missing_extra
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from tracekit import listening
@@ -52,7 +52,7 @@ def serve(
     """Serve a model behind an OpenAI-compatible API, and record its spans."""
     arguments = dict(locals())
     config = ie.EngineConfig(**flags.chosen_settings(arguments))
-    trace = ie.TraceConfig(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
+    trace = ServerTrace(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
     pools = flags.chosen_pools(arguments)
     backend = OtlpSettings.from_environment()
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):

@@ -10,13 +10,13 @@ from tracekit.capacity.demand import workload_capacity
 from tracekit.capacity.kv_size import kv_size
 from tracekit.capacity.model_config import read_model_config
 from tracekit.capacity.supply import headroom_labels
-from tracekit.cli.options import AsJson, Instance, Run, Since, Until, open_selection
+from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Until, open_selection
 from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, say, show_json, show_list, show_table
 from tracekit.diagnosis.integrity import PREDICTED
 from tracekit.errors import TracekitError
 from tracekit.store.files import is_trace
-from tracekit.wording import count, duration, percent, size
+from tracekit.wording import count, duration, percent, period, size
 from tracekit.workloads.files import read_workload
 
 # Below this share of both peaks, neither arithmetic nor memory is what limits a step.
@@ -26,6 +26,7 @@ _NEAR_ROOF_SHARE = 0.5
 def capacity(
     source: Annotated[Path, typer.Argument(metavar="TRACE_OR_WORKLOAD", help="A trace, or a workload file.")],
     run: Run = None,
+    all_runs: AllRuns = False,
     instance: Instance = None,
     since_s: Since = None,
     until_s: Until = None,
@@ -33,9 +34,11 @@ def capacity(
 ) -> None:
     """Show the load in tokens, overall and over time, and the headroom of prefill and of decode."""
     if is_trace(source):
-        report = open_selection(source, run, instance, since_s, until_s).capacity()
-    elif any(option is not None for option in (run, instance, since_s, until_s)):
-        raise TracekitError(f"{source} is not a trace, so --run, --instance, --since-s and --until-s do not apply")
+        report = open_selection(source, run, all_runs, instance, since_s, until_s).capacity()
+    elif all_runs or any(option is not None for option in (run, instance, since_s, until_s)):
+        raise TracekitError(
+            f"{source} is not a trace, so --run, --all-runs, --instance, --since-s and --until-s do not apply"
+        )
     else:
         report = workload_capacity(read_workload(source))
     if as_json:
@@ -101,7 +104,8 @@ def _share(value: float | None) -> str:
 
 
 def _show_demand(report: dict[str, Any]) -> None:
-    rate = f"over {report['duration_s']:,.1f} s: {_number(report['requests_per_s'], 2)} a second"
+    covered = period(report["duration_s"] - report["idle_s"], report["idle_s"])
+    rate = f"{covered}: {_number(report['requests_per_s'], 2)} a second"
     say(f"{count(report['requests'], 'request')} {rate if report['duration_s'] else 'at one moment'}", "bold")
     columns = ("total", "min", "p50", "p90", "p99", "max")
     body = (

@@ -1,6 +1,7 @@
 """Writing to the terminal. Ids and names come from traces, so they are never read as markup or escapes."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# Control characters, Unicode's line breaks, and whatever changes the direction of the text that follows.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PIPED_WIDTH = 120
 
 
@@ -39,6 +41,14 @@ def heading(text: str) -> None:
 
 def warn(text: str) -> None:
     print(plain(text).plain, file=sys.stderr)
+
+
+class WarningHandler(logging.Handler):
+    """Warnings quote names from files too."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).split("\n") if record.exc_info else [self.format(record)]:
+            warn(line)
 
 
 def show_json(document: object) -> None:

@@ -1,6 +1,7 @@
 """`tracekit export` and `tracekit collect`: spans to other tools, and from them."""
 
 import shlex
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import tracekit
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
 from tracekit import listening
 from tracekit.cli.engine_options import option
-from tracekit.cli.options import AsJson, Headers, Host, Run, TracePath
+from tracekit.cli.options import AllRuns, AsJson, Headers, Host, Run, TracePath
 from tracekit.cli.terminal import say, show_command, show_json, warn
 from tracekit.database import Connection
 from tracekit.errors import TracekitError
@@ -34,20 +35,22 @@ def export(
     shift_to_now: Annotated[bool, option("To a backend", "Make the run end now.", "--shift-to-now")] = False,
     retry_s: Annotated[float, option("To a backend", "How long to keep trying each batch.", min=0)] = 30,
     run: Run = None,
+    all_runs: AllRuns = False,
     as_json: AsJson = False,
 ) -> None:
     """Send a run to an OTLP backend, or write it for Perfetto or as a table."""
+    open_trace = partial(tracekit.open, trace, run=run, all_runs=all_runs)
     if out is not None:
         if endpoint or protocol or header or shift_to_now:
             raise TracekitError(
                 "--out writes a file; --endpoint, --protocol, --header and --shift-to-now are for a backend"
             )
-        result, words = _to_file(trace, run, out, table)
+        result, words = _to_file(open_trace, out, table)
     else:
         if table or not (endpoint or OtlpSettings.from_environment()):
             raise TracekitError("give --out FILE, or a backend with --endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
         settings = OtlpSettings.resolve(endpoint, protocol, parse_headers(header or []))
-        db = connection(tracekit.open(trace, run=run))
+        db = connection(open_trace())
         result = _to_backend(db, settings, retry_s, with_ledger=ledger, shift_to_now=shift_to_now)
         words = f"{settings.name} took {count(result['accepted_spans'], 'span')}."
     show_json(result) if as_json else say(words)
@@ -84,7 +87,7 @@ def collect(
         show_command(f"tracekit diagnose {shlex.quote(str(out))}")
 
 
-def _to_file(trace: Path, run: str | None, out: Path, table: str | None) -> tuple[dict[str, Any], str]:
+def _to_file(open_trace: Callable[[], tracekit.Trace], out: Path, table: str | None) -> tuple[dict[str, Any], str]:
     file_format = FORMATS_BY_ENDING.get(out.suffix.lower())
     if file_format is None:
         raise TracekitError(f"--out must end in .json (for Perfetto), .parquet or .csv, and {out.name} does not")
@@ -92,7 +95,7 @@ def _to_file(trace: Path, run: str | None, out: Path, table: str | None) -> tupl
         raise TracekitError("--table is for .parquet and .csv")
     if out.is_file() and is_trace(out):
         raise TracekitError(f"{out} holds spans, and would be overwritten")
-    db = connection(tracekit.open(trace, run=run))
+    db = connection(open_trace())
     if file_format == "perfetto":
         events = write_perfetto(db, out)
         return {"file": str(out), "events": events}, f"Wrote {count(events, 'event')} to {out}. Open it in Perfetto."

@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,9 @@ from typing import Annotated
 import typer
 
 import tracekit
+from instrumented_engine.errors import install_hint
 from tracekit.cli import options
+from tracekit.cli.samples import bundled_folder, copy_bundled
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.errors import TracekitError
 from tracekit.store.files import is_trace
@@ -29,6 +30,7 @@ def report(
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
     run: options.Run = None,
+    all_runs: options.AllRuns = False,
     instance: options.Instance = None,
     since_s: options.Since = None,
     until_s: options.Until = None,
@@ -37,7 +39,7 @@ def report(
     """Write the diagnosis, with its charts, as one self-contained HTML file."""
     if out.is_file() and is_trace(out):
         raise TracekitError(f"{out} is a trace; the report would overwrite it")
-    options.open_selection(trace, run, instance, since_s, until_s).report(
+    options.open_selection(trace, run, all_runs, instance, since_s, until_s).report(
         out,
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
@@ -53,16 +55,18 @@ def report(
 def lab(
     trace: Annotated[Path | None, typer.Argument(metavar="[TRACE]", help="Default: a sample.")] = None,
     run: options.Run = None,
+    all_runs: options.AllRuns = False,
     folder: Annotated[Path, typer.Option(help="Where your copies of the notebooks go.")] = Path("tracekit-lab"),
     port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 8888,
     browser: Annotated[bool, typer.Option(help="Open a browser.")] = True,
 ) -> None:
     """Open copies of the notebooks in JupyterLab. Copies that you have already are kept."""
     if importlib.util.find_spec("jupyterlab") is None:
-        raise TracekitError('this needs JupyterLab: run pip install ".[lab]" in a clone of tracekit')
+        raise TracekitError(f"this needs JupyterLab: {install_hint('lab')}. `tracekit samples` and `report` do not")
     if trace:
-        tracekit.open(trace, run=run).close()
-    notebook = prepare_lab(folder, trace, run)
+        with tracekit.open(trace, run=run, all_runs=all_runs) as opened:
+            run = opened.runs if run or all_runs else None
+    notebook = prepare_lab(folder, trace, run[0] if run and len(run) == 1 else run)
     warn(f"The notebooks are in {notebook.parent}.")
     command = [sys.executable, "-m", "jupyterlab", str(notebook.absolute()), f"--notebook-dir={folder.absolute()}"]
     command += ["--ip=127.0.0.1", f"--port={port}"]
@@ -77,24 +81,19 @@ def lab(
     os.execv(sys.executable, command)
 
 
-def prepare_lab(folder: Path, trace: Path | None, run: str | None) -> Path:
+def prepare_lab(folder: Path, trace: Path | None, run: str | list[str] | None) -> Path:
     """Copies what is not there yet, and returns the notebook to open first."""
-    package = Path(tracekit.__file__).parent
-    bundled = package / "bundled" if (package / "bundled").is_dir() else package.parent
+    copy_bundled("notebooks/*.ipynb", folder)
+    copy_bundled("sample_traces/**/*.*", folder)
+    if trace is None:
+        return folder / "notebooks" / _FIRST_NOTEBOOK
     try:
-        for source in (*bundled.glob("notebooks/*.ipynb"), *bundled.glob("sample_traces/**/*.*")):
-            copy = folder / source.relative_to(bundled)
-            if not copy.exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, copy)
-        if trace is None:
-            return folder / "notebooks" / _FIRST_NOTEBOOK
-        return _notebook_for(bundled / "notebooks" / _FIRST_NOTEBOOK, folder / "notebooks", trace, run)
+        return _notebook_for(bundled_folder() / "notebooks" / _FIRST_NOTEBOOK, folder / "notebooks", trace, run)
     except OSError as error:
         raise TracekitError(f"cannot copy the notebooks to {folder}: {error.strerror}") from error
 
 
-def _notebook_for(template: Path, folder: Path, trace: Path, run: str | None) -> Path:
+def _notebook_for(template: Path, folder: Path, trace: Path, run: str | list[str] | None) -> Path:
     """A copy whose first cell names the trace. An earlier copy for the same trace is used again."""
     notebook = json.loads(template.read_text(encoding="utf-8"))
     first_cell = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")

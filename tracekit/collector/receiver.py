@@ -2,16 +2,22 @@
 
 import logging
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from tracekit.collector.folder import SpanFolder
+from tracekit.formats.layouts import MAX_DEPTH, SPAN_LEVEL, TOO_DEEP
 from tracekit.otlp.convert import json_line
+from tracekit.store.otlp_json import SPAN_SCHEMA
 
+_SPAN_VALUE_LEVEL = SPAN_LEVEL + 3
 _SPANS_PER_LINE = 1000
 # As JSON it may be many times larger, and must still fit in a line that tracekit will read.
 _MAX_LINE_SPAN_BYTES = 8 * 2**20
@@ -32,14 +38,15 @@ class Receiver:
         return f"the request is over the limit of {self.max_request_bytes:,} bytes, once decompressed"
 
     def accept(self, request: ExportTraceServiceRequest) -> ExportTraceServiceResponse:
-        """Spans that would make the folder unreadable are rejected. Raises `OSError` if the rest are not on disk."""
+        """Spans that tracekit could not read back are rejected. Raises `OSError` if the rest are not on disk."""
         lines, num_kept, response = [], 0, ExportTraceServiceResponse()
         for entry in request.resource_spans:
             for scoped in entry.scope_spans:
                 batch: list[Span] = []
                 shared_bytes = num_bytes = entry.resource.ByteSize() + scoped.scope.ByteSize()
+                shared_fault = _shared_fault([*entry.resource.attributes, *scoped.scope.attributes])
                 for span in scoped.spans:
-                    if fault := _fault(span, shared_bytes):
+                    if fault := shared_fault or _fault(span, shared_bytes):
                         response.partial_success.rejected_spans += 1
                         response.partial_success.error_message = f"the span {span.name[:80]!r} {fault}"
                         continue
@@ -76,4 +83,34 @@ def _fault(span: Span, shared_bytes: int) -> str | None:
         return "has a time out of range"
     if span.ByteSize() + shared_bytes > _MAX_LINE_SPAN_BYTES:
         return "is over 8 MiB with its resource"
+    if _is_too_deep(span.attributes, _SPAN_VALUE_LEVEL) or any(
+        _is_too_deep(part.attributes, _SPAN_VALUE_LEVEL + 2) for part in (*span.events, *span.links)
+    ):
+        return f"is {TOO_DEEP}"
     return None
+
+
+def _shared_fault(attributes: list[KeyValue]) -> str | None:
+    """Of a resource and its scope."""
+    if _is_too_deep(attributes, _SPAN_VALUE_LEVEL):
+        return f"has a resource that is {TOO_DEEP}"
+    for value in (item.value for item in attributes if item.key == "tracekit.schema.version"):
+        with suppress(TypeError, ValueError):
+            if not (version := float(getattr(value, value.WhichOneof("value") or "int_value"))) <= SPAN_SCHEMA:
+                return f"has span schema {version:g}, and this tracekit reads {SPAN_SCHEMA}: upgrade it"
+    return None
+
+
+def _is_too_deep(attributes: Iterable[KeyValue], level: int) -> bool:
+    return any(level + _json_depth(item.value) >= MAX_DEPTH for item in attributes)
+
+
+def _json_depth(value: AnyValue) -> int:
+    """How many levels lie below it, once it is written as JSON."""
+    match value.WhichOneof("value"):
+        case "kvlist_value":
+            return 4 + max((_json_depth(item.value) for item in value.kvlist_value.values), default=0)
+        case "array_value":
+            return 3 + max(map(_json_depth, value.array_value.values), default=0)
+        case _:
+            return 1

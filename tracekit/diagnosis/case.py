@@ -82,7 +82,7 @@ class Case:
         load = self.row(
             """
             SELECT sum(fresh_ns + avoidable_ns) / (
-                SELECT nullif(max(start_ns) - min(start_ns), 0) FROM requests WHERE instance = $1
+                SELECT nullif(max(start_ns) - min(start_ns) - _idle_ns($1), 0) FROM requests WHERE instance = $1
             ) AS share, count(DISTINCT request_no) AS prompts
             FROM _prompt_costs SEMI JOIN (FROM requests WHERE instance = $1) AS own USING (request_no)
             """,

@@ -2,6 +2,7 @@
 
 from tracekit.database import Connection, row, rows, value
 from tracekit.diagnosis.causes.prefix_cache_miss import misses_by_reason
+from tracekit.diagnosis.integrity import has_replicas
 from tracekit.diagnosis.results import Check
 from tracekit.diagnosis.story import breakdown
 from tracekit.wording import count, duration, percent, series
@@ -11,11 +12,11 @@ _COHORT_RATIO = 3
 _NOTABLE_STEPS = 5
 
 
-def whole_trace(problems: list[str], *, has_steps: bool) -> Check:
+def whole_trace(problems: list[str], remarks: list[str], *, has_steps: bool) -> Check:
+    summary = "No step, span or request is missing." if has_steps else "No damage shows, though a lost span would not."
     if problems:
-        return Check("Whole trace", "found", f"The trace has {count(len(problems), 'problem')}: {problems[0]}")
-    whole = "No step, span or request is missing." if has_steps else "No damage shows, though a lost span would not."
-    return Check("Whole trace", "clear", whole)
+        summary = f"The trace has {count(len(problems), 'problem')}: {problems[0]}"
+    return Check("Whole trace", "found" if problems else "clear", " ".join([summary, *remarks]))
 
 
 def outside_failures(db: Connection) -> str:
@@ -173,6 +174,8 @@ def kv_pressure(db: Connection, causes: set[str]) -> Check:
         summary += f" The cache supplied {percent(use['hit_share'])} of prompt tokens"
         misses = [f"about {duration(miss['prefill_ns'])} ({miss['reason']})" for miss in misses_by_reason(db)]
         summary += f"; misses cost {series(misses)}." if misses else "."
+    if not outcome and has_replicas(db):
+        return Check(name, "cannot_tell", f"{summary} Reuse lost between instances would not show.")
     return Check(name, "found" if outcome else "clear", summary)
 
 

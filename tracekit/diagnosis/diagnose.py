@@ -52,7 +52,7 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     return Diagnosis(
         verdict=" ".join(filter(None, (label, _unserved(figures), checks.outside_failures(db), verdict))),
         findings=findings,
-        checks=[checks.whole_trace(problems, has_steps=has_steps), *steps],
+        checks=[checks.whole_trace(problems, integrity.remarks(db), has_steps=has_steps), *steps],
         metrics=figures,
         targets=report,
         problems=problems,

@@ -1,6 +1,7 @@
 """Whether the trace is whole, and what it cannot show even so."""
 
 from tracekit.database import Connection, row, rows, value
+from tracekit.diagnosis import clocks
 from tracekit.diagnosis.targets import Targets
 from tracekit.sql.build import dialect
 from tracekit.wording import count, duration, percent
@@ -71,6 +72,13 @@ _CLIENT_DAMAGE = {
         "with no client span: the load is still running or was cut short, and those open longest may be missing",
     ),
 }
+# A file's damage is this run's concern unless all that the file holds is other runs'.
+_FILE_PROBLEMS = """
+    FROM store.file_problems
+    WHERE list_has_any(resource_ids, (SELECT list(resource_id) FROM _run_resources))
+        OR NOT list_has_any(resource_ids, (SELECT list(resource_id) FROM _resources SEMI JOIN _runs USING (run)))
+    ORDER BY path
+"""
 
 
 def source(db: Connection) -> str:
@@ -82,22 +90,38 @@ def is_predicted(db: Connection) -> bool:
     return bool(value(db, "SELECT bool_or(is_predicted) FROM _instances"))
 
 
-def problems(db: Connection) -> list[str]:
-    found: list[str] = [
-        file["problem"]
-        for file in rows(
-            db,
-            """
-            FROM store.file_problems
-            WHERE resource_ids = [] OR list_has_any(resource_ids, (SELECT list(resource_id) FROM _run_resources))
-            """,
+def has_replicas(db: Connection) -> bool:
+    """Whether requests went to several instances, other than lives of one that followed each other."""
+    query = """
+        WITH lives AS (
+            SELECT given_id, min(start_ns) < lag(max(end_ns)) OVER (ORDER BY min(start_ns)) AS is_beside_another
+            FROM _selected JOIN _lives USING (instance) GROUP BY given_id, instance
         )
-    ]
+        SELECT count(DISTINCT given_id) > 1 OR bool_or(is_beside_another) FROM lives
+    """
+    return bool(value(db, query))
+
+
+def problems(db: Connection) -> list[str]:
+    found = [problem for file in rows(db, _FILE_PROBLEMS) for problem in file["problem"].split("\n")]
+    found += clocks.problems(db)
     is_ours = dialect(db) == "tracekit"
     queries = (_DAMAGE if is_ours else {}) | _CLIENT_DAMAGE
     counts = [] if is_ours else db.execute("FROM _raw_problems").fetchall()
     counts += [(noun, description, value(db, query)) for noun, (query, description) in queries.items()]
     return found + [f"{count(number, noun)} {description}." for noun, description, number in counts if number]
+
+
+def remarks(db: Connection) -> list[str]:
+    """On how the trace was read. None of this is damage."""
+    query = "SELECT given_id, max(life_no) AS lives FROM _lives GROUP BY ALL HAVING lives > 1 ORDER BY 1"
+    found = [
+        f"{name} is the id of {lives} engine processes; the later ones are {name}#2 and so on."
+        for name, lives in db.execute(query).fetchall()
+    ]
+    if warm_ups := value(db, "SELECT count(*) FROM _warm_ups"):
+        found.append(f"{count(warm_ups, 'warm-up request')} of the load tool's left out.")
+    return found
 
 
 def unexplained_share(db: Connection) -> float:
@@ -146,6 +170,11 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
             "What vLLM's API server did: the plug-in sees neither refusals nor the sending of tokens, and where the "
             "frontend ends and the queue begins is estimated, to within a step."
         )
+    if has_replicas(db):
+        limits.append(
+            "Whether a prompt that missed the cache on one instance was cached on another, as when a router scatters "
+            "conversations: each instance's spans know only its own prompts."
+        )
     if not seen["miss_reasons"]:
         limits.append("Whether prefix reuse was missed: no request records a miss reason.")
     return limits + missing_inputs(db, targets)
@@ -153,7 +182,7 @@ def cannot_tell(db: Connection, targets: Targets) -> list[str]:
 
 def missing_inputs(db: Connection, targets: Targets) -> list[str]:
     """What no engine's spans can show by themselves."""
-    limits = []
+    limits = clocks.cannot_tell(db)
     if not value(db, "SELECT count(*) FROM _clients"):
         limits.append("Whether clients saw worse than the engine did: there are no client_request spans.")
     if not targets.ttft_ms:

@@ -32,7 +32,9 @@ def check(db: Connection, targets: Targets, causes: set[str]) -> Check:
     load = row(
         db,
         """
-        WITH window_ns AS (SELECT nullif(max(end_ns) - min(start_ns), 0) AS ns FROM steps WHERE instance = $1)
+        WITH window_ns AS (
+            SELECT nullif(greatest(max(end_ns) - min(start_ns) - _idle_ns($1), 0), 0) FROM steps WHERE instance = $1
+        )
         SELECT
             (SELECT sum(work_ns) FROM _step_costs SEMI JOIN steps USING (step_no) WHERE instance = $1)
                 / (FROM window_ns) AS prompt_share,

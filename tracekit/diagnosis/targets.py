@@ -54,7 +54,7 @@ def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:
             count(*) FILTER (is_unserved) + (FROM turned_away) AS unserved,
             count(*) FILTER (NOT is_good AND NOT violates) AS undecided,
             if(met = 0 AND undecided > 0, NULL, met / (count(*) + (FROM turned_away))) AS attainment,
-            if(met = 0 AND undecided > 0, NULL, met * 1e9 / nullif(max(end_ns) - min(start_ns), 0))
+            if(met = 0 AND undecided > 0, NULL, met * 1e9 / (SELECT served_ns FROM _period))
                 AS requests_per_s_within_target
         FROM _overshoots JOIN requests USING (request_no)
         """,

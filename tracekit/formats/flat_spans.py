@@ -6,6 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from tracekit.formats.records import Note, leaving_out
+
 FlatSpan = tuple[dict[str, Any], str | None, dict[str, Any]]
 """The resource's attributes, the scope's name, and the span as OTLP JSON."""
 
@@ -13,10 +15,17 @@ _STATUS_ERROR = 2
 # Zipkin has no resource, so its exporters put those attributes on every span.
 _RESOURCE_PREFIXES = (
     *("service.", "telemetry.", "gen_ai.request.model"),
-    *("tracekit.schema.", "tracekit.run.", "tracekit.engine.", "tracekit.model.", "tracekit.device."),
+    *(
+        "tracekit.schema.",
+        "tracekit.run.",
+        "tracekit.instance.",
+        "tracekit.engine.",
+        "tracekit.model.",
+        "tracekit.device.",
+    ),
 )
 _TYPED_PREFIXES = ("tracekit.", "gen_ai.usage.", "gen_ai.latency.", "gen_ai.response.finish_reasons")
-_ALWAYS_TEXT = {"tracekit.run.name", "tracekit.transfer.to_instance"}
+_ALWAYS_TEXT = {"tracekit.run.name", "tracekit.instance.life", "tracekit.transfer.to_instance"}
 
 
 def request_of(spans: Iterable[FlatSpan]) -> dict[str, Any]:
@@ -30,28 +39,33 @@ def request_of(spans: Iterable[FlatSpan]) -> dict[str, Any]:
     return {"resourceSpans": list(groups.values())}
 
 
-def from_jaeger(trace: Mapping[str, Any]) -> Iterator[FlatSpan]:
-    for span in trace["spans"] or ():
-        process = span.get("process") or trace["processes"][span["processID"]]
-        tags, references = _jaeger_tags(span.get("tags")), span.get("references") or []
-        # Jaeger writes a link as a reference too. Only the first within the same trace is the parent.
-        parent = next((r for r in references if r["refType"] == "CHILD_OF" and r["traceID"] == span["traceID"]), None)
-        logs = [(log["timestamp"], _jaeger_tags(log.get("fields"))) for log in span.get("logs") or ()]
-        converted = {
-            "traceId": span["traceID"].zfill(32),
-            "spanId": span["spanID"].zfill(16),
-            "parentSpanId": parent["spanID"].zfill(16) if parent else "",
-            "name": span["operationName"],
-            "kind": _kind(tags.pop("span.kind", None)),
-            **_times(span["startTime"], span["duration"]),
-            "events": [_event(_ns(time_us), str(fields.pop("event", "")), fields) for time_us, fields in logs],
-            "links": [
-                {"traceId": link["traceID"].zfill(32), "spanId": link["spanID"].zfill(16)}
-                for link in references
-                if link is not parent
-            ],
-        }
-        yield _finish(converted, tags, {**_jaeger_tags(process.get("tags")), "service.name": process["serviceName"]})
+def from_jaeger(trace: Mapping[str, Any], note: Note) -> Iterator[FlatSpan]:
+    for index, span in enumerate(trace["spans"] or ()):
+        with leaving_out("Jaeger span", span, note, f"spans[{index}]"):
+            yield _jaeger_span(span, trace["processes"])
+
+
+def _jaeger_span(span: Mapping[str, Any], processes: Mapping[str, Any]) -> FlatSpan:
+    process = span.get("process") or processes[span["processID"]]
+    tags, references = _jaeger_tags(span.get("tags")), span.get("references") or []
+    # Jaeger writes a link as a reference too. Only the first within the same trace is the parent.
+    parent = next((r for r in references if r["refType"] == "CHILD_OF" and r["traceID"] == span["traceID"]), None)
+    logs = [(log["timestamp"], _jaeger_tags(log.get("fields"))) for log in span.get("logs") or ()]
+    converted = {
+        "traceId": span["traceID"].zfill(32),
+        "spanId": span["spanID"].zfill(16),
+        "parentSpanId": parent["spanID"].zfill(16) if parent else "",
+        "name": span["operationName"],
+        "kind": _kind(tags.pop("span.kind", None)),
+        **_times(span["startTime"], span["duration"]),
+        "events": [_event(_ns(time_us), str(fields.pop("event", "")), fields) for time_us, fields in logs],
+        "links": [
+            {"traceId": link["traceID"].zfill(32), "spanId": link["spanID"].zfill(16)}
+            for link in references
+            if link is not parent
+        ],
+    }
+    return _finish(converted, tags, {**_jaeger_tags(process.get("tags")), "service.name": process["serviceName"]})
 
 
 def from_zipkin(span: Mapping[str, Any]) -> FlatSpan:

@@ -1,13 +1,16 @@
 """Tells which tool wrote a JSON document, and has it put into OTLP's own form."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tracekit.formats import flat_spans, load_tests
+from tracekit.formats.flat_spans import FlatSpan
+from tracekit.formats.records import Note, leaving_out
 
-_MAX_DEPTH = 64
-TOO_DEEP = f"nested past the limit of {_MAX_DEPTH} levels"
+MAX_DEPTH = 64
+TOO_DEEP = f"nested past the limit of {MAX_DEPTH} levels"
+SPAN_LEVEL = 6  # In a request: resourceSpans, an entry, scopeSpans, an entry, spans, and then the span.
 
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs", "resourceProfiles"}
 _RENAMED = {
@@ -15,59 +18,99 @@ _RENAMED = {
     "instrumentationLibrarySpans": "scopeSpans",  # Before OTLP 1.0
     "instrumentationLibrary": "scope",
 }
+# Each tool's kind of record, with the keys that tell it, in camel case, and its converter.
+_TOOLS: dict[str, tuple[set[str], Callable[[Any, Note], Iterable[FlatSpan]]]] = {
+    "Jaeger trace": ({"spans", "processes"}, flat_spans.from_jaeger),
+    "Zipkin span": ({"traceId", "id"}, lambda span, _: [flat_spans.from_zipkin(span)]),
+    "console exporter's span": ({"name", "context"}, lambda span, _: [flat_spans.from_console(span)]),
+    "span": ({"name", "startUnixNs"}, lambda span, _: [flat_spans.from_bare(span)]),
+    "vllm bench serve result": (
+        {"completed", "totalOutputTokens"},
+        lambda result, _: load_tests.from_vllm_bench(result),
+    ),
+    "AIPerf record": ({"metadata", "metrics"}, lambda record, _: [load_tests.from_aiperf(record)]),
+    "GuideLLM report": ({"benchmarks"}, load_tests.from_guidellm),
+}
 
 
 class Malformed(Exception):
-    """The reader adds where."""
+    """A record cannot be read. The reader adds where."""
 
 
-def as_otlp(document: Any) -> Iterator[dict[str, Any]]:
-    _check_depth(document)
+def as_otlp(document: Any, note: Note) -> Iterator[dict[str, Any]]:
+    """Each record that cannot be read is left out, and `note` is told why."""
     try:
-        yield from _convert(document)
-    except load_tests.Incomplete as error:
-        raise Malformed(str(error)) from None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        fault = f"has no {error}" if isinstance(error, KeyError) else f"has a field of the wrong kind ({error})"
-        raise Malformed(f"a span {fault[:200]}") from None
+        yield from _convert(document, note, depth=0)
+    except Malformed as error:
+        note(str(error))
 
 
-def _convert(document: Any) -> Iterator[dict[str, Any]]:
+def _is_too_deep(item: Any, level: int = 0) -> bool:
+    """`level` is how deep `item` itself lies."""
+    items = [item]
+    for _ in range(MAX_DEPTH - level):
+        containers = (one.values() if isinstance(one, dict) else one for one in items if isinstance(one, (dict, list)))
+        if not (items := [inner for container in containers for inner in container]):
+            return False
+    return True
+
+
+def _convert(document: Any, note: Note, depth: int) -> Iterator[dict[str, Any]]:
+    if depth > MAX_DEPTH:
+        raise Malformed(TOO_DEEP)
     if isinstance(document, list):
-        for item in document:
-            yield from _convert(item)
+        for number, item in enumerate(document, start=1):
+            try:
+                yield from _convert(item, note, depth + 1)
+            except Malformed as error:
+                note(f"{error} (item {number:,} of a list)")
         return
     keys = set(map(_camel_case, document)) if isinstance(document, dict) else {"not an object"}
     if "resourceSpans" in keys:
-        request = _respelled(document)
-        if not isinstance(request["resourceSpans"], list):
-            raise Malformed("JSON, but not an OTLP export request: it has no resourceSpans list")
-        yield request
+        yield _otlp_request(document, note)
     elif keys <= _OTHER_SIGNALS:
         return
-    elif {"spans", "processes"} <= keys:
-        yield flat_spans.request_of(flat_spans.from_jaeger(document))
-    elif {"traceId", "id"} <= keys:
-        yield flat_spans.request_of([flat_spans.from_zipkin(document)])
-    elif {"name", "context"} <= keys:
-        yield flat_spans.request_of([flat_spans.from_console(document)])
-    elif {"name", "startUnixNs"} <= keys:
-        yield flat_spans.request_of([flat_spans.from_bare(document)])
-    elif {"completed", "totalOutputTokens"} <= keys:
-        yield flat_spans.request_of(load_tests.from_vllm_bench(document))
-    elif {"metadata", "metrics"} <= keys:
-        yield flat_spans.request_of([load_tests.from_aiperf(document)])
-    elif "benchmarks" in keys:
-        yield flat_spans.request_of(load_tests.from_guidellm(document))
+    elif "aiperfVersion" in keys:
+        raise Malformed("a summary from AIPerf, with no single requests: give its profile_export.jsonl, or its folder")
+    elif tool := next((tool for tool, (signs, _) in _TOOLS.items() if signs <= keys), None):
+        yield from _tool_request(tool, document, note)
     elif wrapper := next((key for key in ("result", "trace", "data") if key in keys and document.get(key)), None):
         if document.get("status") == "PARTIAL":
             raise Malformed("Tempo returned only part of this trace, which is over its size limit")
-        yield from _convert(document[wrapper])
+        yield from _convert(document[wrapper], note, depth + 1)
     else:
         raise Malformed(
             "JSON, but not spans: expected OTLP, Jaeger, Tempo, Zipkin v2, the console exporter's, or the results of "
             "vllm bench serve, AIPerf or GuideLLM"
         )
+
+
+def _otlp_request(document: dict[str, Any], note: Note) -> dict[str, Any]:
+    if _is_too_deep(document):
+        for scoped in (one for entry in _objects(document, "resourceSpans") for one in _objects(entry, "scopeSpans")):
+            for span in [span for span in _objects(scoped, "spans") if _is_too_deep(span, SPAN_LEVEL)]:
+                note(f"the span {str(span.get('name'))[:80]!r} is {TOO_DEEP}")
+                span.clear()
+            scoped["spans"] = list(filter(None, _objects(scoped, "spans")))
+        if _is_too_deep(document):
+            raise Malformed(TOO_DEEP)
+    request: dict[str, Any] = _respelled(document)
+    if not isinstance(request["resourceSpans"], list):
+        raise Malformed("JSON, but not an OTLP export request: it has no resourceSpans list")
+    return request
+
+
+def _tool_request(kind: str, document: dict[str, Any], note: Note) -> Iterator[dict[str, Any]]:
+    if _is_too_deep(document):
+        raise Malformed(TOO_DEEP)
+    with leaving_out(kind, document, note):
+        yield flat_spans.request_of(_TOOLS[kind][1](document, note))
+
+
+def _objects(parent: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """Those in a list of OTLP's, however its name is spelled."""
+    lists = (items for key, items in parent.items() if _camel_case(key) == name and isinstance(items, list))
+    return [item for items in lists for item in items if isinstance(item, dict)]
 
 
 def _respelled(item: Any) -> Any:
@@ -80,14 +123,3 @@ def _respelled(item: Any) -> Any:
 def _camel_case(key: str) -> str:
     key = re.sub("_([a-z])", lambda found: found[1].upper(), key) if "_" in key else key
     return _RENAMED.get(key, key)
-
-
-def _check_depth(document: Any) -> None:
-    level = [document]
-    for _ in range(_MAX_DEPTH):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))
-        )
-        if not (level := [inner for container in containers for inner in container]):
-            return
-    raise Malformed(TOO_DEEP)

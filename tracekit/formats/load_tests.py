@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from tracekit.formats.flat_spans import FlatSpan, attributes_of
+from tracekit.formats.records import Note, Unusable, leaving_out
 
 _NS_IN = {"ns": 1, "us": 1e3, "µs": 1e3, "ms": 1e6, "s": 1e9, "sec": 1e9}
 _GUIDELLM_STATUSES = {"successful": "ok", "incomplete": "aborted", "errored": "failed"}
@@ -16,22 +17,21 @@ _GUIDELLM_STATUSES = {"successful": "ok", "incomplete": "aborted", "errored": "f
 _GUIDELLM_TIMED_STRATEGIES = ("constant", "poisson", "trace")
 
 
-class Incomplete(Exception):
-    """The tool was not asked to keep enough."""
-
-
 def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
     if "ttfts" not in result:
-        raise Incomplete("a summary from vllm bench serve, with no single requests: run it with --save-detailed")
+        raise Unusable("a summary from vllm bench serve, with no single requests: run it with --save-detailed")
     if "start_times" not in result:
-        raise Incomplete("a result from a vllm bench serve too old to record when each request was sent")
+        raise Unusable("a result from a vllm bench serve too old to record when each request was sent")
     run = f"vllm-bench-{result.get('date', '')}".rstrip("-")
     # Its times are monotonic. Only their differences are used, and the date just places them roughly.
     origin_s = 1e9
     with suppress(ValueError):
         origin_s = datetime.strptime(result.get("date", ""), "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
     first_s = min(filter(None, result["start_times"]), default=0)
-    is_paced = result.get("request_rate") not in ("inf", float("inf"))
+    for name in ("errors", "itls", "ttfts", "input_lens", "output_lens", "queue_times", "latencies"):
+        if len(result.get(name, result["start_times"])) != len(result["start_times"]):
+            raise Unusable(f"in this vllm bench serve result, {name} and start_times differ in length")
+    is_paced = result.get("request_rate") not in ("inf", float("inf")) or _were_due_over_time(result)
     for index, start_s in enumerate(result["start_times"]):
         error, gaps_s = result["errors"][index], result["itls"][index]
         has_token = result["ttfts"][index] > 0
@@ -51,6 +51,16 @@ def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
         )
 
 
+def _were_due_over_time(result: Mapping[str, Any]) -> bool:
+    """The replay of a timed trace has no rate either. In a true burst, all are due within the moment of starting."""
+    times_s = [pair for pair in zip(result["start_times"], result.get("queue_times", ()), strict=False) if pair[0]]
+    sent_s, due_s = [start for start, _ in times_s], [start - queued for start, queued in times_s]
+    if len(times_s) < 2:
+        return False
+    most_burst_s = min(0.05 * (max(sent_s) - min(sent_s)), 1) + 0.002 * len(times_s)
+    return bool(max(due_s) - min(due_s) > most_burst_s)
+
+
 def from_aiperf(record: Mapping[str, Any]) -> FlatSpan:
     about, metrics = record["metadata"], record["metrics"] or {}
 
@@ -58,9 +68,10 @@ def from_aiperf(record: Mapping[str, Any]) -> FlatSpan:
         return next((metrics[name]["value"] for name in names if name in metrics), None)
 
     def times_ns(*names: str) -> list[int]:
-        metric: Any = next((metrics[name] for name in names if name in metrics), {"value": [], "unit": "ns"})
+        name = next((name for name in names if name in metrics), None)
+        metric: Any = metrics.get(name, {"value": [], "unit": "ns"})
         if metric["unit"] not in _NS_IN:
-            raise ValueError(f"{metric['unit']!r} is no unit of time")
+            raise Unusable(f"in this AIPerf record, metrics.{name}.unit is {metric['unit']!r:.40}, which is no time")
         values = metric["value"] if isinstance(metric["value"], list) else [metric["value"]]
         return [round(float(one) * _NS_IN[metric["unit"]]) for one in values]
 
@@ -83,32 +94,55 @@ def from_aiperf(record: Mapping[str, Any]) -> FlatSpan:
     )
 
 
-def from_guidellm(report: Mapping[str, Any]) -> Iterator[FlatSpan]:
+def from_guidellm(report: Mapping[str, Any], note: Note) -> Iterator[FlatSpan]:
     """Each benchmark of a sweep is a run."""
     for number, benchmark in enumerate(report["benchmarks"]):
         resource = {"tracekit.run.name": f"guidellm-{number}"}
-        strategy = ((benchmark.get("config") or {}).get("strategy") or {}).get("type_")
+        strategy = ((benchmark.get("config") or benchmark.get("args") or {}).get("strategy") or {}).get("type_")
         for outcome, status in _GUIDELLM_STATUSES.items():
-            for request in benchmark["requests"].get(outcome) or ():
-                times_s = request["info"]["timings"]
-                if not (sent_s := times_s.get("request_start")):  # The benchmark ended before it was sent.
-                    continue
-                due_s = times_s.get("targeted_start") if strategy in _GUIDELLM_TIMED_STRATEGIES else None
-                ends_s = (times_s.get(f"{end}_token_iteration") for end in ("first", "last"))
-                yield _client_span(
-                    resource,
-                    sent_ns=_ns(sent_s),
-                    delay_ns=max(_ns(sent_s - (due_s or sent_s)), 0),
-                    e2e_ns=_ns((times_s.get("request_end") or times_s.get("resolve_end") or sent_s) - sent_s),
-                    status=status,
-                    ends_ns=[_ns(end_s - sent_s) for end_s in ends_s if end_s],
-                    facts={
-                        "gen_ai.response.id": request.get("response_id") or request["request_id"],
-                        "gen_ai.usage.input_tokens": request.get("prompt_tokens"),
-                        "gen_ai.usage.output_tokens": request.get("output_tokens"),
-                        "gen_ai.usage.cache_read.input_tokens": request.get("cached_tokens"),
-                    },
-                )
+            for index, request in enumerate(benchmark["requests"].get(outcome) or ()):
+                where = f"benchmarks[{number}].requests.{outcome}[{index}]"
+                with leaving_out("GuideLLM request", request, note, where):
+                    times_s = _guidellm_times(request, where)
+                    if times_s.get("request_start"):  # Or the benchmark ended before it was sent.
+                        yield _guidellm_span(request, times_s, resource, status, strategy in _GUIDELLM_TIMED_STRATEGIES)
+
+
+def _guidellm_span(
+    request: Mapping[str, Any], times_s: Any, resource: dict[str, Any], status: str, is_timed: bool
+) -> FlatSpan:
+    sent_s, due_s = times_s["request_start"], times_s.get("targeted_start") if is_timed else None
+    ends_s = [times_s.get(f"{end}_token_iteration") for end in ("first", "last")]
+    has_output = status == "ok" or ends_s[0]  # Otherwise its count is what was asked for.
+    return _client_span(
+        resource,
+        sent_ns=_ns(sent_s),
+        delay_ns=max(_ns(sent_s - (due_s or sent_s)), 0),
+        e2e_ns=_ns((times_s.get("request_end") or times_s.get("resolve_end") or sent_s) - sent_s),
+        status=status,
+        ends_ns=[_ns(end_s - sent_s) for end_s in ends_s if end_s],
+        facts={
+            "gen_ai.response.id": request.get("response_id") or request["request_id"],
+            "gen_ai.usage.input_tokens": request.get("prompt_tokens"),
+            "gen_ai.usage.output_tokens": request.get("output_tokens") if has_output else 0,
+            "gen_ai.usage.cache_read.input_tokens": request.get("cached_tokens"),
+        },
+    )
+
+
+def _guidellm_times(request: Mapping[str, Any], where: str) -> Any:
+    if "info" in request:
+        return request["info"]["timings"]
+    if "scheduler_info" not in request:
+        raise Unusable(
+            f"in this GuideLLM report, {where} has neither 'info' nor 'scheduler_info', which hold its times"
+        )
+    return {  # The layout of 2025.
+        **request["scheduler_info"],
+        "targeted_start": request["scheduler_info"].get("targeted_start_time"),
+        "first_token_iteration": request.get("first_token_time"),
+        "last_token_iteration": request.get("last_token_time"),
+    }
 
 
 def _client_span(

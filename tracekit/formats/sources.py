@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tracekit.errors import TracekitError
-from tracekit.formats.lines import holds_spans
+from tracekit.formats.sniffing import holds_spans
 
 STANDARD_INPUT = Path("-")
 

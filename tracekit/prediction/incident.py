@@ -46,6 +46,8 @@ class Deployment:
 class Incident:
     run: str
     origin_ns: int
+    idle_ns: int
+    """Left out of its rate, since no request was open."""
     deployments: list[Deployment]
     knows_sharing: bool
     """Whether the trace says who shares a prefix with whom, and not only how much was cached."""
@@ -64,7 +66,8 @@ class Incident:
     @property
     def requests_per_s(self) -> float | None:
         """None if all came at once."""
-        return len(self.requests) * 1e9 / self.period_ns if self.period_ns else None
+        arrivals_ns = self.requests[-1].arrival_ns - self.idle_ns
+        return (len(self.requests) - 1) * 1e9 / arrivals_ns if arrivals_ns > 0 else None
 
     def recorded_ns(self, time_ns: int, rate: float, repeat: int) -> float:
         """Where in the recording a moment of a `paced` load lies."""
@@ -108,6 +111,7 @@ def read_incident(db: Connection) -> Incident:
     return Incident(
         run=value(db, "SELECT min(run) FROM instances"),
         origin_ns=origin_ns,
+        idle_ns=value(db, "SELECT idle_ns FROM _period"),
         deployments=deployments,
         knows_sharing=knows_sharing,
         warnings=_warnings(db, knows_sharing),

@@ -9,8 +9,9 @@ import numpy as np
 
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.records import Pause
+from instrumented_engine.telemetry.claim import claimed
 from instrumented_engine.telemetry.resource import describe_run
-from instrumented_engine.telemetry.span_file import claimed, write_records
+from instrumented_engine.telemetry.span_file import write_records
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.prediction.incident import Deployment, Incident
@@ -51,7 +52,8 @@ class Outcome:
         served = [life for life in self._lives if life.token_times_ns]
         gaps = [np.diff(life.token_times_ns) for life in served if len(life.token_times_ns) > 1]
         ends_ns = [life.token_times_ns[-1] + life.recorded.delivery_ns for life in served]
-        length_ns = max(ends_ns, default=0) - min(life.arrival_ns for life in self._lives)
+        refused = [(life.arrival_ns, life.arrival_ns) for life in self._lives if not life.token_times_ns]
+        length_ns, idle_ns = _period_ns([*zip((life.arrival_ns for life in served), ends_ns, strict=True), *refused])
         return {
             "source": "engine",
             "predicted": True,
@@ -63,6 +65,8 @@ class Outcome:
             "tpot_ms": _percentiles_ms([own.mean() for own in gaps]),
             "worst_gap_ms": _percentiles_ms([own.max() for own in gaps]),
             "e2e_ms": _percentiles_ms([end_ns - life.arrival_ns for life, end_ns in zip(served, ends_ns, strict=True)]),
+            "period_s": length_ns / 1e9 or None,
+            "idle_s": idle_ns / 1e9,
         }
 
     def attainment(self, targets: Targets) -> float:
@@ -149,6 +153,15 @@ class Outcome:
             )
             for turn in range(changes.replicas)
         ]
+
+
+def _period_ns(extents: list[tuple[int, int]]) -> tuple[int, int]:
+    """The time that a rate covers, and the idle time left out of it, by the rule in sql/periods.sql."""
+    starts_ns, ends_ns = np.array(sorted(extents)).T
+    gaps_ns, arrival_gaps_ns = starts_ns[1:] - np.maximum.accumulate(ends_ns)[:-1], np.diff(np.unique(starts_ns))
+    usual_ns = np.quantile(arrival_gaps_ns, 0.5, method="lower") if len(arrival_gaps_ns) else 0
+    idle_ns = int(gaps_ns[gaps_ns > np.clip(30.0 * usual_ns, 10e9, 60e9)].sum())
+    return int(ends_ns.max() - starts_ns[0]) - idle_ns, idle_ns
 
 
 def _percentiles_ms(values_ns: Any) -> dict[str, float] | None:

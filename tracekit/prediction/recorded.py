@@ -18,7 +18,7 @@ def point_of(db: Connection, diagnosis: Diagnosis) -> Point:
         f"""
         SELECT
             bool_or(role = 'decode') AS disaggregate, {columns}, count(*) AS devices,
-            (SELECT (count(*) - 1) * 1e9 / nullif(max(start_ns) - min(start_ns), 0) FROM requests) AS requests_per_s
+            (SELECT (count(*) - 1) * 1e9 / (SELECT arrivals_ns FROM _period) FROM requests) AS requests_per_s
         FROM instances
         """,
     )

@@ -2,20 +2,21 @@
 
 from tracekit.database import Connection, rows, run_script, value
 from tracekit.errors import TracekitError
+from tracekit.sql.choice import RunChoice, choose_runs
 from tracekit.sql.cost_model import fit_cost_models
 
-_LAYERS_BEFORE_FIT = ("intervals", "engine_spans", "timeline")
+_LAYERS_BEFORE_FIT = ("lives", "intervals", "engine_spans", "timeline")
 _LAYERS_AFTER_FIT = ("step_split", "tokens", "states", "ledger", "blame", "step_costs", "delays", "waterfall")
 _INFERENCE = ("outlines/overlaps", "outlines/ledger", "outlines/delays", "client", "outlines/client_gaps")
-_LAST_LAYERS = ("views", "metrics")
+_LAST_LAYERS = ("views", "periods", "metrics")
 
 
-def build_run(db: Connection, source: str, run: str | None) -> str:
-    """Returns the run's name. `source` names the trace in errors."""
+def build_run(db: Connection, source: str, choice: RunChoice) -> list[str]:
+    """Returns the names of the runs that were read, as one. `source` names the trace in errors."""
     run_script(db, "tracekit.sql", "runs")
-    run = _choose_run(db, source, run)
-    db.execute("CREATE TABLE _run_resources AS FROM _resources WHERE run = ?", [run])
-    db.execute("CREATE TABLE _dialect AS SELECT dialect FROM _runs WHERE run = ?", [run])
+    runs = choose_runs(db, source, choice)
+    db.execute("CREATE TABLE _chosen_resources AS FROM _resources WHERE list_contains(?, run)", [runs])
+    db.execute("CREATE TABLE _dialect AS SELECT dialect FROM _runs WHERE run = ?", runs[:1])
     for layer in _LAYERS_BEFORE_FIT:
         run_script(db, "tracekit.sql", layer)
     fit_cost_models(db)
@@ -24,7 +25,7 @@ def build_run(db: Connection, source: str, run: str | None) -> str:
     if not value(db, "SELECT count(*) FROM _requests"):
         raise TracekitError(f"{source} holds no LLM requests that have valid times")
     _widen_ledger(db)
-    return run
+    return runs
 
 
 def dialect(db: Connection) -> str:
@@ -48,19 +49,3 @@ def _widen_ledger(db: Connection) -> None:
         CREATE VIEW _requests_with_phases AS SELECT requests.*, {columns}
         FROM requests LEFT JOIN (SELECT request_no, {sums} FROM ledger GROUP BY request_no) USING (request_no)
     """)
-
-
-def _choose_run(db: Connection, source: str, run: str | None) -> str:
-    names: list[str] = [found["run"] for found in rows(db, "FROM _runs ORDER BY run")]
-    if not names:
-        held = rows(db, "SELECT name, count(*) AS n FROM store.spans GROUP BY name ORDER BY n DESC, name LIMIT 5")
-        listing = ", ".join(f"{span['n']} named {span['name']!r}" for span in held)
-        raise TracekitError(
-            f"{source} holds no LLM requests of tracekit, vLLM, SGLang or TensorRT-LLM; its spans include {listing}"
-        )
-    listing = ", ".join(map(repr, names))
-    if run is None and len(names) > 1:
-        raise TracekitError(f"{source} holds {len(names)} runs; choose one with --run: {listing}")
-    if run is not None and run not in names:
-        raise TracekitError(f"{source} has no run named {run!r}; it has {listing}")
-    return run or names[0]

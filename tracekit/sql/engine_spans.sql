@@ -1,7 +1,8 @@
 -- Spans of schema version 1, as typed tables. The dialects read any other.
 
 CREATE VIEW _spans AS
-SELECT instance, span.* FROM store.spans AS span JOIN _run_resources USING (resource_id);
+SELECT instance, span.* FROM store.spans AS span JOIN _run_resources USING (resource_id)
+WHERE start_ns BETWEEN since_ns AND until_ns;
 
 CREATE TABLE _instances AS
 WITH extents AS (
@@ -88,6 +89,8 @@ FROM _spans AS child
 LEFT JOIN _request_spans AS request
     ON child.trace_id = request.trace_id AND child.parent_span_id = request.span_id
 WHERE name IN ('tokenize', 'queue', 'preempted', 'kv_transfer');
+
+UPDATE _child_spans SET to_instance = _life_at(to_instance, end_ns) WHERE to_instance IS NOT NULL;
 
 -- Which instance holds a request from when. Only with separate pools is there more than one.
 CREATE TABLE _stays AS

@@ -8,14 +8,16 @@ CREATE MACRO _percentiles(x) AS CASE WHEN count(x) > 0 THEN {
 CREATE VIEW metrics AS
 SELECT
     count(*) AS requests,
-    if(count(output_tokens) = count(*), sum(output_tokens), NULL) * 1e9 / nullif(max(end_ns) - min(start_ns), 0)
+    if(count(output_tokens) = count(*), sum(output_tokens), NULL) * 1e9 / any_value(served_ns)
         AS output_tokens_per_s,
     _percentiles(ttft_ns / 1e6) AS ttft_ms,
     (SELECT _percentiles(gap_ns / 1e6) FROM tokens) AS itl_ms,
     _percentiles(tpot_ns / 1e6) AS tpot_ms,
     _percentiles(worst_gap_ns / 1e6) AS worst_gap_ms,
-    _percentiles(if(status = 'ok', e2e_ns / 1e6, NULL)) AS e2e_ms
-FROM requests;
+    _percentiles(if(status = 'ok', e2e_ns / 1e6, NULL)) AS e2e_ms,
+    any_value(served_ns) / 1e9 AS period_s,
+    any_value(idle_ns) / 1e9 AS idle_s
+FROM requests, _period;
 
 -- The least length in a band. Bands are 0, 1-3, 4-15, 16-63 and so on.
 CREATE MACRO band(tokens) AS CASE WHEN tokens >= 1 THEN 1::BIGINT << (floor(log2(tokens))::INT // 2 * 2) ELSE 0 END;

@@ -8,6 +8,10 @@ CREATE MACRO _flag(attributes, name) AS try_cast(attributes[name] AS BOOLEAN);
 CREATE MACRO _ints(attributes, name) AS try_cast(attributes[name] AS BIGINT[]);
 CREATE MACRO _texts(attributes, name) AS try_cast(attributes[name] AS VARCHAR[]);
 
+-- Any service may happen to use a span's name. One that has nothing to say of an LLM is not a request.
+CREATE MACRO _is_about_llm(attributes) AS
+    len([key FOR key IN map_keys(attributes) IF starts_with(key, 'gen_ai.') OR starts_with(key, 'tracekit.')]) > 0;
+
 -- Other engines' request spans. `service.name` is not reliable, so the attributes decide.
 CREATE TABLE _foreign_spans AS
 SELECT *, CASE
@@ -19,7 +23,7 @@ SELECT *, CASE
     ELSE 'vllm'
 END AS dialect
 FROM store.spans
-WHERE name = 'llm_request' OR contains(name, 'Req ') AND _text(attributes, 'rid') IS NOT NULL
+WHERE name = 'llm_request' AND _is_about_llm(attributes) OR contains(name, 'Req ') AND _text(attributes, 'rid') IS NOT NULL
     AND coalesce(_text(attributes, 'module'), 'sglang::request') = 'sglang::request';
 
 -- Each of SGLang's processes has a resource of its own, and only one of them has the requests.
@@ -34,7 +38,11 @@ WITH
 SELECT
     resource_id,
     coalesce(nullif(_text(attributes, 'tracekit.run.name'), ''), dialect, 'unnamed') AS run,
-    coalesce(_text(attributes, 'service.instance.id'), hex(resource_id)) AS instance,
+    coalesce(_text(attributes, 'service.instance.id'), hex(resource_id)) AS given_id,
+    coalesce(
+        _text(attributes, 'tracekit.instance.life'),
+        concat_ws(' ', attributes['host.name'], attributes['k8s.pod.name'], attributes['process.pid'])
+    ) AS life,
     attributes
 FROM store.resources LEFT JOIN dialects USING (resource_id);
 
@@ -52,7 +60,7 @@ CREATE TABLE _client_matches AS
 WITH
     clients AS (
         SELECT *, _bare_id(_text(attributes, 'gen_ai.response.id')) AS request_id
-        FROM store.spans WHERE name = 'client_request'
+        FROM store.spans WHERE name = 'client_request' AND _is_about_llm(attributes)
     ),
     served AS (
         SELECT
@@ -103,5 +111,23 @@ WITH candidates AS (
     UNION
     SELECT run, 'client', 3 FROM _client_matches JOIN _resources USING (resource_id)
     GROUP BY run HAVING count(served_span_id) = 0
+),
+facts AS (
+    SELECT
+        run,
+        bool_or(coalesce(_flag(attributes, 'tracekit.run.predicted'), false)) AS is_predicted,
+        -- An engine with neither a name nor a file calls its run after the time.
+        bool_or(_flag(attributes, 'tracekit.run.unnamed')) OR run ~ '\d{4}-\d\d-\d\d-\d{6}' AS is_unnamed,
+        list_sort(list_distinct(list(_text(attributes, 'gen_ai.request.model')))) AS models
+    FROM _resources
+    GROUP BY run
 )
-SELECT run, first(dialect ORDER BY rank, dialect) AS dialect FROM candidates GROUP BY run;
+SELECT
+    run,
+    dialect,
+    coalesce(is_predicted, false) AS is_predicted,
+    run = 'aiperf-warmup' AS is_warm_up,
+    -- Runs that nobody named, of one model, are one service.
+    if(is_unnamed AND dialect = 'tracekit' AND NOT is_predicted, 'servers of ' || models::VARCHAR, NULL) AS fleet
+FROM (SELECT run, first(dialect ORDER BY rank, dialect) AS dialect FROM candidates GROUP BY run)
+LEFT JOIN facts USING (run);

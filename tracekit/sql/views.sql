@@ -2,12 +2,19 @@
 
 CREATE TABLE _origin AS SELECT min(start_ns) AS origin_ns FROM _requests;
 
+-- An id selects all of its lives.
 CREATE MACRO _is_selected(instance, at_ns) AS
-    coalesce(instance = getvariable('instance')::VARCHAR, true)
+    coalesce(getvariable('instance')::VARCHAR IN (instance, regexp_replace(instance, '#\d+$', '')), true)
     AND coalesce(at_ns >= getvariable('since_ns')::BIGINT, true)
     AND coalesce(at_ns < getvariable('until_ns')::BIGINT, true);
 
-CREATE VIEW _selected AS FROM _requests WHERE _is_selected(instance, start_ns);
+-- A load tool's warm-up is no part of its result. Those requests still count as members of steps.
+CREATE TABLE _warm_ups AS
+SELECT request_no FROM _clients
+WHERE span_id IN (SELECT span_id FROM _client_matches JOIN _resources USING (resource_id) WHERE run = 'aiperf-warmup')
+QUALIFY count(*) OVER () < (SELECT count(*) FROM _requests);
+
+CREATE VIEW _selected AS FROM _requests ANTI JOIN _warm_ups USING (request_no) WHERE _is_selected(instance, start_ns);
 
 CREATE MACRO _booked(is_seen, ns) AS coalesce(ns, if(is_seen, 0, NULL))::BIGINT;
 

@@ -1,20 +1,24 @@
 """The DuckDB store: creating it, adding to it all or nothing, and attaching it as `store`."""
 
+import logging
 import os
+import time
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import duckdb
 
-from tracekit.database import Connection, connect, explaining_shortage, quote, run_script, value
+from tracekit.database import Connection, connect, explaining_shortage, quote, rows, run_script, value
 from tracekit.errors import TracekitError
-from tracekit.formats.lines import holds_spans
+from tracekit.formats.sniffing import holds_spans
 from tracekit.formats.sources import span_files
-from tracekit.store.otlp_json import load_file
+from tracekit.store.otlp_json import SPAN_SCHEMA, load_file
 
 STORE_FORMAT = 1
-SPAN_SCHEMA = 1
+_DRAFT_PATTERN = ".*." + "[0-9a-f]" * 8 + ".draft"
+# A live ingest holds its draft open for all but a moment at each end.
+_DRAFT_GRACE_S = 60
 
 # Zipkin gives a call's two halves one id. Microseconds, so that a span counts once whatever format it came in.
 _IDENTITIES = {
@@ -25,18 +29,21 @@ _IDENTITIES = {
 
 PathLike = str | os.PathLike[str]
 
+_logger = logging.getLogger(__name__)
+
 
 @explaining_shortage()
 def ingest(*traces: PathLike, db: PathLike) -> int:
     """Add span files, folders or other stores to the store `db`, creating it if need be.
 
-    Spans already there are skipped. On any error the store is left as it was.
-    Returns the number of distinct spans now in it.
+    Spans already there are skipped, and so are damaged records, with a warning.
+    On any error the store is left as it was. Returns the number of distinct spans now in it.
     """
     if not traces:
         raise TracekitError("nothing to ingest: name at least one trace")
     target = Path(db)
     files = [file for trace in traces for file in span_files(Path(trace))]
+    _remove_abandoned_drafts(target)
     if target.exists():
         if not _is_duckdb(target):
             raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
@@ -50,9 +57,7 @@ def ingest(*traces: PathLike, db: PathLike) -> int:
     except OSError as error:
         raise TracekitError(f"cannot write the store {target}: {error.strerror}") from error
     finally:
-        for leftover in (draft, draft.with_name(f"{draft.name}.wal")):
-            if leftover.exists():
-                leftover.unlink()
+        _remove_draft(draft)
     return num_spans
 
 
@@ -71,6 +76,31 @@ def attach_trace(db: Connection, trace: Path) -> None:
     _add(db, files)
 
 
+def _remove_abandoned_drafts(target: Path) -> None:
+    """Those that killed ingests left in its folder. DuckDB's lock tells which are still being written."""
+    for draft in target.parent.glob(_DRAFT_PATTERN):
+        with suppress(OSError):
+            if draft.name.startswith(f".{target.name}.") or time.time() - draft.stat().st_mtime > _DRAFT_GRACE_S:
+                with closing(connect()) as db:
+                    try:
+                        db.execute(f"ATTACH {quote(str(draft.absolute()))} AS draft (TYPE duckdb, READ_ONLY)")
+                    except duckdb.Error as error:
+                        if _is_open_elsewhere(error):
+                            continue
+                _remove_draft(draft)
+
+
+def _remove_draft(draft: Path) -> None:
+    for leftover in (draft.with_name(f"{draft.name}.wal"), draft):
+        if leftover.exists():
+            leftover.unlink()
+
+
+def _is_open_elsewhere(error: duckdb.Error) -> bool:
+    reason = str(error).splitlines()[0]
+    return "lock" in reason.lower().split() or "already attached" in reason
+
+
 def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
     with closing(connect()) as db:
         try:
@@ -80,6 +110,10 @@ def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
             else:
                 _attach_existing(db, path, "store", read_only=False)
             _add(db, files)
+            query = "FROM store.file_problems WHERE list_contains(?, path) ORDER BY path"
+            for found in rows(db, query, [str(file.resolve()) for file in files]):
+                for problem in found["problem"].splitlines():
+                    _logger.warning("%s", problem)
             return int(value(db, "SELECT count(*) FROM store.spans"))
         except (duckdb.IOException, duckdb.TransactionException) as error:
             raise TracekitError(f"cannot write the store: {str(error).splitlines()[0]}") from error
@@ -96,11 +130,14 @@ def _add(db: Connection, files: list[Path]) -> None:
         if file.resolve() in sources:
             for table in ("resources", "spans", "file_problems"):
                 db.execute(f"INSERT INTO store.{table} FROM {sources[file.resolve()]}.{table}")
+            _refuse_newer_schema(db, file)
         else:
             load_file(db, file, is_one_of_several=len(files) > 1)
-        _refuse_newer_schema(db, file)
     if not value(db, "SELECT count(*) FROM store.spans"):
-        raise TracekitError(f"none of these holds a span: {', '.join(file.name for file in files[:5])}")
+        damage = (
+            value(db, "SELECT '. ' || split_part(problem, chr(10), 1) FROM store.file_problems ORDER BY path") or ""
+        )
+        raise TracekitError(f"none of these holds a span: {', '.join(file.name for file in files[:5])}{damage}")
     for table, identity in _IDENTITIES.items():
         # Hashes first: they find the few repeats without sorting every span's id.
         db.execute(f"""
@@ -123,7 +160,7 @@ def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool)
         raise TracekitError(f"{path} is a DuckDB file, but not a tracekit store") from None
     except duckdb.Error as error:
         reason = str(error).splitlines()[0]
-        if "lock" in reason.lower().split() or "already attached" in reason:
+        if _is_open_elsewhere(error):
             reason = "it is open elsewhere, and a store has either one writer or only readers"
         raise TracekitError(f"cannot open the store {path}: {reason}") from error
     if version != STORE_FORMAT:

@@ -30,7 +30,7 @@ def parse_csv(text: str) -> Workload:
             table.append((number, timestamp, prompt, output))
     except csv.Error as error:
         raise TracekitError(f"line {header_index + 1 + reader.line_num}: {error}") from None
-    times_ns = parse_times_ns([(number, timestamp) for number, timestamp, _, _ in table])
+    times_ns = parse_times_ns([(f"line {number}", timestamp) for number, timestamp, _, _ in table], plain_unit_ns=10**9)
     return [
         Request(
             arrival_ns=time_ns,

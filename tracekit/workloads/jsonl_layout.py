@@ -1,13 +1,17 @@
-"""JSON lines: Mooncake's layout, extended with real prompts and sampling settings."""
+"""JSON, as lines or one array: Mooncake's layout, extended with real prompts and sampling settings."""
 
 import json
+import logging
 import math
-from collections.abc import Callable
-from dataclasses import MISSING, fields
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, fields, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from tracekit.errors import TracekitError
+from tracekit.workloads.dates import parse_times_ns
 from tracekit.workloads.request import MAX_TOKENS, Part, Request, Workload
 
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -36,7 +40,10 @@ def _is_part(item: Any) -> bool:
 
 _COUNT = (_is_count, f"a whole number of tokens under {MAX_TOKENS:,}")
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "timestamp": (_is_number, "a number of milliseconds, 0 or more"),
+    "timestamp": (
+        lambda item: isinstance(item, str) or (type(item) in (int, float) and 0 <= item < 1e19),
+        "a number, 0 or more, or a date and time",
+    ),
     "input_length": _COUNT,
     "output_length": _COUNT,
     "max_tokens": _COUNT,
@@ -52,24 +59,35 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "top_p": (lambda item: _is_number(item) and 0 < item <= 1, "above 0 and at most 1"),
     "seed": (lambda item: type(item) is int, "a whole number"),
 }
+_FIELD_OF_LETTERS = {name.replace("_", ""): name for name in _FIELDS}
+_FIELD_OF_LETTERS |= {"contexttokens": "input_length", "generatedtokens": "output_length"}  # As in the CSV layout.
+_LIKE_A_TIME = re.compile(r"time|arriv|^ts$", re.IGNORECASE)
 _VERBATIM = ("request_id", "cache_salt", "temperature", "top_p", "seed", "keep_last_tokens")
+
+_logger = logging.getLogger(__name__)
 
 
 def parse_jsonl(text: str) -> Workload:
-    workload = []
-    num_timed = 0
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
+    workload: Workload = []
+    times: list[tuple[str, str]] = []
+    for where, item in _items(text):
         try:
-            row = _checked_row(line)
+            row = _checked_row(item)
             workload.append(_request(row))
-            num_timed += "timestamp" in row
-            if num_timed not in (0, len(workload)):
+            if "timestamp" in row:
+                stamp = row["timestamp"]
+                times.append((where, stamp.strip() if isinstance(stamp, str) else f"{Decimal(repr(stamp)):f}"))
+            if len(times) not in (0, len(workload)):
                 raise TracekitError("give a timestamp in every row or in none")
         except TracekitError as error:
-            raise TracekitError(f"line {number}: {error}") from None
-    return workload
+            raise TracekitError(f"{where}: {error}") from None
+        if len(workload) == 1 and not times and (unread := [name for name in row if _LIKE_A_TIME.search(name)]):
+            _logger.warning("%s is not read, so all requests are sent at once; call it timestamp", unread[0])
+    if not times:
+        return workload
+    return [
+        replace(r, arrival_ns=ns) for r, ns in zip(workload, parse_times_ns(times, plain_unit_ns=10**6), strict=True)
+    ]
 
 
 def write_workload(workload: Workload, path: Path) -> None:
@@ -80,16 +98,29 @@ def write_workload(workload: Workload, path: Path) -> None:
         raise TracekitError(f"cannot write the workload {path}: {error.strerror}") from error
 
 
-def _checked_row(line: str) -> dict[str, Any]:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        raise TracekitError("not valid JSON; expected one request a line") from None
-    if not isinstance(row, dict):
-        raise TracekitError("expected one JSON object a line")
-    if "resourceSpans" in row:
+def _items(text: str) -> Iterator[tuple[str, Any]]:
+    is_array = text.lstrip().startswith("[")
+    for number, line in enumerate([text] if is_array else text.split("\n"), start=1):
+        try:
+            if is_array:
+                yield from ((f"item {index}", item) for index, item in enumerate(json.loads(line), start=1))
+            elif line.strip():
+                yield f"line {number}", json.loads(line)
+        except (ValueError, RecursionError) as error:
+            number += getattr(error, "lineno", 1) - 1
+            raise TracekitError(f"line {number}: not valid JSON; expected one request a line, or one array") from None
+
+
+def _checked_row(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise TracekitError("expected a JSON object for each request")
+    if "resourceSpans" in given:
         raise TracekitError("this is a span file, not a workload")
-    row = {name: _whole(item) for name, item in row.items() if item is not None}
+    row: dict[str, Any] = {}
+    for spelling, item in given.items():
+        name = _FIELD_OF_LETTERS.get(re.sub(r"[\W_]", "", spelling.lower()), spelling)
+        if item is not None and row.setdefault(name, _whole(item)) != item and name in _FIELDS:
+            raise TracekitError(f"{name} is given twice, in different spellings")
     for name, (is_valid, expected) in _FIELDS.items():
         if name in row and not is_valid(row[name]):
             raise TracekitError(f"{name} must be {expected}, not {json.dumps(row[name])[:40]}")
@@ -111,7 +142,7 @@ def _request(row: dict[str, Any]) -> Request:
         raise TracekitError("a request with input_length needs output_length")
     is_token_ids = isinstance(row.get("prompt"), list)
     return Request(
-        arrival_ns=round(row.get("timestamp", 0) * 10**6),
+        arrival_ns=0,
         input_tokens=len(row["prompt"]) if is_token_ids else row.get("input_length"),
         output_tokens=row.get("output_length", row.get("max_tokens", _DEFAULT_OUTPUT_TOKENS)),
         ignore_eos=row.get("ignore_eos", "output_length" in row or prompt is None),

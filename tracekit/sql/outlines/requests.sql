@@ -30,12 +30,12 @@ FROM middles;
 INSERT INTO _instances BY NAME
 SELECT
     instance,
-    (SELECT min(run) FROM _run_resources) AS run,
+    (SELECT first(run ORDER BY own.instance != seen.instance, run) FROM _run_resources AS own) AS run,
     nullif((FROM _dialect), 'client') AS engine,
     false AS is_predicted,
     coalesce(mode(model), (SELECT min(_text(attributes, 'gen_ai.request.model')) FROM _run_resources)) AS model,
     max(end_ns) AS last_record_ns
-FROM (SELECT unnest([instance, stream_instance]) AS instance, model, end_ns FROM _outlines)
+FROM (SELECT unnest([instance, stream_instance]) AS instance, model, end_ns FROM _outlines) AS seen
 GROUP BY instance;
 
 -- With overlap scheduling a batch is scheduled while the one before it runs, so it counts from that one's end.

@@ -27,7 +27,8 @@ CREATE TABLE _raw_members (
 CREATE TABLE _raw_problems (noun VARCHAR, description VARCHAR, number BIGINT);
 
 CREATE VIEW _foreign AS
-SELECT instance, span.* FROM _foreign_spans AS span JOIN _run_resources USING (resource_id) WHERE dialect = (FROM _dialect);
+SELECT instance, span.* FROM _foreign_spans AS span JOIN _run_resources USING (resource_id)
+WHERE dialect = (FROM _dialect) AND start_ns BETWEEN since_ns AND until_ns;
 
 -- A latency attribute, which is in seconds. TensorRT-LLM writes -1 for one that it lacks.
 CREATE MACRO _latency_ns(attributes, name) AS CASE
@@ -49,8 +50,11 @@ SELECT
     coalesce(_text(attributes, 'gen_ai.request.id'), _text(attributes, 'rid'), span_id) AS request_id,
     _text(attributes, 'gen_ai.response.model') AS model,
     _finish_reason(attributes) AS finish_reason,
-    CASE WHEN finish_reason IN ('abort', 'cancelled') THEN 'aborted' WHEN status_code = 2 THEN 'failed' ELSE 'ok' END
-        AS status,
+    CASE
+        WHEN lower(finish_reason) IN ('abort', 'aborted', 'cancelled') THEN 'aborted'
+        WHEN lower(finish_reason) IN ('timeout', 'timed_out', 'error') OR status_code = 2 THEN 'failed'
+        ELSE 'ok'
+    END AS status,
     _int(attributes, 'gen_ai.usage.prompt_tokens') AS input_tokens,
     _int(attributes, 'gen_ai.usage.completion_tokens') AS output_tokens,
     _int(attributes, 'gen_ai.usage.cached_tokens') AS cached_tokens,
