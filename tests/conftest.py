@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="Where the engine's tests run: cpu, or cuda.")
+    parser.addoption("--thorough", action="store_true", help="On a CPU, trace every architecture with Dynamo too.")
 
 
 def pytest_configure(config):
@@ -22,6 +23,7 @@ def pytest_configure(config):
         del os.environ[name]  # Or the tests' spans would go to the developer's own backend.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"  # Threads that spin for one another are slow on cores that are shared.
+        os.environ.setdefault("TRACEKIT_MEMORY_GB", "0.44")  # The most at which DuckDB, too, keeps to one thread.
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
         return

@@ -31,6 +31,7 @@ def main(path: Path) -> bool:
 
 def _run_tests(report: Report, options: list[str]) -> None:
     command = [sys.executable, "-m", "pytest", "-v", "--tb=short", f"--device={DEVICE.type}", "-k", _LEFT_OUT]
+    command += ["--thorough"]
     # A hung kernel ends its own process and no other.
     command += [f"--timeout={_MOST_TEST_S}", "--timeout-method=thread"]
     # The machine's own plug-ins may not suit the pytest that came with us.

@@ -97,16 +97,16 @@ def test_the_demo_falls_back_to_a_tiny_model_and_says_so(tmp_path):
     assert [trace.sql("FROM instances").chunked_prefill[0] for trace in (before, after)] == [False, True]
 
 
-def test_the_demo_names_the_stall_and_its_fix_shrinks_the_steps(cli, tmp_path, monkeypatch):
+def test_the_demo_names_the_stall_and_its_fix_shrinks_the_steps(tmp_path, monkeypatch, capsys):
     """On a virtual clock, where the verdict owes nothing to this machine."""
 
     def record(_, settings, workload, path):
         return tracekit.open(Simulation(make_limits(**settings)).run(workload).write(path))
 
-    monkeypatch.setattr(demo, "load_quietly", lambda name: SimpleNamespace(name=name))
     monkeypatch.setattr(demo, "calibrate_aloud", lambda _: Costs().calibration())
     monkeypatch.setattr(demo, "_record", record)
-    story = cli("demo", "--model", "simulated", "--out", tmp_path).words
+    demo.tell_story(SimpleNamespace(name="a simulation"), tmp_path, report_path=None)
+    story = " ".join(capsys.readouterr().out.split())
     assert all(words in story for words in ("Verdict: prefill_interference", "long-", "Better: the worst freeze"))
     largest_steps = [
         tracekit.open(tmp_path / name).sql("FROM steps").prompt_tokens.max()

@@ -22,15 +22,18 @@ def triton_backend(device):
 
 
 @pytest.fixture
-def load_as_for_cuda(triton_backend, device):
-    """A CPU cuts two corners, each of which costs half a minute a model: Inductor, and Triton's interpreter."""
+def load_as_for_cuda(triton_backend, device, request):
+    """A CPU leaves out what costs most: Inductor, Triton's interpreter, and Dynamo unless the test is marked."""
 
     def load(folder, dtype=torch.float32):
         network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION_NAME)
         model = prepare_as_for_cuda(str(folder), network, None, torch.device(device))
         return dataclasses.replace(model, attention=CpuAttention) if device == "cpu" else model
 
-    with torch.compiler.set_stance(force_backend="eager" if device == "cpu" else None):
+    stance = {} if device != "cpu" else {"force_backend": "eager"}
+    if stance and not (request.config.getoption("thorough") or request.node.get_closest_marker("dynamo")):
+        stance = {"stance": "force_eager"}
+    with torch.compiler.set_stance(**stance):
         yield load
 
 

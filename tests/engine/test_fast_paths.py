@@ -196,6 +196,7 @@ def test_a_fast_path_that_fails_is_one_warning_and_a_record_and_the_same_tokens(
     assert any(words in check.summary for check in tracekit.open(trace.path).diagnose(test_advice=False).checks)
 
 
+@pytest.mark.dynamo
 def test_a_compilation_that_fails_while_serving_costs_no_request(load_as_for_cuda, tmp_path, caplog):
     model = dataclasses.replace(load_as_for_cuda(save_tiny(tmp_path, "llama")), graphs=None)
     expected = serve(model)

@@ -51,6 +51,7 @@ def test_tiny_models_with_no_fast_path(tiny_case, load):
 
 
 @pytest.mark.parametrize("tiny_case", ["gemma2"], indirect=True)
+@pytest.mark.dynamo
 def test_tiny_models_on_the_whole_path_of_a_gpu(tiny_case, load_as_for_cuda, triton_backend):
     model, prompts, expected = tiny_case
     model = dataclasses.replace(load_as_for_cuda(model.name), attention=triton_backend)

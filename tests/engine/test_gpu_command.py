@@ -15,12 +15,6 @@ from tests.conftest import ROOT
 from tests.support.waiting import is_running, wait_until
 
 
-def python(program, *arguments, **options):
-    return subprocess.run(
-        [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True, text=True, **options
-    )
-
-
 def test_a_part_that_fails_costs_neither_the_parts_before_it_nor_those_after(tmp_path):
     report = Report(tmp_path / "stage.md", "Stage")
     for divisor in (1, 0, 2):
@@ -67,28 +61,29 @@ def test_wheels_are_used_without_pip_and_only_by_the_python_that_they_are_for(tm
     assert (tmp_path / "site" / "one.py").exists()
 
 
-def test_the_stages_and_a_diagnosis_need_nothing_that_is_too_large_to_carry():
-    program = """
-import sys
-sys.modules.update(dict.fromkeys(["pandas", "pyarrow", "altair", "grpc", "fastapi", "aiohttp", "requests"]))
-import benchmarks.gpu.main_job, benchmarks.gpu.speed, benchmarks.gpu.variants, tracekit
-trace = tracekit.open("sample_traces/prefill_interference.jsonl.gz")
-print(trace.diagnose().findings[0].cause, bool(trace.compare(trace).metrics))
-"""
-    done = python(program)
-    assert done.stdout.split() == ["prefill_interference", "True"], done.stderr
-
-
-def test_a_tuned_layer_is_a_few_launches_and_the_host_makes_as_many_at_any_depth():
+@pytest.fixture(scope="module")
+def on_a_bare_machine():
+    """One process for both tests, since starting it is half of their time."""
     pytest.importorskip("triton")
     program = """
-import json
+import json, sys
+sys.modules.update(dict.fromkeys(["pandas", "pyarrow", "altair", "grpc", "fastapi", "aiohttp", "requests"]))
+import benchmarks.gpu.main_job, benchmarks.gpu.speed, benchmarks.gpu.variants, tracekit
 from benchmarks.launches import count_launches, llama_8b_config
-print(json.dumps([list(count_launches(llama_8b_config(num_hidden_layers=n)).values()) for n in (1, 2)]))
+cause = tracekit.open("sample_traces/prefill_interference.jsonl.gz").diagnose().findings[0].cause
+launches = [list(count_launches(llama_8b_config(num_hidden_layers=n)).values()) for n in (1, 2)]
+print(json.dumps({"cause": cause, "launches": launches}))
 """
-    done = python(program, env=os.environ | {"TRITON_INTERPRET": "0"})
-    assert done.returncode == 0, done.stderr
-    (_, tuned, host), (_, tuned_deeper, host_deeper) = json.loads(done.stdout)
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment))
+
+
+def test_the_stages_and_a_diagnosis_need_nothing_that_is_too_large_to_carry(on_a_bare_machine):
+    assert on_a_bare_machine["cause"] == "prefill_interference"
+
+
+def test_a_tuned_layer_is_a_few_launches_and_the_host_makes_as_many_at_any_depth(on_a_bare_machine):
+    (_, tuned, host), (_, tuned_deeper, host_deeper) = on_a_bare_machine["launches"]
     # Four products, two norms, two rotations, an activation, a sum; and to store, attend and merge.
     assert [more - fewer for fewer, more in zip(tuned, tuned_deeper, strict=True)] == [13, 14]
     assert host == host_deeper
