@@ -107,5 +107,5 @@ def _split(tiles: Extents, cut: Cut, pieces: Ints) -> Ints:
 
 def _counting_up(counts: Ints) -> Ints:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
-    starts = (counts.cumsum() - counts).repeat(counts)
+    starts: Ints = (counts.cumsum() - counts).repeat(counts)
     return np.arange(len(starts), dtype=np.int64) - starts

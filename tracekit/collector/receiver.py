@@ -83,8 +83,9 @@ def _fault(span: Span, shared_bytes: int) -> str | None:
         return "has a time out of range"
     if span.ByteSize() + shared_bytes > _MAX_LINE_SPAN_BYTES:
         return "is over 8 MiB with its resource"
+    parts: list[Span.Event | Span.Link] = [*span.events, *span.links]
     if _is_too_deep(span.attributes, _SPAN_VALUE_LEVEL) or any(
-        _is_too_deep(part.attributes, _SPAN_VALUE_LEVEL + 2) for part in (*span.events, *span.links)
+        _is_too_deep(part.attributes, _SPAN_VALUE_LEVEL + 2) for part in parts
     ):
         return f"is {TOO_DEEP}"
     return None

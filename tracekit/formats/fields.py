@@ -6,9 +6,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
 
 
 def _record(required: dict[str, Any], **optional: Any) -> Any:
-    fields = {name: (kind, ...) for name, kind in required.items()}
+    fields: dict[str, Any] = {name: (kind, ...) for name, kind in required.items()}
     fields |= {name: (kind | None, None) for name, kind in optional.items()}
-    return create_model("Record", __config__=ConfigDict(strict=True, allow_inf_nan=False), **fields)  # type: ignore[call-overload]
+    return create_model("Record", __config__=ConfigDict(strict=True, allow_inf_nan=False), **fields)
 
 
 def _list_of(kind: Any) -> Any:

@@ -58,7 +58,7 @@ def _counts_ns(cells: Cells, plain_unit_ns: int) -> list[int]:
     # Spreadsheets save CSV, whose unit is seconds. In JSON, only a few milliseconds with fractions look like days.
     is_csv = plain_unit_ns == 10**9
     is_like_days = most - least < 366 if is_csv else most - least < 31 and any(number % 1 for number in numbers)
-    if _SERIAL_DAYS[0] <= least < min(most, _SERIAL_DAYS[1]) and is_like_days:
+    if _SERIAL_DAYS[0] <= least < _SERIAL_DAYS[1] and least < most and is_like_days:
         unit = "seconds" if is_csv else "milliseconds"
         advice = "save the column as dates and times, or count from 0"
         raise _doubt(cells[0], f"a spreadsheet's date, in days since 1900, or {unit}; {advice}")

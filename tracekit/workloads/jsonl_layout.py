@@ -118,7 +118,7 @@ def _checked_row(given: Any) -> dict[str, Any]:
         raise TracekitError("this is a span file, not a workload")
     row: dict[str, Any] = {}
     for spelling, item in given.items():
-        name = _FIELD_OF_LETTERS.get(re.sub(r"[\W_]", "", spelling.lower()), spelling)
+        name = _FIELD_OF_LETTERS.get(re.sub(r"[\W_]", "", spelling.lower())) or spelling
         if item is not None and row.setdefault(name, _whole(item)) != item and name in _FIELDS:
             raise TracekitError(f"{name} is given twice, in different spellings")
     for name, (is_valid, expected) in _FIELDS.items():
