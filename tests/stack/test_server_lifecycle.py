@@ -119,7 +119,7 @@ def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_ser
         everyone = psutil.Process(server.process.pid).children(recursive=True)
         for process in (*everyone, server.process):
             process.kill()
-        stream.close()
+        del stream  # Only now, or the server would have seen its client leave.
     wait_until(lambda: not any(is_running(process.pid) for process in everyone))
     before = out.read_bytes()
     with serving(tmp_path, "--out", out, **pod) as server:
