@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-diagnosis bench-split bench-whatif bench-walk samples samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-split bench-whatif bench-walk samples samples-vllm
 
 install: $(INSTALLED)
 
@@ -70,6 +70,9 @@ bench: install
 	$(BIN)/python -m benchmarks.launches --against $(RELEASE)
 	$(BIN)/python -m benchmarks.tracing_cost
 	$(BIN)/python -m benchmarks.analysis_speed
+
+bench-scale: install
+	$(BIN)/python -m benchmarks.analysis_scale --against $(RELEASE)
 
 bench-diagnosis: install
 	$(BIN)/python -m benchmarks.diagnosis_accuracy

@@ -18,7 +18,7 @@ from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
 from instrumented_engine.telemetry.span_file import write_records
 from tracekit.experiments.calibration import Calibration
-from tracekit.workloads.request import Request, Workload, synthetic_prompt
+from tracekit.formats.workloads.request import Request, Workload, synthetic_prompt
 
 EPOCH_NS = 1_790_000_000_000_000_000
 

@@ -17,7 +17,7 @@ from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from instrumented_engine.telemetry.resource import describe_run
 from instrumented_engine.telemetry.span_file import write_records
-from tracekit.workloads.request import Workload, synthetic_prompt
+from tracekit.formats.workloads.request import Workload, synthetic_prompt
 
 
 class StoppableClock:

@@ -10,8 +10,8 @@ import typer
 import tracekit
 from benchmarks.large_traces import REQUESTS_PER_MILLION_SPANS, large_trace, parse_into_pandas
 from benchmarks.reporting import OUT, describe_machine, markdown_table
-from tracekit.views.catalog import VIEWS
-from tracekit.widgets.walk import Walk
+from tracekit.present.views.catalog import VIEWS
+from tracekit.present.widgets.walk import Walk
 
 _REPEATS = 5
 

@@ -17,11 +17,11 @@ from benchmarks.reporting import OUT, describe_machine, markdown_table
 from benchmarks.stepped_run import SteppedRun, run_in_turns
 from benchmarks.whatif_cases import SEED, Case, cases
 from instrumented_engine.model.loading import Model
-from tracekit.diagnosis.diagnose import metrics
 from tracekit.experiments.calibration import Calibration, calibrate
 from tracekit.experiments.replay import replay
 from tracekit.experiments.rerun import rerun
 from tracekit.experiments.traffic import Traffic
+from tracekit.ledger.metrics import metrics
 from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.trace import connection, predictor

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tracekit.experiments.scenarios import balanced
 from tracekit.experiments.traffic import Traffic, blocks_for, merged
-from tracekit.workloads.request import Part, Workload
+from tracekit.formats.workloads.request import Part, Workload
 
 # Whoever changes the step model or the scoring picks a new one, so that neither has been shaped by these loads.
 SEED = 14

@@ -21,6 +21,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]  # Or the tests' spans would go to the developer's own backend.
+    os.environ["TRACEKIT_PROGRESS"] = "0"  # Or what is on standard error would rest on the machine's pace.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ["OMP_NUM_THREADS"] = "1"  # Threads that spin for one another are slow on cores that are shared.
         os.environ.setdefault("TRACEKIT_MEMORY_GB", "0.44")  # The most at which DuckDB, too, keeps to one thread.

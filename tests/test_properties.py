@@ -2,14 +2,20 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tracekit
 from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.records import Departure
-from tests.support.slow_ledger import slow_ledgers
-from tracekit.workloads.request import Part, Request
+from tests.support.slow_ledger import slow_ledgers, slow_token_times
+from tracekit.formats.workloads.request import Part, Request
+from tracekit.ledger.build import require_delays
+from tracekit.ledger.delays import Delay
+from tracekit.store.database import rows, value
+from tracekit.trace import connection
 
 LEDGER_SEEDS = range(30)
 
@@ -97,35 +103,88 @@ def test_the_ledger_cases_include_the_awkward_ones():
     assert set(+seen) == {"ok", "aborted", "refused", "unfinished", "one token", "preempted before a token"}
 
 
-@pytest.mark.parametrize("seed", LEDGER_SEEDS)
-def test_every_ledger_is_non_negative_sums_exactly_and_equals_the_slow_one(seed, tmp_path, cli):
-    simulation = ledger_case(seed)
-    path = simulation.write(tmp_path / "trace.jsonl", detail="full" if seed % 2 else "steps")
-    expected = slow_ledgers(simulation.records)
-    for request in cli("requests", path, "--json").json:
-        phases = Counter(request["phases_ns"])
+@pytest.fixture(scope="module", params=LEDGER_SEEDS)
+def case(request, tmp_path_factory):
+    simulation, path = ledger_case(request.param), tmp_path_factory.mktemp("case") / "trace.jsonl"
+    with tracekit.open(simulation.write(path, detail="full" if request.param % 2 else "steps")) as trace:
+        yield SimpleNamespace(trace=trace, simulation=simulation, rng=random.Random(request.param))
+
+
+def key_of(request_id):
+    return int(request_id.removeprefix("req-"))
+
+
+def test_every_ledger_is_non_negative_sums_exactly_and_equals_the_slow_one(case):
+    (prices,) = case.trace.sql("FROM cost_models").itertuples()
+    expected = slow_ledgers(case.simulation.records, prices)
+    for request in rows(connection(case.trace), "FROM _request_reports"):
+        phases, key = request["phases_ns"], key_of(request["request_id"])
         assert min(phases.values()) >= 0
-        assert phases.total() == request["e2e_ns"]
+        assert sum(phases.values()) == request["e2e_ns"]
         assert sum(request["queue_reasons_ns"].values()) == phases["queue"]
         assert request["ttft_ns"] in (None, sum(request["before_first_token_ns"].values()))
-        key = int(request["request_id"].removeprefix("req-"))
         assert (request["status"] == "unfinished") == (key not in expected)
-        phases["own_prefill"] = phases.pop("prefill") + phases.pop("prefill_wait")
-        phases["stream"] = phases.pop("decode") + phases.pop("interference")
-        assert key not in expected or +phases == expected[key]
+        for phase in phases if key in expected else ():
+            # A step's split is rounded to whole nanoseconds. Nothing else is.
+            rounding_ns = 50 if phase in ("prefill", "prefill_wait", "decode", "interference") else 0
+            assert phases[phase] == pytest.approx(expected[key][phase], abs=rounding_ns, rel=0), phase
 
 
-@pytest.mark.parametrize("seed", LEDGER_SEEDS)
-def test_no_nanosecond_is_charged_to_two_causes(seed, tmp_path):
-    trace = tracekit.open(ledger_case(seed).write(tmp_path / "trace.jsonl"))
-    overcharged = trace.sql("""
-        FROM (SELECT request_no, stage, sum(excess_ns + ordinary_ns) AS delay_ns FROM _engine_delays GROUP BY ALL)
+def test_stretches_give_back_every_member_token_and_gap(case):
+    db, steps = connection(case.trace), case.simulation.steps
+    members = "SELECT step_id, request_id, kind, new_tokens, context_tokens FROM members JOIN steps USING (step_no)"
+    assert sorted(db.execute(f"{members} JOIN requests USING (request_no)").fetchall()) == sorted(
+        (step.step_id, f"req-{key}", *work)
+        for step in steps
+        for key, *work in zip(step.keys, step.kinds, step.new_tokens, step.context_tokens, strict=True)
+    )
+    times = slow_token_times(case.simulation.records)
+    query = "SELECT request_id, any_value(worst_gap_ns), list(time_ns ORDER BY token_no) FROM requests JOIN tokens"
+    for request_id, worst_gap_ns, times_ns in db.execute(f"{query} USING (request_no) GROUP BY ALL").fetchall():
+        assert times_ns == times[key_of(request_id)]
+        assert worst_gap_ns == max(np.diff(times_ns), default=None)
+    gaps_ms = np.concatenate([np.diff(own) for own in times.values()]) / 1e6
+    assert list(value(db, "SELECT itl_ms FROM metrics").values()) == pytest.approx(np.percentile(gaps_ms, [50, 90, 99]))
+
+
+def test_blame_equals_the_stalls_that_it_sums(case):
+    blamed = case.trace.sql("SELECT request_no, victims, interference_ns FROM blame WHERE victims > 0 ORDER BY 1")
+    stalled = case.trace.sql("SELECT culprit_no, count(DISTINCT victim_no), sum(ns) FROM stalls GROUP BY 1 ORDER BY 1")
+    assert blamed.to_numpy(float) == pytest.approx(stalled.to_numpy(float), abs=0.5, rel=1e-5)
+
+
+def test_no_nanosecond_is_charged_to_two_causes_and_long_gaps_are_all_counted(case):
+    itl_ms = case.rng.uniform(10, 13)
+    diagnosis = case.trace.diagnose(slo_ttft_ms=5, slo_tpot_ms=11, slo_itl_ms=itl_ms, test_advice=False)
+    assert 0 < sum(finding.cost_ns for finding in diagnosis.findings) <= case.trace.requests().e2e_ns.sum()
+    overcharged = case.trace.sql("""
+        FROM (SELECT request_no, stage, sum(excess_ns + ordinary_ns) AS delay_ns FROM _delays GROUP BY ALL)
         LEFT JOIN (SELECT request_no, stage, sum(ns) AS ns FROM ledger GROUP BY ALL) USING (request_no, stage)
         WHERE delay_ns > coalesce(ns, 0)
     """)
     assert overcharged.empty
-    diagnosis = trace.diagnose(slo_ttft_ms=5, slo_tpot_ms=11, slo_itl_ms=12)
-    assert 0 < sum(finding.cost_ns for finding in diagnosis.findings) <= trace.requests().e2e_ns.sum()
+    assert set(case.trace.sql("FROM _charges").delay) <= set(Delay)
+    query = """
+        SELECT any_value(itl_over_ns) AS fast_ns, sum(greatest(gap_ns - ?, 0)) AS slow_ns
+        FROM _overshoots JOIN tokens USING (request_no) JOIN requests USING (request_no)
+        WHERE status = 'ok' GROUP BY request_no
+    """
+    over = case.trace.sql(query, [itl_ms * 1e6])
+    assert list(over.fast_ns) == pytest.approx(list(over.slow_ns), abs=1)
+
+
+def test_a_request_has_the_same_ledger_blame_and_delays_in_any_selection(case):
+    arrivals_s = (case.trace.requests().start_ns - case.trace.requests().start_ns[0]) / 1e9
+    since_s, until_s = sorted(case.rng.sample(list(arrivals_s), 2))
+    part = case.trace.select(since_s=since_s - 1e-6, until_s=until_s + 1e-6)
+    chosen = list(part.requests().request_no)
+    for table in ("requests", "ledger", "queue_reasons", "tokens", "blame", "preemptions", "arrival_load", "_delays"):
+        columns = "* EXCLUDE load" if table == "arrival_load" else "*"
+        query = f"SELECT {columns} FROM {table} WHERE list_contains(?, request_no) ORDER BY ALL"
+        narrow, whole = (
+            rows(require_delays(connection(one)), query, list(map(int, chosen))) for one in (part, case.trace)
+        )
+        assert narrow == whole, table
 
 
 def test_both_details_give_the_same_answer(tmp_path):

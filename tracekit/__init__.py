@@ -1,11 +1,12 @@
 """Find out why an LLM request was slow, and which request made it so."""
 
-from tracekit.comparison import Change, Comparison
-from tracekit.diagnosis.results import Check, Diagnosis, Evidence, Finding, Recommendation
+from tracekit.analysis.comparison import Change, Comparison
+from tracekit.diagnosis.facts import Recommendation
 from tracekit.errors import TracekitError
-from tracekit.notebook import budget_sweep, kv_calculator, recorded_sweep, sweep_charts, whatif_sliders
 from tracekit.prediction.sweep import Point, Sweep
 from tracekit.prediction.whatif import Prediction
+from tracekit.present.notebook import budget_sweep, kv_calculator, recorded_sweep, sweep_charts, whatif_sliders
+from tracekit.present.results import Check, Diagnosis, Evidence, Finding
 from tracekit.store.files import ingest
 from tracekit.trace import Trace, open
 

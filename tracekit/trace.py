@@ -9,30 +9,35 @@ from typing import TYPE_CHECKING, Any, Self
 
 import duckdb
 
-from tracekit.capacity.supply import trace_capacity
-from tracekit.comparison import Comparison, compare
-from tracekit.database import Connection, connect, explaining_shortage, rows, value
-from tracekit.diagnosis import story
+from tracekit.analysis.capacity.supply import trace_capacity
+from tracekit.analysis.comparison import Comparison, compare
 from tracekit.diagnosis.diagnose import diagnose
-from tracekit.diagnosis.results import Diagnosis
+from tracekit.diagnosis.facts import Report
+from tracekit.diagnosis.story import tell
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.formats.sources import STANDARD_INPUT
+from tracekit.ledger.build import require_ledger
+from tracekit.ledger.scope import Scope, find_requests, require_requests
+from tracekit.model.step_cost import fit_instances
 from tracekit.prediction.advice import with_tested_advice
 from tracekit.prediction.incident import read_incident
 from tracekit.prediction.sweep import Sweep, grid, predicted_sweep
 from tracekit.prediction.whatif import Prediction, Predictor
-from tracekit.sql.build import build_run
-from tracekit.sql.choice import RunChoice, title_of
+from tracekit.present.diagnosis import worded
+from tracekit.present.results import Diagnosis
+from tracekit.present.sentences import word_each
+from tracekit.sources.reading import read_run
+from tracekit.sources.runs import RunChoice, title_of
+from tracekit.store.database import Connection, connect, explaining_shortage, value
 from tracekit.store.files import PathLike, attach_trace
+from tracekit.store.progress import working
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tracekit.views.catalog import Study
-    from tracekit.widgets.walk import Walk
-
-_MAX_OFFSET_S = 1e9
+    from tracekit.present.views.catalog import DiagnosedRun
+    from tracekit.present.widgets.walk import Walk
 
 
 def open(trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False) -> "Trace":
@@ -44,16 +49,17 @@ def open(trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: b
     names = () if run is None else (run,) if isinstance(run, str) else tuple(run)
     if names and all_runs:
         raise TracekitError("give either run names or all runs, not both")
-    return _open(trace, RunChoice(names, takes_all=all_runs, takes_fleet=not names))
+    return _open(trace, RunChoice(names, takes_all=all_runs, takes_fleet=not names), Scope())
 
 
 @explaining_shortage()
-def _open(trace: PathLike, choice: RunChoice) -> "Trace":
+@working("Opening the trace")
+def _open(trace: PathLike, choice: RunChoice, scope: Scope) -> "Trace":
     db, path = connect(), Path(trace)
     try:
         attach_trace(db, path)
-        choice = replace(choice, names=tuple(build_run(db, str(trace), choice)))
-        return Trace(db, choice, {}, path if path == STANDARD_INPUT else path.absolute())
+        choice = replace(choice, names=tuple(read_run(db, str(trace), choice)))
+        return Trace(db, choice, scope, path if path == STANDARD_INPUT else path.absolute())
     except BaseException:
         db.close()
         raise
@@ -62,14 +68,14 @@ def _open(trace: PathLike, choice: RunChoice) -> "Trace":
 class Trace:
     """One run, or several as one. Get it from `tracekit.open`. Times are integer nanoseconds unless a name says not."""
 
-    def __init__(self, db: Connection, choice: RunChoice, selection: dict[str, object], path: Path) -> None:
+    def __init__(self, db: Connection, choice: RunChoice, scope: Scope, path: Path) -> None:
         self.runs = list(choice.names)
         self.run = title_of(self.runs)
         self._choice = choice
         self._path = path
         self._db = db
-        self._selection = selection
-        _apply(db, selection)
+        self._scope = scope
+        scope.apply(db)
 
     def select(
         self, *, instance: str | None = None, since_s: float | None = None, until_s: float | None = None
@@ -77,29 +83,15 @@ class Trace:
         """The requests on one instance, or that arrived in a window, in seconds from the run's first arrival.
 
         Each keeps its whole ledger, and blame still counts what it did to requests outside the selection.
+        Only what bears on the selection is read, and only at the first question asked of it.
         """
-        selection = dict(self._selection)
-        if instance is not None:
-            known = [found["instance"] for found in rows(self._db, "SELECT instance FROM _instances ORDER BY 1")]
-            if instance not in known:
-                raise TracekitError(f"run {self.run!r} has no instance {instance!r}; it has {', '.join(known)}")
-            selection["instance"] = instance
-        origin_ns = value(self._db, "FROM _origin")
-        for name, offset_s in (("since_ns", since_s), ("until_ns", until_s)):
-            if offset_s is not None:
-                if not abs(offset_s) < _MAX_OFFSET_S:
-                    raise TracekitError(f"a window is in seconds from the run's first arrival, not {offset_s}")
-                selection[name] = origin_ns + round(offset_s * 1e9)
-        selected = Trace(self._db.cursor(), self._choice, selection, self._path)
-        if not value(selected._db, "SELECT count(*) FROM requests"):
-            last_s = value(self._db, "SELECT (max(start_ns) - min(start_ns)) / 1e9 FROM _requests")
-            raise TracekitError(f"the selection holds no request; arrivals run from 0 to {last_s:.2f} s")
+        selected = self._within(self._scope.narrowed(self._db, self.run, instance, since_s, until_s))
+        require_requests(selected._db)
         return selected
 
     def refresh(self) -> "Trace":
         """The same run and selection, read again: for a file or folder that is still being written."""
-        fresh = _open(self._path, self._choice)
-        return Trace(fresh._db, fresh._choice, self._selection, self._path)
+        return _open(self._path, self._choice, self._scope)
 
     def requests(self) -> "pd.DataFrame":
         """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""
@@ -107,8 +99,10 @@ class Trace:
 
     def story(self, request_id: str) -> str:
         """What happened to a request, in words. If several have this id, a paragraph for each."""
-        request_nos = story.find_requests(self._db, request_id)
-        return "\n\n".join("\n".join(story.tell(self._db, request_no)) for request_no in request_nos)
+        request_nos = find_requests(self._db, request_id)
+        with closing(only_request(self, request_id)) as narrowest:
+            stories = (tell(narrowest._ledger, request_no) for request_no in request_nos)
+            return "\n\n".join("\n".join(word_each(story)) for story in stories)
 
     def blame(self) -> "pd.DataFrame":
         """The time that each request's prompt cost the others, worst first."""
@@ -131,7 +125,7 @@ class Trace:
 
         Advice is tried by replay if `test_advice` is true, or if it is None and the trace is short.
         """
-        return self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice)
+        return worded(self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice))
 
     def whatif(self, **settings: Any) -> Prediction:
         """Predict this load under other settings, such as `token_budget=256` or `rate=2`. docs/whatif.md lists them."""
@@ -160,9 +154,9 @@ class Trace:
         view: str | None = None,
     ) -> "Walk":
         """The diagnosis as linked notebook widgets. `view` shows one alone; docs/notebooks.md lists them."""
-        from tracekit.widgets.walk import Walk  # Altair is slow to import.
+        from tracekit.present.widgets.walk import Walk  # Altair is slow to import.
 
-        return Walk(self._study(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), view)
+        return Walk(self._diagnosed(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), view)
 
     def report(
         self,
@@ -174,13 +168,13 @@ class Trace:
         baseline: "Trace | None" = None,
     ) -> None:
         """Write the walk as one self-contained HTML file."""
-        from tracekit.report.build import write_report
+        from tracekit.present.report.build import write_report
 
-        write_report(self._study(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
+        write_report(self._diagnosed(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
 
     def compare(self, after: "Trace") -> Comparison:
         """How `after` differs from this run."""
-        return compare(self._db, after._db)
+        return compare(self._ledger, after._ledger)
 
     def capacity(self) -> dict[str, Any]:
         """The load that was offered, how full the engine was, and the headroom of prefill and of decode."""
@@ -189,7 +183,8 @@ class Trace:
     def sql(self, query: str, parameters: Sequence[object] = ()) -> "pd.DataFrame":
         """Query the views of docs/sql.md. Pass values as `?` parameters."""
         try:
-            return self._db.execute(query, parameters).df()
+            fit_instances(self._db, "_instances")  # `cost_models` has them all, whatever the selection.
+            return self._ledger.execute(query, parameters).df()
         except duckdb.Error as error:
             raise TracekitError(str(error)) from None
 
@@ -197,26 +192,31 @@ class Trace:
         """Release the trace and the selections made from it. An open store cannot be ingested into."""
         self._db.close()
 
+    @property
+    def _ledger(self) -> Connection:
+        return require_ledger(self._db)
+
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self._db, read_incident(self._db))
+        return Predictor(self._db, read_incident(self._ledger))
 
-    def _diagnose(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> Diagnosis:
-        with closing(self._db.cursor()) as db, explaining_shortage():
-            _apply(db, self._selection)
-            return with_tested_advice(
-                db, diagnose(db, targets, baseline._db if baseline else None), targets, test_advice
-            )
+    def _within(self, scope: Scope) -> "Trace":
+        return Trace(self._db.cursor(), self._choice, scope, self._path)
 
-    def _study(self, targets: Targets, baseline: "Trace | None") -> "Study":
-        from tracekit.views.catalog import Study
+    def _diagnose(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> Report:
+        with working("Diagnosing"), explaining_shortage():
+            report = diagnose(self._db, targets, baseline._ledger if baseline else None)
+            return with_tested_advice(self._db, report, targets, test_advice)
 
-        return Study(
-            self._db,
-            baseline._db if baseline else None,
+    def _diagnosed(self, targets: Targets, baseline: "Trace | None") -> "DiagnosedRun":
+        from tracekit.present.views.catalog import DiagnosedRun
+
+        return DiagnosedRun(
+            self._ledger,
+            baseline._ledger if baseline else None,
             targets,
             partial(self._diagnose, baseline=baseline),
-            lambda targets: self.refresh()._study(targets, baseline),
+            lambda targets: self.refresh()._diagnosed(targets, baseline),
         )
 
     def __enter__(self) -> Self:
@@ -226,12 +226,12 @@ class Trace:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM requests')} requests>"
+        return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM _picked')} requests>"
 
 
 def connection(trace: Trace) -> Connection:
     """For the package's own front ends, which need rows as Python values."""
-    return trace._db
+    return trace._ledger
 
 
 def predictor(trace: Trace) -> Predictor:
@@ -239,6 +239,6 @@ def predictor(trace: Trace) -> Predictor:
     return trace._predictor
 
 
-def _apply(db: Connection, selection: dict[str, object]) -> None:
-    for name, setting in selection.items():
-        db.execute(f"SET VARIABLE {name} = ?", [setting])
+def only_request(trace: Trace, request_id: str) -> Trace:
+    """Likewise: the selection of the requests with this id, for which only their instances and their time are read."""
+    return trace._within(replace(trace._scope, request_nos=find_requests(trace._db, request_id)))

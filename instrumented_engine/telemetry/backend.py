@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from instrumented_engine.telemetry.otlp_client import MAX_REQUEST_BYTES, connect
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from instrumented_engine.telemetry.otlp_values import PROTOBUF_NAMES, ValueEncoder, without_surrogates
 from instrumented_engine.telemetry.outbox import Undelivered
 from instrumented_engine.telemetry.retries import Refused
 from instrumented_engine.telemetry.spans import SCOPE, Span
 
+_attributes = ValueEncoder(PROTOBUF_NAMES).attributes
 _logger = logging.getLogger(__name__)
 
 
@@ -53,8 +54,7 @@ class Backend:
 
 def _encode(resource: Mapping[str, Any], spans: list[Span]) -> bytes:
     request = ExportTraceServiceRequest()
-    entry = request.resource_spans.add()
-    _add_attributes(entry.resource.attributes, resource)
+    entry = request.resource_spans.add(resource={"attributes": _attributes(resource)})
     scoped = entry.scope_spans.add(scope={"name": SCOPE})
     for span in spans:
         message = scoped.spans.add(
@@ -65,35 +65,10 @@ def _encode(resource: Mapping[str, Any], spans: list[Span]) -> bytes:
             kind=span.kind,
             start_time_unix_nano=span.start_ns,
             end_time_unix_nano=span.end_ns,
+            attributes=_attributes(span.attributes),
         )
-        _add_attributes(message.attributes, span.attributes)
         if span.link:
             message.links.add(trace_id=span.link.trace_id.to_bytes(16), span_id=span.link.span_id.to_bytes(8))
         if span.error:
-            message.status.code, message.status.message = Status.STATUS_CODE_ERROR, _utf8(span.error)
+            message.status.code, message.status.message = Status.STATUS_CODE_ERROR, without_surrogates(span.error)
     return request.SerializeToString()
-
-
-def _add_attributes(target: Any, attributes: Mapping[str, Any]) -> None:
-    for key, value in attributes.items():
-        _fill(target.add(key=key).value, value)
-
-
-def _fill(target: AnyValue, value: Any) -> None:
-    if type(value) is int:
-        target.int_value = value
-    elif isinstance(value, bool):
-        target.bool_value = value
-    elif isinstance(value, float):
-        target.double_value = value
-    elif isinstance(value, (list, tuple)):
-        target.array_value.SetInParent()
-        for item in value:
-            _fill(target.array_value.values.add(), item)
-    else:
-        target.string_value = _utf8(str(value))
-
-
-def _utf8(text: str) -> str:
-    """protobuf refuses a lone surrogate, which a caller's id may hold."""
-    return text.encode(errors="replace").decode()

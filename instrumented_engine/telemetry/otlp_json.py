@@ -9,9 +9,12 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from instrumented_engine.telemetry.otlp_values import JSON_NAMES, ValueEncoder
 from instrumented_engine.telemetry.spans import SCOPE, Span
 
 _STATUS_ERROR = 2
+_VALUES = ValueEncoder(JSON_NAMES)
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def encode_line(resource: Mapping[str, Any], spans: Iterable[Span]) -> bytes:
@@ -39,21 +42,23 @@ def _attributes(attributes: Mapping[str, Any]) -> str:
 
 
 def _value(value: Any) -> str:
+    """Nearly all values are integers, a few words and flags, or lists of those, so these have short cuts."""
     if type(value) is int:
         return f'{{"intValue":"{value}"}}'
-    match value:
-        case str():
-            return f'{{"stringValue":{_text(value)}}}'
-        case bool():
-            return f'{{"boolValue":{json.dumps(value)}}}'
-        case float():
-            return f'{{"doubleValue":{json.dumps(value if math.isfinite(value) else json.dumps(value))}}}'
-        case list() | tuple():
-            return f'{{"arrayValue":{{"values":[{",".join(map(_value, value))}]}}}}'
-        case _:
-            return _value(str(value))
+    if isinstance(value, (str, bool)):
+        return _remembered(value)
+    if isinstance(value, (list, tuple)):
+        return f'{{"arrayValue":{{"values":[{",".join(map(_value, value))}]}}}}'
+    if isinstance(value, float) and not math.isfinite(value):
+        return _dumps({JSON_NAMES.double: _dumps(value)})  # JSON has no such number, so OTLP puts it in quotes.
+    return _dumps(_VALUES.value(value))
+
+
+@lru_cache(maxsize=256)
+def _remembered(value: str | bool) -> str:
+    return _dumps(_VALUES.value(value))
 
 
 @lru_cache(maxsize=256)
 def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return _dumps(text)

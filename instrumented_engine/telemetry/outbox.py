@@ -1,7 +1,7 @@
 """Delivers spans to one destination on a thread of its own, so that a slow one holds up nothing else."""
 
-import itertools
 import logging
+import math
 import os
 import tempfile
 import threading
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from instrumented_engine.telemetry.backlog import Backlog
-from instrumented_engine.telemetry.retries import seconds_before_retry
+from instrumented_engine.telemetry.retries import with_retries
 from instrumented_engine.telemetry.span_file import SpanFile
 from instrumented_engine.telemetry.spans import Span, loss_span
 
@@ -114,17 +114,18 @@ class Outbox:
             self._deliver(self._sending)
 
     def _deliver(self, spans: list[Span]) -> None:
-        for num_failures in itertools.count(1):
-            try:
-                self._destination.send(spans)
-            except Undelivered as refusal:
-                with self._changed:
-                    self._lose(refusal.num_spans, str(refusal))
-            except OSError as error:
-                if self._trouble is None:
-                    _logger.warning("%s is failing, so its spans are kept for later: %s", self._destination.name, error)
-                self._trouble = f"is failing with {error}"
-                time.sleep(seconds_before_retry(error, num_failures))
-                continue
-            self._trouble = None
-            return
+        try:
+            with_retries(lambda: self._send(spans), patience_s=math.inf, retry_on=OSError)
+        except Undelivered as refusal:
+            with self._changed:
+                self._lose(refusal.num_spans, str(refusal))
+        self._trouble = None
+
+    def _send(self, spans: list[Span]) -> None:
+        try:
+            self._destination.send(spans)
+        except OSError as error:
+            if self._trouble is None:
+                _logger.warning("%s is failing, so its spans are kept for later: %s", self._destination.name, error)
+            self._trouble = f"is failing with {error}"
+            raise

@@ -22,21 +22,21 @@ class Refused(Exception):
     """Sending the same again would not help."""
 
 
-def seconds_before_retry(error: OSError, num_failures: int) -> float:
+def _seconds_before_retry(error: OSError, num_failures: int) -> float:
     """What the destination asked for, or else an exponential backoff with jitter."""
     backoff_s = min(_FIRST_WAIT_S * 2.0 ** min(num_failures - 1, 16), _LONGEST_WAIT_S) * random.uniform(0.5, 1)
     return max(error.retry_after_s if isinstance(error, Unavailable) else 0, backoff_s)
 
 
-def with_retries(attempt: Callable[[], T], patience_s: float) -> T:
-    """Raises the last `Unavailable` once another try would start too late."""
+def with_retries(attempt: Callable[[], T], patience_s: float, retry_on: type[OSError] = Unavailable) -> T:
+    """Raises the last failure once another try would start too late."""
     deadline_s, num_failures = time.monotonic() + patience_s, 0
     while True:
         try:
             return attempt()
-        except Unavailable as error:
+        except retry_on as error:
             num_failures += 1
-            wait_s = seconds_before_retry(error, num_failures)
+            wait_s = _seconds_before_retry(error, num_failures)
             if time.monotonic() + wait_s > deadline_s:
                 raise
             time.sleep(wait_s)

@@ -4,12 +4,12 @@ import gzip
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.records import Record
+from instrumented_engine.telemetry.appending import append_whole
 from instrumented_engine.telemetry.otlp_json import encode_line
 from instrumented_engine.telemetry.spans import Span, SpanBuilder
 
@@ -41,19 +41,7 @@ class SpanFile:
             if self._path.is_fifo():
                 self._write_to_pipe(line)
             else:
-                self._append(line)
-
-    def _append(self, line: bytes) -> None:
-        """By name each time, so that the file can be rotated."""
-        with self._path.open("ab", buffering=0) as file:
-            size = file.tell()
-            try:
-                while line:
-                    line = line[file.write(line) :]
-            except OSError:
-                with suppress(OSError):
-                    file.truncate(size)  # Half a line would spoil the next.
-                raise
+                append_whole(self._path, line)  # By name each time, so that the file can be rotated.
 
     def _write_to_pipe(self, line: bytes) -> None:
         """Kept open, since closing would tell its reader that the trace has ended."""

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.paper import one_stall
+from tests.support.paper import one_stall, prefill
 
 
 def test_the_json_of_each_command_has_the_promised_fields(cli, stall_file, tmp_path):
@@ -42,7 +42,8 @@ def test_the_text_tells_the_story(cli, stall_file, arguments, words):
 
 def test_compare_always_shows_every_metric(cli, stall_file):
     shown = cli("compare", stall_file, stall_file).words
-    assert all(label in shown for label in ("TTFT p99", "ITL p99", "end-to-end p99", "throughput"))
+    for label in ("TTFT p99", "ITL p99", "end-to-end p99", "throughput"):
+        assert label in shown
 
 
 def test_the_gate(cli, stall_file):
@@ -61,16 +62,23 @@ def test_ids_stay_text(cli, tmp_path):
 
 
 def test_runs_in_one_store_can_be_compared(cli, tmp_path):
-    path = one_stall(run="b", instance="b").write(one_stall(run="a").write(tmp_path / "t.jsonl"))
+    later = one_stall(run="b", instance="b")
+    later.request(2, 200, 210, queue=(200, 200))
+    later.step(200, 210, prefill(2, 10))
+    path = later.write(one_stall(run="a").write(tmp_path / "t.jsonl"))
     assert "--before-run: 'a', 'b'" in cli("compare", path, path).err
-    assert cli("compare", path, path, "--before-run", "a", "--after-run", "b").code == 0
-    assert cli("diagnose", path, "--run", "b", "--baseline-run", "a").code == 0
+    changes = cli("compare", path, path, "--before-run", "a", "--after-run", "b", "--json").json["metrics"]
+    ttft = next(change for change in changes if change["metric"] == "ttft_p50_ms")
+    assert (ttft["before"], ttft["after"]) == ((12 + 107) / 2, 12)
+    assert cli("diagnose", path, "--run", "b", "--baseline-run", "a", "--json").json["metrics"]["requests"] == 3
 
 
-@pytest.mark.parametrize("character", ["\u202e", "\u2067", "\u200f", "\u061c"])
-def test_an_id_cannot_change_the_direction_of_the_terminals_text(cli, tmp_path, character):
+@pytest.mark.parametrize("command", ["diagnose", "requests", "blame"])
+def test_an_id_cannot_change_the_direction_of_the_terminals_text(cli, tmp_path, command):
+    characters = "\u202e\u2067\u200f\u061c"
     path = one_stall().write(tmp_path / "t.jsonl")
-    path.write_text(path.read_text().replace('"r1"', f'"r{character}1"'))
-    for command in ("diagnose", "requests", "blame"):
-        out = cli(command, path).out
-        assert (character in out, ascii(character)[1:-1] in out) == (False, True)
+    path.write_text(path.read_text().replace('"r1"', f'"r{characters}1"'))
+    out = cli(command, path).out
+    for character in characters:
+        assert character not in out
+        assert ascii(character)[1:-1] in out

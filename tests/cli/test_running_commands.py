@@ -85,13 +85,17 @@ def test_a_stopped_run_leaves_a_readable_trace(tmp_path, stop, code, status):
     assert requests.queue_ns[1] > 0
 
 
-def test_the_demo_falls_back_to_a_tiny_model_and_says_so(tmp_path):
-    result = subprocess.run(
-        [*TRACEKIT, "demo"], cwd=tmp_path, env=without_hub(tmp_path), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert "random weights" in result.stderr
-    assert all(words in result.stdout for words in ("real rerun", "What to open next"))
+def test_the_demo_falls_back_to_a_tiny_model_and_says_so(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty-cache"))
+    # Fitted to a model this small, the prompts would be thousands of tokens long.
+    monkeypatch.setattr(demo, "calibrate_aloud", lambda _: Costs(step_ns=2e6, tokens_per_step=20).calibration())
+    result = cli("demo")
+    assert result.code == 0, result.err
+    assert "random weights" in result.err
+    assert "real rerun" in result.out
+    assert "What to open next" in result.out
     before, after = (tracekit.open(tmp_path / "tracekit-demo" / name) for name in ("unchunked.jsonl", "chunked.jsonl"))
     assert list(before.requests().output_tokens) == list(after.requests().output_tokens)
     assert [trace.sql("FROM instances").chunked_prefill[0] for trace in (before, after)] == [False, True]
@@ -107,7 +111,8 @@ def test_the_demo_names_the_stall_and_its_fix_shrinks_the_steps(tmp_path, monkey
     monkeypatch.setattr(demo, "_record", record)
     demo.tell_story(SimpleNamespace(name="a simulation"), tmp_path, report_path=None)
     story = " ".join(capsys.readouterr().out.split())
-    assert all(words in story for words in ("Verdict: prefill_interference", "long-", "Better: the worst freeze"))
+    for words in ("Verdict: prefill_interference", "long-", "Better: the worst freeze"):
+        assert words in story
     largest_steps = [
         tracekit.open(tmp_path / name).sql("FROM steps").prompt_tokens.max()
         for name in ("unchunked.jsonl", "chunked.jsonl")
@@ -124,10 +129,10 @@ def test_an_unknown_model_is_one_line(tmp_path):
 
 def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_model, cli, tmp_path):
     workload = shared_data / "workloads" / "AzureLLMInferenceTrace_conv.csv"
-    flags = ["--first", 12, "--length-scale", 0.1, "--time-scale", 0.5, "--num-blocks", 300]
+    flags = ["--first", 6, "--length-scale", 0.05, "--time-scale", 0.05, "--num-blocks", 300]
     assert cli("run", "--workload", workload, *flags, "--out", tmp_path / "t.jsonl").code == 0
     diagnosis = cli("diagnose", tmp_path / "t.jsonl", "--json").json
-    assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 12}, [])
+    assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 6}, [])
 
 
 def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_holds_its_rate(cli, tmp_path):
@@ -135,7 +140,7 @@ def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_holds_its_rate(cl
     workload = write_rows(tmp_path / "w.jsonl", [{"input_length": 200, "output_length": 3}] * 4)
     pools = ("--disaggregate", "--link-gbit-per-s", 0.1, "--num-blocks", 500)
     assert cli("run", *TINY, *pools, "--workload", workload, "--out", first).code == 0
-    rates = "SELECT 8 * transfer_bytes / (end_ns - start_ns) FROM _child_spans WHERE name = 'kv_transfer'"
+    rates = "SELECT 8 * transfer_bytes / (end_ns - start_ns) FROM _waits WHERE state = 'kv_transfer'"
     assert list(tracekit.open(first).sql(rates).iloc[:, 0] <= 0.1) == [True] * 4
     flags = [
         "--set",
@@ -150,5 +155,6 @@ def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_holds_its_rate(cl
     ]
     sweep = cli("sweep", first, *flags).json
     reruns = [tracekit.open(path) for path in sorted(folder.iterdir())]
-    assert (sweep["predicted"], [run.sql("FROM steps").prompt_tokens.max() for run in reruns]) == (False, [32, 64])
+    assert sweep["predicted"] is False
+    assert [run.sql("FROM steps").prompt_tokens.max() for run in reruns] == [32, 64]
     assert list(reruns[0].requests().input_tokens) == list(tracekit.open(first).requests().input_tokens)

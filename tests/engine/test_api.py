@@ -27,7 +27,9 @@ def test_tokens_stream_before_the_request_ends_and_abort_ends_it(engine, tmp_pat
     assert not stream.done
     stream.abort()
     completion = stream.result()
-    assert (completion.finish_reason, completion.token_ids[0], stream.done) == ("aborted", first.id, True)
+    assert completion.finish_reason == "aborted"
+    assert completion.token_ids[0] == first.id
+    assert stream.done
     engine.close()
     assert statuses(tmp_path) == ["aborted"]
 

@@ -62,7 +62,9 @@ def test_each_kernel_at_each_vector_width(lanes, dtype, monkeypatch, several_thr
 def test_the_common_families_are_wholly_fused_and_replayed(tmp_path, model_type, dtype):
     model = ie.load_model(save_tiny(tmp_path, model_type), device="cpu", dtype=dtype)
     assert [kinds_in(model)[kind] for kind in ("FusedAttention", "FusedMlp", "FusedNorm")] == [2, 2, 5]
-    assert (model.attention.name, bool(model.graphs), model.fast_paths.fallbacks) == ("c", True, {})
+    assert model.attention.name == "c"
+    assert model.graphs
+    assert model.fast_paths.fallbacks == {}
 
 
 def test_a_module_that_only_looks_familiar_is_left_alone(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from instrumented_engine.telemetry.spans import Span, SpanId
 from instrumented_engine.telemetry.tracer import Tracer
 from tests.support.paper import attributes_of, read_spans
 from tests.support.waiting import wait_until
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 
 def start_tracer(path):

@@ -72,7 +72,10 @@ def test_a_step_that_no_graph_holds_runs_without_one(load_as_for_cuda, tmp_path)
     def is_replayed(*lengths):
         return executor.load(Members.of(*(Segment(0, [0] * length, [0] * 6) for length in lengths)))[1]
 
-    assert [is_replayed(80), is_replayed(81), is_replayed(*[2] * 32), is_replayed(*[2] * 33)] == [True, False] * 2
+    assert is_replayed(80)
+    assert not is_replayed(81)
+    assert is_replayed(*[2] * 32)
+    assert not is_replayed(*[2] * 33)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import instrumented_engine as ie
 from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.telemetry.resource import describe_run
 from tests.support.paper import attributes_of, read_spans
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 CALLER_TRACE, CALLER_SPAN = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 

@@ -12,18 +12,21 @@ pytest.importorskip("triton")
 
 # What the smallest GPUs of sm_80 and later give one program.
 SHARED_MEMORY_BYTES = 99 * 1024
+ARCHITECTURES = [80, 90]
 
 
-def without_a_gpu(*arguments):
-    command = [sys.executable, "-m", "tests.support.absent_gpu", *map(str, arguments)]
+@pytest.fixture(scope="module")
+def without_a_gpu(tmp_path_factory):
+    trace = tmp_path_factory.mktemp("absent-gpu") / "trace.jsonl"
+    command = [sys.executable, "-m", "tests.support.absent_gpu", trace, *map(str, ARCHITECTURES)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)
+    return json.loads(done.stdout) | {"trace": trace}
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_and_fits_in_registers_and_shared_memory(architecture):
-    kernels = without_a_gpu(architecture)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_variant_compiles_and_fits_in_registers_and_shared_memory(without_a_gpu, architecture):
+    kernels = without_a_gpu[str(architecture)]
     assert {kernel["architecture"] for kernel in kernels} == {architecture}
     assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_BYTES
@@ -32,8 +35,7 @@ def test_every_variant_compiles_and_fits_in_registers_and_shared_memory(architec
     assert len(kernels) - len(attending) == 2 * 6, "a new batch size must not need a new kernel"
 
 
-def test_the_warm_up_compiles_all_that_serving_needs_and_a_later_compilation_is_a_pause(tmp_path):
-    forgot_ns = without_a_gpu(80, tmp_path / "trace.jsonl")["forgot_ns"]
-    pauses = tracekit.open(tmp_path / "trace.jsonl").sql("FROM pauses WHERE reason = 'compile'")
+def test_the_warm_up_compiles_all_that_serving_needs_and_a_later_compilation_is_a_pause(without_a_gpu):
+    pauses = tracekit.open(without_a_gpu["trace"]).sql("FROM pauses WHERE reason = 'compile'")
     assert len(pauses) == 2
-    assert pauses.start_ns.min() > forgot_ns
+    assert pauses.start_ns.min() > without_a_gpu["forgot_ns"]

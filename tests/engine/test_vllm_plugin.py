@@ -94,7 +94,9 @@ def test_overlapping_steps_give_a_ledger_that_sums(start, tmp_path, caplog):
     scheduler.shutdown()
     trace = tracekit.open(tmp_path)
     rows = trace.requests()
-    assert (isinstance(scheduler, AsyncStandIn), caplog.messages, trace.diagnose().problems) == (True, [], [])
+    assert isinstance(scheduler, AsyncStandIn)
+    assert caplog.messages == []
+    assert trace.diagnose().problems == []
     assert (list(rows.request_id), len(trace.sql("FROM tokens"))) == (["cmpl-first", "cmpl-second"], 6)
     assert (list(rows.loc[:, "frontend_ns":].sum(axis=1)), rows.unexplained_ns.sum()) == (list(rows.e2e_ns), 0)
 
@@ -108,7 +110,8 @@ def test_a_fault_is_one_warning_and_serving_goes_on(fault, start, monkeypatch, c
     scheduler.add_request(served := request("r"))
     assert [scheduler.update_from_output(scheduler.schedule()) for _ in range(3)] == ["outputs"] * 3
     scheduler.shutdown()
-    assert (served.num_output_tokens, isinstance(scheduler, AsyncStandIn)) == (3, False)
+    assert served.num_output_tokens == 3
+    assert not isinstance(scheduler, AsyncStandIn)
     assert ["tracing is off" in message for message in caplog.messages] == [True]
 
 

@@ -1,4 +1,5 @@
 import json
+from contextlib import contextmanager
 
 import nbformat
 import pytest
@@ -8,20 +9,45 @@ from tests.conftest import ROOT
 from tracekit.cli.viewing import prepare_lab
 
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
+NEEDS_THE_ENGINE = "6-run-the-engine.ipynb"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_notebook_runs_and_shows_a_widget(name, tmp_path, request):
-    folder = prepare_lab(tmp_path, None, None).parent
-    notebook = nbformat.read(folder / name, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "commit notebooks without their outputs"
-    if name == "6-run-the-engine.ipynb":
-        request.getfixturevalue("default_model")
-    else:
-        notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['torch'] = None"))
-    NotebookClient(notebook, timeout=600, store_widget_state=False, resources={"metadata": {"path": folder}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("application/vnd.jupyter.widget-view+json" in output.get("data", {}) for output in outputs)
+@contextmanager
+def kernel_in(lab, prelude=""):
+    """Yields a function that runs a notebook of the lab in an empty namespace, and returns its outputs' types."""
+    folder = prepare_lab(lab, None, None).parent
+    client = NotebookClient(
+        nbformat.v4.new_notebook(), timeout=600, store_widget_state=False, resources={"metadata": {"path": folder}}
+    )
+
+    def run(name):
+        client.nb = nbformat.read(folder / name, as_version=4)
+        cells = client.nb.cells
+        assert not any(cell.get("outputs") for cell in cells), "commit notebooks without their outputs"
+        cells.insert(0, nbformat.v4.new_code_cell(f"{prelude}\n%reset -f"))
+        for index, cell in enumerate(cells):
+            client.execute_cell(cell, index)
+        return {kind for cell in cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
+
+    with client.setup_kernel():
+        yield run
+
+
+@pytest.fixture(scope="module")
+def run_without_torch(tmp_path_factory):
+    with kernel_in(tmp_path_factory.mktemp("lab"), "import sys; sys.modules['torch'] = None") as run:
+        yield run
+
+
+@pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name != NEEDS_THE_ENGINE])
+def test_a_notebook_runs_and_shows_a_widget(name, run_without_torch):
+    assert WIDGET in run_without_torch(name)
+
+
+def test_the_engines_notebook_runs_and_shows_a_widget(default_model, tmp_path):
+    with kernel_in(tmp_path) as run:
+        assert WIDGET in run(NEEDS_THE_ENGINE)
 
 
 def test_lab_works_on_copies_and_keeps_edits(tmp_path, stall_file):

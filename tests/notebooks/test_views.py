@@ -1,4 +1,4 @@
-"""The views and their links, without a browser. A click is the message that the browser would send."""
+"""The views and their links, without a browser."""
 
 import csv
 
@@ -9,37 +9,29 @@ import tracekit
 from benchmarks.simulation import Costs, Simulation, make_limits
 from tests.conftest import ROOT
 from tests.support.paper import Paper, copy_without, one_stall
+from tests.support.walks import VIEW_NAMES, click, open_every_view, open_view
 from tests.test_properties import ledger_case
-from tracekit.diagnosis.targets import Targets
 from tracekit.experiments.traffic import Traffic, merged
-from tracekit.views.selection import Selection
 
 SAMPLES = ROOT / "sample_traces"
 
 
-def pages(trace, *actions, baseline=None):
-    selection = Selection()
-    for action in actions:
-        selection = selection.after(action)
-    study = trace._study(Targets(), baseline)
-    return {name: study.view_page(name, selection) for name in study.view_names}
-
-
-def marks(page):
-    return [mark for spec in page.specs for rows in spec["datasets"].values() for mark in rows]
-
-
-def click(walk, action):
-    next(iter(walk._panels.values()))._handle_custom_msg({"action": action}, [])
+def behind_the_worst_gap(trace, request_no):
+    walk = trace.walk()
+    click(walk, f"request:{request_no}")
+    click(walk, max(open_view(walk, "request").marks, key=lambda mark: mark.get("gap_ms", 0))["action"])
+    return open_view(walk, "request").html
 
 
 def test_every_chart_is_valid_vega_lite_and_its_sql_runs():
     trace = tracekit.open(SAMPLES / "kv_pressure.jsonl.gz")
-    for name, page in pages(trace, baseline=tracekit.open(SAMPLES / "chat.jsonl.gz")).items():
-        assert page.specs and page.queries, name
-        for spec in page.specs:
+    walk = trace.walk(baseline=tracekit.open(SAMPLES / "chat.jsonl.gz"))
+    views = open_every_view(walk)
+    assert [name for name, view in views.items() if view.specs] == VIEW_NAMES
+    for name, view in views.items():
+        for spec in view.specs:
             alt.Root.validate(spec)
-        assert sum(len(trace.sql(query)) for query in page.queries) > 0
+        assert sum(len(trace.sql(query)) for query in walk.sql(name).split(";\n\n")) > 0, name
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -59,10 +51,12 @@ def test_marks_are_bounded_and_thinning_keeps_the_worst_spike(tmp_path):
     trace = tracekit.open(Simulation(make_limits(), slow_steps={3210: 5}).run(workload).write(tmp_path / "t.jsonl"))
     worst = trace.sql("FROM steps ORDER BY busy_ns DESC").iloc[0]
     longest_no = trace.sql("FROM requests ORDER BY output_tokens DESC").request_no[0]
-    views = pages(trace, f"request:{longest_no}")
-    assert max(len(marks(page)) for page in views.values()) < 1200
+    walk = trace.walk()
+    click(walk, f"request:{longest_no}")
+    views = open_every_view(walk)
+    assert max(len(view.marks) for view in views.values()) < 1200
     for name, field in (("request", "gap_ms"), ("streams", "gap_ms"), ("streams", "ms")):
-        tallest = max((mark for mark in marks(views[name]) if field in mark), key=lambda mark: mark[field])
+        tallest = max((mark for mark in views[name].marks if field in mark), key=lambda mark: mark[field])
         assert tallest["action"] == f"step:{worst.step_no}"
 
 
@@ -71,8 +65,7 @@ def test_a_gap_leads_to_the_step_that_filled_it_not_the_one_that_ended_it(tmp_pa
     workload = merged(traffic.chats([0]), traffic.documents([10**8], 30))
     limits = make_limits(policy="prefill_first", chunked_prefill=False)
     trace = tracekit.open(Simulation(limits).run(workload).write(tmp_path / "t.jsonl"))
-    gap = max(marks(pages(trace, "request:1")["request"]), key=lambda mark: mark.get("gap_ms", 0))
-    assert "long-1" in pages(trace, "request:1", gap["action"])["request"].content()["html"].split("tk-step")[-1]
+    assert "long-1" in behind_the_worst_gap(trace, 1).split("tk-step")[-1]
 
 
 def test_selections_narrow_each_other_and_read_back(stall_file):
@@ -114,14 +107,12 @@ def test_empty_views_say_why(stall_file, tmp_path):
     refused = Paper()
     refused.request(0, 0, 0, out=0, status="refused")
     stepless = copy_without(stall_file, tmp_path / "stepless.jsonl", lambda span: span["name"] == "engine_step")
-    cases = [
-        pages(tracekit.open(refused.write(tmp_path / "refused.jsonl"))),
-        pages(tracekit.open(stepless)),
-        pages(tracekit.open(stall_file), "window:5:6"),
-    ]
-    for views in cases:
-        assert not views["streams"].specs
-        assert all(page.specs or "tk-empty" in page.content()["html"] for page in views.values())
+    sources = (refused.write(tmp_path / "refused.jsonl"), stepless, stall_file)
+    walks = [tracekit.open(source).walk() for source in sources]
+    click(walks[-1], "window:5:6")
+    for views in map(open_every_view, walks):
+        assert views["streams"].specs == []
+        assert [name for name, view in views.items() if not view.specs and "tk-empty" not in view.html] == []
 
 
 def test_an_id_is_not_a_formula_in_a_csv(tmp_path):
@@ -142,6 +133,5 @@ def test_the_kv_calculator_follows_its_sliders():
 @pytest.mark.parametrize(("sample", "words"), [("host_stall", "The host paused"), ("kv_pressure", "It preempted")])
 def test_the_worst_gap_leads_to_its_cause_when_that_is_no_prompt(sample, words):
     trace = tracekit.open(SAMPLES / f"{sample}.jsonl.gz")
-    request = f"request:{trace.sql('FROM requests ORDER BY worst_gap_ns DESC').request_no[0]}"
-    gap = max(marks(pages(trace, request)["request"]), key=lambda mark: mark.get("gap_ms", 0))
-    assert words in pages(trace, request, gap["action"])["request"].content()["html"]
+    victim_no = trace.sql("FROM requests ORDER BY worst_gap_ns DESC").request_no[0]
+    assert words in behind_the_worst_gap(trace, victim_no)

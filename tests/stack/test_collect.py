@@ -22,7 +22,7 @@ from instrumented_engine.model.executor import ModelExecutor
 from tests.support.paper import Paper, one_stall, read_spans
 from tests.support.servers import collecting
 from tests.support.waiting import wait_until
-from tracekit.collector.folder import SpanFolder
+from tracekit.transport.collector.folder import SpanFolder
 
 JSON, PROTOBUF = {"content-type": "application/json"}, {"content-type": "application/x-protobuf"}
 
@@ -82,7 +82,8 @@ def test_a_host_programs_provider_with_the_stock_exporters(collector, tiny_model
     provider.shutdown()
 
     trace = tracekit.open(collector.folder, run=f"hosted {protocol}")
-    assert (trace.diagnose().problems, len(trace.sql("FROM preemptions")) > 0) == ([], True)
+    assert trace.diagnose().problems == []
+    assert len(trace.sql("FROM preemptions")) > 0
     assert list(trace.sql("FROM instances").token_budget) == [8]
     parents = trace.sql("FROM spans WHERE name = 'request'").parent_span_id
     assert list(parents) == [f"{handler.get_span_context().span_id:016x}"] * 3
@@ -188,8 +189,9 @@ def test_lines_are_synced_before_append_returns_and_a_failure_leaves_none_half_w
     def fail(_):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("os.fsync", fail)
-        folder.append(line)
+    for _ in ("to the file that is begun", "to a new one"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr("os.fsync", fail)
+            folder.append(line)
     folder.append(line)
     assert [len(read_spans(file)) for file in folder.path.iterdir()] == [len(one_stall().spans)] * 2

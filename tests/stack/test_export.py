@@ -29,7 +29,7 @@ from instrumented_engine.telemetry.tracer import Tracer
 from tests.conftest import ROOT
 from tests.support.paper import one_stall
 from tests.support.servers import free_port, http_stand_in
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 SAMPLE = ROOT / "sample_traces" / "kv_pressure.jsonl.gz"
 OK = 200, {}, b""
@@ -82,7 +82,9 @@ def test_the_standard_variables_choose_the_endpoint(monkeypatch, variables, url,
 def test_a_bad_variable_is_named_before_a_model_is_loaded(cli, monkeypatch, tmp_path, name, text, words):
     set_variables(monkeypatch, **{"ENDPOINT": "http://127.0.0.1:1", name: text})
     result = cli("run", "--model", "no/such-model", "--scenario", "chat", "--out", tmp_path / "t.jsonl")
-    assert (result.code, words in result.err, "secret" in result.err) == (2, True, False)
+    assert result.code == 2
+    assert words in result.err
+    assert "secret" not in result.err
 
 
 def test_a_sampler_thins_the_backend_by_whole_traces_and_never_the_file(monkeypatch, tmp_path):
@@ -100,7 +102,9 @@ def test_a_sampler_thins_the_backend_by_whole_traces_and_never_the_file(monkeypa
     sent, kept = spans_in(*(request.body for request in backend.requests)), tracekit.open(trace.path).sql("FROM spans")
     sampled = {span.trace_id.hex() for span in sent}
     assert 60 < sum(span.name == "request" for span in sent) < 140
-    assert ("1" * 32 in sampled, "f" * 32 in sampled, sum(kept.name == "request")) == (False, True, 200)
+    assert "1" * 32 not in sampled
+    assert "f" * 32 in sampled
+    assert sum(kept.name == "request") == 200
     assert {span.span_id.hex() for span in sent} == set(kept[kept.trace_id.isin(sampled)].span_id)
 
 
@@ -159,7 +163,10 @@ def test_grpc_with_mutual_tls_retries_only_when_told_that_it_may(cli, stall_file
         first, second = cli("export", stall_file), cli("export", stall_file)
     finally:
         server.stop(0).wait()
-    assert (first.code, second.code, "RESOURCE_EXHAUSTED" in second.err, teams) == (0, 2, True, ["a"] * 4)
+    assert first.code == 0
+    assert second.code == 2
+    assert "RESOURCE_EXHAUSTED" in second.err
+    assert teams == ["a"] * 4
 
 
 def test_http_retries_the_statuses_that_it_should_after_the_time_that_it_is_told(cli, stall_file, monkeypatch):
@@ -174,7 +181,10 @@ def test_http_retries_the_statuses_that_it_should_after_the_time_that_it_is_told
     monkeypatch.setattr("instrumented_engine.telemetry.retries.time.sleep", waits.append)
     with http_stand_in(lambda _: answers.pop(0)) as backend:
         first, second = (cli("export", stall_file, "--endpoint", backend.url, "--retry-s", 9999) for _ in range(2))
-    assert (first.code, second.code, "HTTP 500 no" in second.err, answers) == (0, 2, True, [])
+    assert first.code == 0
+    assert second.code == 2
+    assert "HTTP 500 no" in second.err
+    assert answers == []
     assert waits == [7, pytest.approx(3600, abs=100), pytest.approx(0.3, abs=0.1)]
 
 
@@ -188,7 +198,9 @@ def test_a_partial_success_is_reported_and_not_retried(cli, stall_file):
     partial = ExportTraceServiceResponse(partial_success={"rejected_spans": 2, "error_message": "too old"})
     with http_stand_in(lambda _: (200, {}, partial.SerializeToString())) as backend:
         result = cli("export", stall_file, "--endpoint", backend.url, "--json")
-    assert (result.code, len(backend.requests), "rejected 2 spans: too old" in result.err) == (2, 1, True)
+    assert result.code == 2
+    assert len(backend.requests) == 1
+    assert "rejected 2 spans: too old" in result.err
     assert (result.json["accepted_spans"], result.json["rejected_spans"]) == (len(one_stall().spans) - 2, 2)
 
 
@@ -199,7 +211,8 @@ def test_every_request_is_under_4_mib_from_the_engine_and_from_export(cli, tmp_p
         Backend(OtlpSettings.resolve(backend.url), paper.resource).send(paper.spans)
         cli("export", paper.write(tmp_path / "wide.jsonl"), "--endpoint", backend.url)
     bodies = [request.body for request in backend.requests]
-    assert (max(map(len, bodies)) < 4 * 2**20, len(spans_in(*bodies))) == (True, 2 * len(paper.spans))
+    assert max(map(len, bodies)) < 4 * 2**20
+    assert len(spans_in(*bodies)) == 2 * len(paper.spans)
 
 
 def test_a_round_trip_changes_nothing_but_what_was_asked_for(cli, collector):
@@ -273,4 +286,6 @@ def test_bad_input_is_one_line(cli, stall_file, monkeypatch, tmp_path, flags, wo
     monkeypatch.chdir(tmp_path)
     one_stall().write(tmp_path / "spans.json")
     result = cli("export", stall_file, *flags)
-    assert (result.code, words in result.err, result.err.count("\n")) == (2, True, 1)
+    assert result.code == 2
+    assert words in result.err
+    assert result.err.count("\n") == 1

@@ -58,7 +58,8 @@ def buffering_proxy(upstream):
 def test_client_spans_join_the_servers_with_a_time_for_every_token(load_and_join, server, tmp_path, flags):
     trace = load_and_join(server.url, f"direct{len(flags)}", *flags, number=4, gap_s=0.1)
     clients = trace.sql("FROM clients")
-    assert (len(clients), (clients.network_ttft_ns > 0).all()) == (4, True)
+    assert len(clients) == 4
+    assert clients.network_ttft_ns.min(skipna=False) > 0
     assert "Between client and engine" in check_named(trace.diagnose(), "Inside the engine").summary
     spans = read_spans(tmp_path / "both" / "client.jsonl")
     assert [len(attributes_of(span)["tracekit.client.token_offsets_ns"]) for span in spans] == [60] * 4
@@ -102,7 +103,8 @@ def test_at_a_fixed_concurrency_that_many_are_open_and_each_is_due_when_there_is
 def test_a_scenario_is_fitted_to_the_server(cli, server, tmp_path):
     flags = ("--scenario", "code", "--first", 3, "--out", tmp_path / "client.jsonl", "--json")
     result = cli("load", "--url", f"{server.url}/v1", "--api-key", KEY, *flags)
-    assert (result.json["statuses"], "a decode step takes" in result.err) == ({"ok": 3}, True)
+    assert result.json["statuses"] == {"ok": 3}
+    assert "a decode step takes" in result.err
 
 
 HANG = threading.Event()  # Never set.
@@ -140,7 +142,9 @@ def test_the_first_token_is_the_first_content(load_from):
     _, span, sent = load_from(200, stream, "--header", "X-Team=a=b", "--no-ignore-eos")
     seen = attributes_of(span)
     offsets_ns = seen["tracekit.client.token_offsets_ns"]
-    assert (len(offsets_ns), offsets_ns[0] > 0.2e9, seen["gen_ai.response.id"]) == (2, True, "theirs")
+    assert len(offsets_ns) == 2
+    assert offsets_ns[0] > 0.2e9
+    assert seen["gen_ai.response.id"] == "theirs"
     assert (sent.headers["traceparent"], sent.headers["x-team"]) == (f"00-{span['traceId']}-{span['spanId']}-01", "a=b")
     assert set(json.loads(sent.body)) == {"model", "messages", "max_tokens", "temperature", "stream", "stream_options"}
 
@@ -171,11 +175,14 @@ def test_a_server_that_cannot_be_used_is_named_and_no_file_is_replaced(cli, serv
     cases = {f"http://127.0.0.1:{free_port()}": "cannot reach", server.url: "--api-key", "127.0.0.1:1": "looks like"}
     for url, words in cases.items():
         result = cli("load", "--url", url, "--out", out)
-        assert (result.code, words in result.err, out.read_text()) == (2, True, "kept")
+        assert result.code == 2
+        assert words in result.err
+        assert out.read_text() == "kept"
     assert (
         "has no model 'typo'" in cli("load", "--url", server.url, "--api-key", KEY, "--model", "typo", "--out", out).err
     )
     clash = cli(
         "load", "--url", server.url, "--api-key", KEY, "--workload", workload(tmp_path, "r", 1), "--out", server.trace
     )
-    assert (out.read_text(), "another recording is writing to it" in clash.err) == ("kept", True)
+    assert out.read_text() == "kept"
+    assert "another recording is writing to it" in clash.err

@@ -110,7 +110,9 @@ def test_the_callers_trace_and_id_are_kept(client, server):
         parent_id
     ]
     request = trace.requests().set_index("request_id").loc["mine"]
-    assert (request.unexplained_ns, request.frontend_ns > 0, request.delivery_ns > 0) == (0, True, True)
+    assert request.unexplained_ns == 0
+    assert request.frontend_ns > 0
+    assert request.delivery_ns > 0
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,8 @@ def test_a_client_that_leaves_frees_its_blocks_and_gets_its_spans(server, stream
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_until(lambda: metrics_of(server.url)["tracekit_kv_blocks_used"] > 0)
     request = recorded(server, f"left-{stream}").requests().set_index("request_id").loc[f"left-{stream}"]
-    assert (request.status, 0 < request.output_tokens < 8000) == ("aborted", True)
+    assert request.status == "aborted"
+    assert 0 < request.output_tokens < 8000
     assert metrics_of(server.url)["tracekit_kv_blocks_used"] == 0
 
 

@@ -38,8 +38,8 @@ def counter(url, name):
     return float(re.search(rf"^vllm:{name}_total\S* (\S+)", requests.get(f"{url}/metrics").text, re.MULTILINE)[1])
 
 
-def sums(requests):
-    return list(requests.loc[:, "frontend_ns":].sum(axis=1)) == list(requests.e2e_ns)
+def assert_sums(requests):
+    assert list(requests.loc[:, "frontend_ns":].sum(axis=1)) == list(requests.e2e_ns)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,8 @@ def test_interference_cache_hits_and_token_times(stock_texts, cli, tmp_path):
             cached_tokens = counter(url, "prefix_cache_hits")
             time.sleep(2)
     whole = tracekit.open(tmp_path / "spans")
-    assert (sums(whole.requests()), whole.diagnose().problems) == (True, [])
+    assert_sums(whole.requests())
+    assert whole.diagnose().problems == []
     assert whole.requests().cached_tokens.sum() == cached_tokens > 0
     assert set(whole.requests().status) == {"ok"}
 
@@ -96,7 +97,9 @@ def test_interference_cache_hits_and_token_times(stock_texts, cli, tmp_path):
         FROM tokens JOIN clients USING (request_no) JOIN store.spans AS span USING (span_id)
     """).ms.dropna()
     step_ms = trace.sql("FROM instances").typical_step_ns[0] / 1e6
-    assert (len(lags_ms) > 400, lags_ms.min() > -1, lags_ms.median() < step_ms / 2) == (True, True, True)
+    assert len(lags_ms) > 400
+    assert lags_ms.min() > -1
+    assert lags_ms.median() < step_ms / 2
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["synchronous", "asynchronous"])
@@ -112,8 +115,11 @@ def test_kv_pressure_and_preemptions(is_async, stock_texts, tmp_path):
         preemptions = counter(url, "num_preemptions")
     trace = tracekit.open(tmp_path / "spans")
     diagnosis = trace.diagnose()
-    assert (len(trace.sql("FROM preemptions")), preemptions > 0) == (preemptions, True)
-    assert (diagnosis.findings[0].cause, diagnosis.problems, sums(trace.requests())) == ("kv_pressure", [], True)
+    assert len(trace.sql("FROM preemptions")) == preemptions
+    assert preemptions > 0
+    assert diagnosis.findings[0].cause == "kv_pressure"
+    assert diagnosis.problems == []
+    assert_sums(trace.requests())
     assert "--gpu-memory-utilization" in diagnosis.findings[0].advice
     overlaps = (
         "SELECT start_ns < lag(end_ns) OVER (ORDER BY start_ns) AS is_early FROM spans WHERE name = 'engine_step'"

@@ -3,9 +3,11 @@ import json
 import random
 import socket
 from collections import Counter
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
+import pytest
 import requests
 
 import tracekit
@@ -58,7 +60,8 @@ def test_500_unruly_streams_leak_nothing_and_a_backend_that_was_down_gets_every_
         wait_until(lambda: "kept for later" in server.log.read_text())
         with collecting(tmp_path, ports=(port, 0)) as collector:
             assert server.stop() == 0
-    assert (figures["tracekit_kv_blocks_used"], figures["tracekit_preemptions_total"] > 0) == (0, True)
+    assert figures["tracekit_kv_blocks_used"] == 0
+    assert figures["tracekit_preemptions_total"] > 0
     assert "Traceback" not in server.log.read_text()
 
     trace = tracekit.open(out)
@@ -94,13 +97,6 @@ def test_sigterm_lets_open_streams_finish_and_a_second_ends_the_rest_in_good_ord
     assert list(tracekit.open(tmp_path / "t.jsonl").requests().status) == ["aborted", "ok"]
 
 
-def test_a_stream_that_outlasts_the_drain_gets_an_error(tmp_path):
-    with serving(tmp_path, "--drain-s", 0) as server:
-        lines = _open_stream(server, "open", 8000)
-        assert server.stop() == 0
-        assert b"shutting_down" in list(lines)[-1]
-
-
 def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_path):
     with serving(tmp_path) as server:
         lines = _open_stream(server, "open", 8000)
@@ -111,9 +107,12 @@ def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_pa
     assert "error: the engine's process ended with status -9" in server.log.read_text()
 
 
-def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_service(tmp_path):
-    out, pod = tmp_path / "spans" / "server.jsonl", {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-0"}
-    with serving(tmp_path, "--out", out, **pod) as server:
+@pytest.fixture(scope="module")
+def restarted(tmp_path_factory):
+    """A server is killed, and its successor is stopped with a stream open and no time to drain."""
+    folder = tmp_path_factory.mktemp("restarted")
+    out, pod = folder / "spans" / "server.jsonl", {"OTEL_RESOURCE_ATTRIBUTES": "service.instance.id=pod-0"}
+    with serving(folder, "--out", out, **pod) as server:
         stream = _open_stream(server, "cut short", 8000)
         wait_until(lambda: b"engine_step" in out.read_bytes())
         everyone = psutil.Process(server.process.pid).children(recursive=True)
@@ -122,17 +121,28 @@ def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_ser
         del stream  # Only now, or the server would have seen its client leave.
     wait_until(lambda: not any(is_running(process.pid) for process in everyone))
     before = out.read_bytes()
-    with serving(tmp_path, "--out", out, **pod) as server:
+    with serving(folder, "--out", out, "--drain-s", 0, **pod) as server:
         assert len(list(_open_stream(server, "whole", 5))) == 5
+        lines = _open_stream(server, "open", 8000)
         assert server.stop() == 0
-    (aside,) = out.parent.glob("server.previous-*.jsonl")
-    assert (aside.read_bytes(), str(aside) in server.log.read_text()) == (before, True)
-    assert list(tracekit.open(out).requests().request_id) == ["whole"]
-    requests = tracekit.open(out.parent).requests()
-    assert requests[["instance", "status"]].values.tolist() == [["pod-0", "unfinished"], ["pod-0#2", "ok"]]
+        return SimpleNamespace(out=out, before=before, log=server.log.read_text(), last_line=list(lines)[-1])
+
+
+def test_a_stream_that_outlasts_the_drain_gets_an_error(restarted):
+    assert b"shutting_down" in restarted.last_line
+
+
+def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_service(restarted):
+    (aside,) = restarted.out.parent.glob("server.previous-*.jsonl")
+    assert aside.read_bytes() == restarted.before
+    assert str(aside) in restarted.log
+    assert list(tracekit.open(restarted.out).requests().request_id) == ["whole", "open"]
+    lives = tracekit.open(restarted.out.parent).requests()[["instance", "status"]]
+    assert lives.values.tolist() == [["pod-0", "unfinished"], ["pod-0#2", "ok"], ["pod-0#2", "aborted"]]
 
 
 def test_a_busy_port_is_named_before_any_model_is_loaded(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = cli("serve", "--model", "no/such-model", "--port", taken.getsockname()[1])
-    assert (result.code, "Address already in use" in result.err) == (2, True)
+    assert result.code == 2
+    assert "Address already in use" in result.err

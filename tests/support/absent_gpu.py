@@ -37,8 +37,7 @@ VARIANTS = [
 compiled = []
 
 
-def use_architecture(architecture):
-    pretend_driver(architecture)
+def launch_nothing():
     for kernel in KERNELS:
 
         def compile_only(output, *arguments, warmup, run=kernel.run, **options):
@@ -91,5 +90,11 @@ def serve_twice(path):
 
 
 if __name__ == "__main__":
-    use_architecture(int(sys.argv[1]))
-    print(json.dumps(serve_twice(sys.argv[2]) if sys.argv[2:] else list(every_variant())))
+    trace_path, *architectures = sys.argv[1:]
+    launch_nothing()
+    pretend_driver(int(architectures[0]))
+    results = serve_twice(trace_path)
+    for architecture in architectures:
+        pretend_driver(int(architecture))
+        results[architecture] = list(every_variant())
+    print(json.dumps(results))

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext
 
 from tests.support.paper import attributes_of
-from tracekit.otlp.convert import request_from_json
+from tracekit.formats.otlp import request_from_json
 
 _METRICS = MetricsData(
     resource_metrics=[
@@ -122,6 +122,7 @@ EXACT = {
         b'{"resourceLogs":[]}\n' + _STRANGER + b"\n\n".join(lines) + b'{"resource_metrics":[]}'
     ),
     "PowerShell": lambda lines: b"".join(lines).decode().replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, no mark": lambda lines: b"".join(lines).decode().encode("utf-16-le"),
     "UTF-16, gzipped": lambda lines: gzip.compress(b"".join(lines).decode().encode("utf-16")),
     "byte-order marks": lambda lines: b"".join(b"\xef\xbb\xbf" + line for line in lines),
     "zstd": lambda lines: zstd(b"".join(lines)),

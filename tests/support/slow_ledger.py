@@ -6,19 +6,46 @@ from itertools import pairwise
 from instrumented_engine.records import Arrival, Departure, Pause, Step
 
 
-def slow_ledgers(records):
-    """Key to phases. The two estimated pairs are merged, as `own_prefill` and `stream`."""
+def slow_ledgers(records, prices):
+    """Key to phases. `prices` is a row of `cost_models`: only the fit is taken on trust."""
     steps = [record for record in records if isinstance(record, Step)]
     pauses = [record for record in records if isinstance(record, Pause)]
     departures = {record.key: record for record in records if isinstance(record, Departure)}
+    own_shares = {step.step_id: _own_shares(step, pauses, prices) for step in steps}
     return {
-        record.key: _ledger(record, departures[record.key], steps, pauses)
+        record.key: _ledger(record, departures[record.key], steps, pauses, own_shares)
         for record in records
         if isinstance(record, Arrival) and record.key in departures
     }
 
 
-def _ledger(arrival, departure, steps, pauses):
+def slow_token_times(records):
+    """Key to the time of each of its tokens."""
+    times = {record.key: [] for record in records if isinstance(record, Arrival)}
+    for step in (record for record in records if isinstance(record, Step)):
+        for key, tokens in zip(step.keys, step.output_tokens, strict=True):
+            times[key] += [step.end_ns] * tokens
+    return times
+
+
+def _own_shares(step, pauses, prices):
+    """Key to the share of the step's busy time that was that member's own."""
+    paused_ns = sum(max(min(p.end_ns, step.end_ns) - max(p.start_ns, step.start_ns), 0) for p in pauses)
+    busy_ns = step.end_ns - step.start_ns - paused_ns
+    members = list(zip(step.keys, step.kinds, step.new_tokens, step.context_tokens, strict=True))
+    decodes = {key: context for key, kind, _, context in members if kind == "decode"}
+    work = {
+        key: (prices.prompt_token_ns + 1e-6) * new + prices.prompt_pair_ns * new * (context + new / 2)
+        for key, kind, new, context in members
+        if kind != "decode"
+    }
+    alone_ns = prices.step_ns + prices.decode_seq_ns * len(decodes) + prices.decode_context_ns * sum(decodes.values())
+    decode_share = 0 if not decodes else 1 if not work else min(alone_ns / busy_ns, 1)
+    prompt_shares = {key: (1 - decode_share) * own / sum(work.values()) for key, own in work.items()}
+    return dict.fromkeys(decodes, decode_share) | prompt_shares
+
+
+def _ledger(arrival, departure, steps, pauses, own_shares):
     key, end_ns = arrival.key, departure.end_ns
     own = [step for step in steps if key in step.keys]
     token_times = [step.end_ns for step in own if step.output_tokens[step.keys.index(key)]]
@@ -28,27 +55,30 @@ def _ledger(arrival, departure, steps, pauses):
         if any(preemption.key == key for preemption in step.preemptions)
     ]
 
-    def phase_at(at_ns):
+    def shares_at(at_ns):
         step = next((step for step in steps if step.start_ns <= at_ns < step.end_ns), None)
         if any(start <= at_ns < end for start, end in evictions):
-            return "preempted"
+            return {"preempted": 1}
         if at_ns < arrival.queued_ns:
-            return "frontend"
+            return {"frontend": 1}
         if not own or at_ns < own[0].start_ns:
-            return "queue"
+            return {"queue": 1}
         if departure.status == "ok" and at_ns >= token_times[-1]:
-            return "delivery"
+            return {"delivery": 1}
         if any(pause.start_ns <= at_ns < pause.end_ns for pause in pauses):
-            return "host"
+            return {"host": 1}
         if step is None:
-            return "host" if at_ns < steps[-1].end_ns else "unexplained"
+            return {"host" if at_ns < steps[-1].end_ns else "unexplained": 1}
         if key in step.keys and step.kinds[step.keys.index(key)] == "recompute":
-            return "recompute"
-        return "stream" if token_times and at_ns >= token_times[0] else "own_prefill"
+            return {"recompute": 1}
+        share = own_shares[step.step_id].get(key, 0)
+        if token_times and at_ns >= token_times[0]:
+            return {"decode": share, "interference": 1 - share}
+        return {"prefill": share, "prefill_wait": 1 - share}
 
     edges = {arrival.arrival_ns, arrival.queued_ns, end_ns}
     edges.update(edge for span in (*steps, *pauses) for edge in (span.start_ns, span.end_ns))
     ledger = Counter()
     for start, end in pairwise(sorted(edge for edge in edges if arrival.arrival_ns <= edge <= end_ns)):
-        ledger[phase_at(start)] += end - start
+        ledger.update({phase: share * (end - start) for phase, share in shares_at(start).items()})
     return ledger

@@ -1,5 +1,5 @@
 import tracekit
-from tracekit.database import rows
+from tracekit.store.database import rows
 from tracekit.trace import connection
 
 

@@ -1,3 +1,6 @@
+import json
+from collections import Counter
+
 import pytest
 
 import tracekit
@@ -28,7 +31,15 @@ def simulate(tmp_path):
 
 
 def causes(path, **options):
-    return [finding.cause for finding in tracekit.open(path).diagnose(**options).findings]
+    """Trying the advice costs replays, and changes no cause."""
+    return [finding.cause for finding in tracekit.open(path).diagnose(test_advice=False, **options).findings]
+
+
+def exported_slices(cli, path):
+    """How many slices and instants of each name Perfetto would be given."""
+    out = path.with_name("perfetto.json")
+    assert cli("export", path, "--out", out).code == 0
+    return Counter(event["name"] for event in json.loads(out.read_text())["traceEvents"] if event["ph"] != "M")
 
 
 def check_named(diagnosis, name):

@@ -4,8 +4,8 @@ import pytest
 
 import tracekit
 from tests.support.paper import MS, Paper, decode, one_stall, prefill
-from tests.toolkit.conftest import check_named
-from tracekit.views.catalog import VIEWS
+from tests.support.walks import open_every_view
+from tests.toolkit.conftest import check_named, exported_slices
 
 
 def add_client(paper, name, start, token_times, *, delay=0, status="ok", prompt=10, tokens=None):
@@ -38,17 +38,21 @@ def test_alone_they_give_metrics_and_cohorts_and_rule_nothing_out(tmp_path):
     figures = diagnosis.metrics
     assert (figures["source"], figures["statuses"]) == ("client", {"ok": 5, "refused": 1})
     assert (figures["ttft_ms"]["p50"], figures["itl_ms"]["p99"], len(trace.cohorts())) == (30, 10, 3)
-    assert (diagnosis.findings, diagnosis.problems, "none is ruled out" in diagnosis.verdict) == ([], [], True)
+    assert diagnosis.findings == []
+    assert diagnosis.problems == []
+    assert "none is ruled out" in diagnosis.verdict
     assert {check.name for check in diagnosis.checks if check.outcome == "clear"} == {"Whole trace", "Cohorts"}
     requests = trace.requests()
-    assert (list(requests.unexplained_ns), requests.queue_ns.isna().all()) == (list(requests.e2e_ns), True)
+    assert list(requests.unexplained_ns) == list(requests.e2e_ns)
+    assert requests.queue_ns.isna().all()
 
 
 def test_a_stall_is_seen_but_its_cause_is_not_claimed(tmp_path):
     (finding,) = tracekit.open(streams(stall_ms=500).write(tmp_path / "t.jsonl")).diagnose().findings
     assert (finding.cause, finding.culprits, finding.cost_ns) == ("unknown", [], 4 * 460 * MS)
     assert "held up 4 streams" in finding.evidence[0].text
-    assert (finding.evidence[1].basis, "long (5,000 prompt tokens)" in finding.evidence[1].text) == ("estimated", True)
+    assert finding.evidence[1].basis == "estimated"
+    assert "long (5,000 prompt tokens)" in finding.evidence[1].text
 
 
 def test_a_missed_target_is_not_put_down_to_prompts_or_decoding(tmp_path):
@@ -62,15 +66,30 @@ def test_gaps_between_chunks_are_not_passed_off_as_gaps_between_tokens(tmp_path)
     assert "3.0 to a chunk" in " ".join(limits)
 
 
-def test_every_command_and_view_copes(cli, tmp_path):
+def test_every_command_tells_what_the_client_saw(cli, tmp_path):
     path = streams(stall_ms=500).write(tmp_path / "t.jsonl")
-    commands = [("diagnose",), ("requests",), ("requests", "--id", "chat-0"), ("capacity",), ("compare", path)]
-    commands += [("report", "--out", tmp_path / "r.html"), ("export", "--out", tmp_path / "p.json")]
-    assert [cli(name, path, *rest).code for name, *rest in commands] == [0] * len(commands)
+    assert "510 ms, held up 4 streams" in cli("diagnose", path).words
+    assert "chat-0 10 40 30.0 ms 510 ms 921 ms" in cli("requests", path).words
+    assert "Its worst gap was 510 ms" in cli("requests", path, "--id", "chat-0").words
     assert cli("requests", path, "--json").json[0]["phases_ns"]["decode"] is None
+    assert "5 requests over 195 ms" in cli("capacity", path).words
+    assert "TTFT p50 30.0 ms 30.0 ms" in cli("compare", path, path).words
     assert "cannot show who is to blame" in cli("blame", path).err
-    trace = tracekit.open(path)
-    assert all(trace.walk(view=view, baseline=trace).widget.children for view in VIEWS)
+    assert exported_slices(cli, path) == {"token": 4 * 40 + 1, "long": 1, **{f"chat-{n}": 1 for n in range(4)}}
+    assert cli("report", path, "--out", tmp_path / "r.html").code == 0
+    assert "held up 4 streams" in (tmp_path / "r.html").read_text()
+
+
+def test_every_view_draws_what_the_client_saw_or_says_why_not(tmp_path):
+    trace = tracekit.open(streams(stall_ms=500).write(tmp_path / "t.jsonl"))
+    views = open_every_view(trace.walk(baseline=trace))
+    undrawn = [name for name, view in views.items() if not view.marks]
+    assert undrawn == ["streams", "kv", "pools", "roofline"]
+    assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
+    assert "long waited longest, 515 ms" in views["request"].words
+    assert "the worst 510 ms" in views["streams"].words
+    assert "cannot tell" in views["kv"].words
+    assert "No clear change" in views["compare"].words
 
 
 def test_beside_the_servers_they_give_the_networks_share_and_show_what_never_arrived(tmp_path):
@@ -123,7 +142,8 @@ def test_a_wait_that_the_client_gave_up_on_is_a_finding(tmp_path, offsets_ms, wo
     seen = {"tracekit.request.status": "aborted", "tracekit.client.token_offsets_ns": [ms * MS for ms in offsets_ms]}
     paper.add("client_request", 0, 3000, seen)
     diagnosis = tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose()
-    assert ([finding.cause for finding in diagnosis.findings], "1 aborted" in diagnosis.verdict) == (["unknown"], True)
+    assert [finding.cause for finding in diagnosis.findings] == ["unknown"]
+    assert "1 aborted" in diagnosis.verdict
     assert words in " ".join(check.summary for check in diagnosis.checks)
 
 
@@ -150,4 +170,6 @@ def test_a_buffering_proxy_and_a_backlog_are_outside_the_engine_with_or_without_
             add_client(client, f"r{key}", 0, [time + 1 for time in times], delay=start)
     alone = check_named(tracekit.open(client.write(tmp_path / "t.jsonl")).diagnose(), "Inside the engine")
     first, *_ = tracekit.open(server.write(tmp_path / "t.jsonl")).diagnose().findings
-    assert (first.cause, words in first.summary, alone.outcome) == ("outside_engine", True, "found")
+    assert first.cause == "outside_engine"
+    assert words in first.summary
+    assert alone.outcome == "found"

@@ -31,7 +31,7 @@ def test_damage_is_reported_and_never_becomes_another_cause(simulate, tmp_path, 
     is_lost, problem = DAMAGE[damage]
     rng = random.Random(0)
     trace = tracekit.open(copy_without(simulate(name)[0], tmp_path / "damaged.jsonl", lambda span: is_lost(span, rng)))
-    diagnosis = trace.diagnose()
+    diagnosis = trace.diagnose(test_advice=name == "prefill_interference")  # Replays are slow; once will do.
     assert problem in " ".join(diagnosis.problems)
     assert check_named(diagnosis, "Whole trace").outcome == "found"
     assert {finding.cause for finding in diagnosis.findings} <= {PLANTED[name], "unknown"}

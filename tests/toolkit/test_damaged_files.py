@@ -14,9 +14,9 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 import tracekit
 from tests.support.other_formats import ALL
 from tests.support.paper import EPOCH_NS, one_stall
-from tracekit.collector.folder import SpanFolder
-from tracekit.collector.receiver import Receiver
-from tracekit.otlp.convert import request_from_json
+from tracekit.formats.otlp import request_from_json
+from tracekit.transport.collector.folder import SpanFolder
+from tracekit.transport.collector.receiver import Receiver
 
 
 @pytest.fixture
@@ -70,7 +70,10 @@ def test_the_lines_around_a_bad_one_are_read(line, tmp_path, name):
     (tmp_path / "t.jsonl").write_bytes(line("a") + between(line("cut")) + line("b"))
     diagnosis = tracekit.open(tmp_path / "t.jsonl").diagnose(test_advice=False)
     assert diagnosis.metrics["statuses"] == {"ok": 4}
-    assert [f"t.jsonl, {words}" in problem for problem in diagnosis.problems[:1]] == [True] * bool(words)
+    if words:
+        assert f"t.jsonl, {words}" in diagnosis.problems[0]
+    else:
+        assert diagnosis.problems == []
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,8 @@ def test_the_lines_around_a_bad_one_are_read(line, tmp_path, name):
     [
         (lambda a, b, cut: cut[:900] + b"\n" + a + b, "line 1: not valid JSON"),
         (lambda a, b, cut: cut[900:] + a + b, "line 1: not valid JSON"),
+        (lambda a, b, cut: b"\0" * 512 + cut[512:] + a + b, "line 1: not valid JSON"),
+        (lambda a, b, cut: cut[:1] + b"\0" * 511 + a + b, "line 1: not valid JSON"),
         (lambda a, b, cut: a + b + b"\0" * 5000, "NUL bytes"),
         (lambda a, b, cut: a + b + cut[:900] + b"\0" * 5000, "ends part-way through line 3"),
         (lambda a, b, cut: gzip.compress(a) + gzip.compress(cut)[:300] + gzip.compress(b), "gzip data is damaged"),
@@ -91,6 +96,8 @@ def test_the_lines_around_a_bad_one_are_read(line, tmp_path, name):
     ids=[
         "first line cut",
         "start lost",
+        "NUL start",
+        "NULs after one byte",
         "NUL tail",
         "cut, then NULs",
         "gzip member",

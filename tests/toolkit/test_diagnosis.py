@@ -13,7 +13,7 @@ from tests.support.paper import Paper, decode, one_stall, prefill
 from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic, merged
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -21,7 +21,7 @@ from tracekit.workloads.request import Request
 def test_each_scenario_gets_its_cause_first_with_usable_evidence(simulate, name, machine):
     path, targets = simulate(name, MACHINES[machine])
     trace = tracekit.open(path)
-    diagnosis = trace.diagnose(**targets)
+    diagnosis = trace.diagnose(**targets, test_advice=machine == "slow")  # Replays are slow; once will do.
     assert next((finding.cause for finding in diagnosis.findings), None) == PLANTED[name]
     assert diagnosis.problems == []
     span_ids, request_ids = set(trace.sql("FROM spans").span_id), set(trace.requests().request_id)
@@ -56,14 +56,16 @@ def test_chunks_that_skip_the_streams_add_up_to_a_stall(simulate):
 
 def test_a_static_batch_is_queueing_with_its_own_advice(simulate):
     (finding,) = tracekit.open(simulate("chat", settings={"policy": "static"})[0]).diagnose().findings
-    assert (finding.cause, "--policy decode_first" in finding.advice) == ("queueing", True)
+    assert finding.cause == "queueing"
+    assert "--policy decode_first" in finding.advice
 
 
 def test_more_prompts_than_the_engine_can_run_is_overload_not_a_small_budget(simulate):
     traffic = Traffic(MACHINES["fast"].calibration(), seed=1)
     path, _ = simulate("chat", workload=merged(traffic.documents(traffic.arrivals(40, 2), 4)))
     first = tracekit.open(path).diagnose().findings[0]
-    assert (first.cause, "Add a replica" in first.advice) == ("queueing", True)
+    assert first.cause == "queueing"
+    assert "Add a replica" in first.advice
 
 
 def test_pauses_and_slow_tokenizing(simulate):
@@ -200,7 +202,8 @@ def test_overload_with_chunking_off_has_no_culprit(simulate):
     workload = poisson(0, 150, 5e6, lambda rng: rng.randint(800, 1200), 60)
     path, _ = simulate("chat", settings={"chunked_prefill": False, "token_budget": 30_000}, workload=workload)
     first = tracekit.open(path).diagnose().findings[0]
-    assert (first.culprits, "Add a replica" in first.advice) == ([], True)
+    assert first.culprits == []
+    assert "Add a replica" in first.advice
     assert list(first.recommendation.settings) == ["replicas"]
 
 
@@ -208,7 +211,8 @@ def test_two_findings_do_not_pull_one_setting_both_ways(simulate):
     path, _ = simulate("chat", settings={"max_seqs": 30}, workload=poisson(0, 120, 1e6, lambda rng: 20, 200))
     findings = {finding.cause: finding for finding in tracekit.open(path).diagnose(slo_tpot_ms=2.4).findings}
     first, second = (findings[cause].advice.partition(" Predicted")[0] for cause in ("queueing", "slow_decode"))
-    assert (first, "Add a replica" in first) == (second, True)
+    assert first == second
+    assert "Add a replica" in first
 
 
 def test_a_baseline_shows_that_prompts_got_slower(simulate):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from functools import cache
 
 import pytest
 
@@ -10,11 +12,10 @@ from benchmarks.simulation import Simulation, make_limits
 from tests.support import other_engines
 from tests.support.other_engines import span, thread, write
 from tests.support.paper import EPOCH_NS, MS
-from tests.toolkit.conftest import MACHINES, check_named
-from tests.toolkit.test_formats import mutated
+from tests.support.walks import open_every_view
+from tests.toolkit.conftest import MACHINES, check_named, exported_slices
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
-from tracekit.views.catalog import VIEWS
 
 ENGINES = {
     "vllm-v1": ("fast", "decode_first", "--max-num-batched-tokens", "--max-num-seqs"),
@@ -25,6 +26,7 @@ ENGINES = {
 }
 
 
+@cache
 def simulated(engine, scenario):
     machine, policy, *_ = ENGINES[engine]
     plan = SCENARIOS[scenario](Traffic(MACHINES[machine].calibration(), seed=1))
@@ -44,7 +46,8 @@ def traced(tmp_path):
 
 def assert_sums(trace):
     phases = (requests := trace.requests()).loc[:, "frontend_ns":].fillna(0)
-    assert (list(phases.sum(axis=1)), (phases >= 0).all(axis=None)) == (list(requests.e2e_ns), True)
+    assert list(phases.sum(axis=1)) == list(requests.e2e_ns)
+    assert phases.min(axis=None) >= 0
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -71,7 +74,8 @@ def test_interference_is_inferred_with_its_culprit_and_near_its_true_size(engine
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_queue_for_slots(engine, traced):
     finding = tracekit.open(traced(engine, "queueing")).diagnose().findings[0]
-    assert (finding.cause, f"If {ENGINES[engine][3]} is 4" in finding.advice) == ("queueing", True)
+    assert finding.cause == "queueing"
+    assert f"If {ENGINES[engine][3]} is 4" in finding.advice
 
 
 def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
@@ -79,14 +83,13 @@ def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
     diagnosis = tracekit.open(path).diagnose(slo_itl_ms=10_000)
     assert check_named(diagnosis, "KV pressure").outcome == "cannot_tell"
     assert (diagnosis.metrics["itl_ms"], diagnosis.targets["met"], diagnosis.targets["undecided"]) == (None, 0, 10)
-    assert (
-        diagnosis.targets["attainment"],
-        "Within target: unknown" in cli("diagnose", path, "--slo-itl-ms", 9999).out,
-    ) == (None, True)
+    assert diagnosis.targets["attainment"] is None
+    assert "Within target: unknown" in cli("diagnose", path, "--slo-itl-ms", 9999).out
     assert "--scheduler-cls" in diagnosis.cannot_tell[0]
     row = cli("requests", path, "--json").json[0]
     assert (row["phases_ns"]["preempted"], row["cached_tokens"], row["worst_gap_ns"]) == (None, None, None)
-    assert ("decode" in row["estimated_phases"], "preempted" in row["phases_may_hide"]["decode"]) == (True, True)
+    assert "decode" in row["estimated_phases"]
+    assert "preempted" in row["phases_may_hide"]["decode"]
 
 
 def test_an_output_length_that_is_missing_stays_unknown(traced, cli, tmp_path):
@@ -95,12 +98,12 @@ def test_an_output_length_that_is_missing_stays_unknown(traced, cli, tmp_path):
     figures = cli("diagnose", path, "--slo-itl-ms", 100, "--json").json
     assert (figures["metrics"]["output_tokens_per_s"], figures["targets"]["met"]) == (None, 0)
     assert cli("capacity", path, "--json").json["output_tokens"] is None
-    commands = [
-        ("requests",),
-        ("requests", "--id", "chat-0"),
-        ("report", "--out", tmp_path / "r.html", "--baseline", path),
-    ]
-    assert [cli(name, path, *rest).code for name, *rest in commands] == [0, 0, 0]
+    assert "chat-0 21 ? 166 ms" in cli("requests", path).words
+    story = cli("requests", path, "--id", "chat-0").words
+    assert "Its first token came at 166 ms" in story
+    assert "tokens out" not in story
+    assert cli("report", path, "--out", tmp_path / "r.html", "--baseline", path).code == 0
+    assert "No clear change" in (tmp_path / "r.html").read_text()
 
 
 def test_a_stream_that_was_not_slowed_blames_nobody(tmp_path):
@@ -129,11 +132,9 @@ def test_sglang_gives_batches_token_times_and_retractions_once_for_all_ranks(tmp
         "SELECT request_id, start_ns, end_ns FROM preemptions ORDER BY 1, 2",
     ):
         assert trace.sql(query).equals(truth.sql(query))
-    finding = trace.diagnose().findings[0]
-    assert ("kv_pressure" in [f.cause for f in trace.diagnose().findings], "--mem-fraction" in finding.advice) == (
-        True,
-        True,
-    )
+    findings = trace.diagnose().findings
+    assert "kv_pressure" in [finding.cause for finding in findings]
+    assert "--mem-fraction" in findings[0].advice
     assert_sums(trace)
 
 
@@ -145,7 +146,8 @@ def test_sglang_with_spans_missing_says_so_and_makes_up_no_gap(tmp_path):
     assert "decode_loop spans missing" in damaged.diagnose().problems[0]
     assert damaged.requests().worst_gap_ns.max() <= whole.requests().worst_gap_ns.max()
     roots = tracekit.open(write(tmp_path / "roots.jsonl", [one for one in spans if "Req" in one["name"]])).diagnose()
-    assert ("no scheduler stages" in roots.problems[0], "none is ruled out" in roots.verdict) == (True, True)
+    assert "no scheduler stages" in roots.problems[0]
+    assert "none is ruled out" in roots.verdict
 
 
 def test_sglangs_two_pools_make_one_request(tmp_path):
@@ -170,53 +172,106 @@ def test_tensorrt_llms_transfer_and_missing_latency(tmp_path):
     trace = tracekit.open(write(tmp_path / "t.jsonl", [*spans, request(2, time_to_first_token=-1.0, e2e=-1.0)]))
     rows = trace.requests()
     assert (trace.run, rows.kv_transfer_ns[0], rows.unexplained_ns[1]) == ("trtllm", 300 * MS, 1000 * MS)
-    assert (list(rows.ttft_ns.isna()), trace.diagnose().problems) == (
-        [False, True],
-        ["1 request with no time to first token."],
-    )
+    assert list(rows.ttft_ns.isna()) == [False, True]
+    assert trace.diagnose().problems == ["1 request with no time to first token."]
 
 
 @pytest.mark.parametrize("engine", ["vllm-v1", "sglang-3"])
-def test_every_command_and_view_copes(engine, traced, cli, tmp_path):
-    path = traced(engine, "prefill_interference")
-    commands = [("requests", "--id", "chat-0"), ("blame",), ("capacity",), ("export", "--out", tmp_path / "p.json")]
-    commands += [("report", "--out", tmp_path / "r.html", "--baseline", path, "--slo-ttft-ms", 3, "--slo-itl-ms", 1)]
-    assert [cli(name, path, *rest).code for name, *rest in commands] == [0] * len(commands)
-    trace = tracekit.open(path)
-    drawn = trace.sql("SELECT phase, sum(end_ns - start_ns) AS ns FROM waterfall(1) GROUP BY 1 ORDER BY 1")
-    booked = trace.sql("SELECT phase, sum(ns) AS ns FROM ledger WHERE request_no = 1 GROUP BY 1 ORDER BY 1")
-    assert list(drawn.ns) == pytest.approx(list(booked.ns), abs=1000)
-    assert all(trace.walk(view=view, baseline=trace).widget.children for view in VIEWS)
+def test_every_command_tells_what_the_simulation_did(engine, traced, cli, tmp_path):
+    path, simulation = traced(engine, "prefill_interference"), simulated(engine, "prefill_interference")
+    lives = other_engines.lives(simulation)
+    prompts = {arrival.request_id: len(arrival.prompt) for arrival, *_ in lives}
+    outputs = {arrival.request_id: len(departure.output) for arrival, *_, departure in lives}
+
+    story = cli("requests", path, "--id", "chat-0").words
+    for words in (f"{prompts['chat-0']} prompt tokens", f"{outputs['chat-0']} tokens out", "behind others' prompts"):
+        assert words in story
+    # Five chats stream through the first long prompt, and four through the second.
+    culprits = cli("blame", path, "--json").json[:2]
+    assert [(one["request_id"], one["victims"]) for one in culprits] == [("long-5", 5), ("long-10", 4)]
+    offered, period_s = cli("capacity", path, "--json").json, (lives[-1][0].arrival_ns - lives[0][0].arrival_ns) / 1e9
+    assert offered["input_tokens_per_s"] == pytest.approx(sum(prompts.values()) / period_s)
+    assert offered["output_tokens_per_s"] == pytest.approx(sum(outputs.values()) / period_s)
+
+    slices = exported_slices(cli, path)
+    assert [slices[request_id] for request_id in prompts] == [1] * len(prompts)
+    assert slices["prefill"] + slices["decode"] == (len(simulation.steps) if engine == "sglang-3" else 0)
+    flags = ("--baseline", path, "--slo-ttft-ms", 3, "--slo-itl-ms", 1)
+    assert cli("report", path, "--out", tmp_path / "r.html", *flags).code == 0
+    report = (tmp_path / "r.html").read_text()
+    for words in ("long-5", ENGINES[engine][2], "No clear change"):
+        assert words in report
+
+
+@pytest.mark.parametrize(
+    ("engine", "undrawn", "of_streams"),
+    [
+        ("vllm-v1", ["streams", "kv", "pools", "roofline"], "Single gaps are not recorded"),
+        ("sglang-3", ["kv", "pools", "roofline"], "the worst 60.9 ms"),
+    ],
+)
+def test_every_view_draws_what_the_spans_hold_or_says_why_not(engine, undrawn, of_streams, traced):
+    trace = tracekit.open(traced(engine, "prefill_interference"))
+    drawn = trace.sql("SELECT phase, sum(end_ns - start_ns) AS ns FROM waterfall(1) GROUP BY 1")
+    booked = trace.sql("SELECT phase, sum(ns) AS ns FROM ledger WHERE request_no = 1 GROUP BY 1")
+    assert dict(drawn.values) == pytest.approx(dict(booked.values), abs=1000)
+    views = open_every_view(trace.walk(baseline=trace))
+    assert [name for name, view in views.items() if not view.marks] == undrawn
+    assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
+    assert of_streams in views["streams"].words
+    assert "4,096-16,383 tokens" in views["cohorts"].words
+    assert "cannot tell" in views["kv"].words
+    assert "No clear change" in views["compare"].words
+
+
+WILD = [
+    {"intValue": -1},
+    {"intValue": 2**63 - 1},
+    {"doubleValue": "NaN"},
+    {"doubleValue": 1e300},
+    {"stringValue": "x"},
+]
+
+
+def spoil(one, rng):
+    # Without its module, a span is not SGLang's at all.
+    attributes = [attribute for attribute in one["attributes"] if attribute["key"] != "module"]
+    if attributes and rng.random() < 0.7:
+        rng.choice(attributes)["value"] = rng.choice(WILD)
+    else:
+        one[rng.choice(["startTimeUnixNano", "endTimeUnixNano"])] += rng.choice([-(10**18), -(10**9), 10**9, 10**15])
 
 
 @pytest.mark.parametrize("engine", ["vllm-v1", "trtllm", "sglang-3"])
-def test_wild_values_give_a_sound_ledger_or_a_clear_error(engine, tmp_path):
-    rng = random.Random(engine)
-    spans = spans_of(engine, simulated(engine, "prefill_interference"))
-    wild = [
-        {"intValue": -1},
-        {"intValue": 2**63 - 1},
-        {"doubleValue": "NaN"},
-        {"doubleValue": 1e300},
-        {"stringValue": "x"},
-    ]
-    for one in rng.sample(spans, len(spans) // 2):
-        if one["attributes"] and rng.random() < 0.7:
-            rng.choice(one["attributes"])["value"] = rng.choice(wild)
-        else:
-            one[rng.choice(["startTimeUnixNano", "endTimeUnixNano"])] += rng.choice(
-                [-(10**18), -(10**9), 10**9, 10**15]
-            )
-    path = write(tmp_path / "t.jsonl", spans)
-    for data in (path.read_bytes(), mutated(path.read_bytes(), rng)):
-        path.write_bytes(data)
-        try:
-            trace = tracekit.open(path)
-        except tracekit.TracekitError as error:
-            assert path.name in str(error)
-        else:
-            assert_sums(trace)
-            json.dumps(trace.diagnose(slo_ttft_ms=1, slo_itl_ms=1).to_dict(), allow_nan=False)
+def test_wild_values_leave_every_ledger_sound_and_the_other_requests_latencies_as_they_were(engine, tmp_path):
+    rng, simulation = random.Random(engine), simulated(engine, "prefill_interference")
+    spans = spans_of(engine, simulation)
+    trace_ids = list(dict.fromkeys(one["traceId"] for one in spans))
+    spared = trace_ids[::3]
+    for one in spans:
+        if one["traceId"] not in spared and (not one["parentSpanId"] or rng.random() < 0.7):
+            spoil(one, rng)
+    trace = tracekit.open(write(tmp_path / "t.jsonl", spans))
+    assert_sums(trace)
+    requests = trace.sql("FROM requests").set_index("trace_id")
+    roots = [one for one in spans if not one["parentSpanId"]]
+    readable = [one["traceId"] for one in roots if one["startTimeUnixNano"] <= one["endTimeUnixNano"]]
+    assert sorted(requests.index) == readable
+    for trace_id, (arrival, steps, _, departure) in zip(spared, other_engines.lives(simulation)[::3], strict=True):
+        first_ns = next(step.end_ns for step, _, samples in steps if samples)
+        assert requests.ttft_ns[trace_id] == pytest.approx(first_ns - arrival.arrival_ns, abs=2)
+        assert requests.e2e_ns[trace_id] == departure.end_ns - arrival.arrival_ns
+    diagnosis = json.loads(json.dumps(trace.diagnose(slo_ttft_ms=1, slo_itl_ms=1).to_dict(), allow_nan=False))
+    assert diagnosis["metrics"]["requests"] == len(readable)
+    assert re.match(f"{len(roots) - len(readable)} request spans? left out", diagnosis["problems"][0])
+
+
+@pytest.mark.parametrize("engine", ["vllm-v1", "trtllm", "sglang-3"])
+def test_a_file_whose_only_line_is_broken_is_refused_by_name(engine, traced):
+    path = traced(engine, "prefill_interference")
+    path.write_text(path.read_text().replace('"attributes":', '"attributes"', 1))
+    with pytest.raises(tracekit.TracekitError, match=r"t\.jsonl, line 1: not valid JSON"):
+        tracekit.open(path).requests()
 
 
 @pytest.mark.parametrize(
@@ -235,7 +290,8 @@ def test_real_recordings(name, cause, shared_data):
     if name == "interference":
         assert requests.input_tokens[diagnosis.findings[0].culprits].min() > 1500
         victim = requests.loc["cmpl-c_interference-024-0"]
-        assert (victim.frontend_ns < 10 * MS, victim.queue_ns > 2170 * MS) == (True, True)
+        assert victim.frontend_ns < 10 * MS
+        assert victim.queue_ns > 2170 * MS
 
 
 def test_real_recordings_compare_and_read_alike_in_both_encodings(shared_data):

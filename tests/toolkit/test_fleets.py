@@ -10,7 +10,7 @@ from instrumented_engine.telemetry.resource import describe_run
 from tests.support.paper import MS, Paper, decode, one_stall, prefill
 from tests.toolkit.conftest import check_named
 from tests.toolkit.test_client_spans import add_client
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 HOUR_MS = 3_600_000
 
@@ -37,7 +37,9 @@ def test_any_other_runs_are_joined_only_when_asked(cli, tmp_path, other):
     server(tmp_path / "b.jsonl", instance="b", **other)
     server(tmp_path / "c.jsonl", "c", "c")
     refused = cli("diagnose", tmp_path)
-    assert (refused.code, "repeat --run" in refused.err, "--all-runs" in refused.err) == (2, True, True)
+    assert refused.code == 2
+    assert "repeat --run" in refused.err
+    assert "--all-runs" in refused.err
     assert len(cli("requests", tmp_path, "--run", "a", "--run", other["run"], "--json").json) == 4
     assert cli("capacity", tmp_path, "--all-runs", "--json").json["requests"] == 6
     assert "--all-runs" not in cli("compare", tmp_path, tmp_path).err
@@ -73,10 +75,8 @@ def test_an_id_that_returns_is_a_new_life_with_a_ledger_of_its_own(tmp_path, mar
     requests, diagnosis = trace.requests(), trace.diagnose(test_advice=False)
     assert list(requests.instance) == ["pod-0"] * 2 + ["pod-0#2"] * 2 + ["pod-0#3"] * 2
     assert [round(ns / MS) for ns in requests.interference_ns] == [90, 0] * 3
-    assert (diagnosis.problems, "id of 3 engine processes" in check_named(diagnosis, "Whole trace").summary) == (
-        [],
-        True,
-    )
+    assert diagnosis.problems == []
+    assert "id of 3 engine processes" in check_named(diagnosis, "Whole trace").summary
     assert [len(trace.select(instance=name).requests()) for name in ("pod-0", "pod-0#2")] == [6, 2]
 
 
@@ -179,4 +179,5 @@ def test_the_reference_restart_and_clocks(shared_data):
     restarted = tracekit.open(shared_data / "faults" / "restart-same-id.jsonl.gz").diagnose(test_advice=False)
     assert (restarted.metrics["requests"], restarted.findings[0].cause) == (80, "queueing")
     apart = tracekit.open(shared_data / "faults" / "clocks-an-hour-apart.jsonl.gz").diagnose(test_advice=False)
-    assert (apart.metrics["output_tokens_per_s"] > 100, "disagree by 1 h" in apart.problems[0]) == (True, True)
+    assert apart.metrics["output_tokens_per_s"] > 100
+    assert "disagree by 1 h" in apart.problems[0]

@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from pandas.testing import assert_frame_equal
 
 import tracekit
 from tests.support.other_formats import ALL, EXACT, zstd
 from tests.support.paper import one_stall, phases_ms
 from tracekit.formats import lines as line_reading
-from tracekit.otlp.convert import request_from_json
+from tracekit.formats.otlp import request_from_json
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +33,19 @@ def saved(tmp_path):
     return save
 
 
+def spans_of(trace):
+    return trace.sql("SELECT * EXCLUDE scope FROM spans WHERE name != 'GET /' ORDER BY span_id")
+
+
+@pytest.fixture(scope="module")
+def plain_spans(lines, tmp_path_factory):
+    path = tmp_path_factory.mktemp("plain") / "t.jsonl"
+    path.write_bytes(b"".join(lines))
+    return spans_of(tracekit.open(path))
+
+
 @pytest.mark.parametrize("name", ALL)
-def test_each_format_alone_in_a_folder(name, lines, saved, tmp_path):
+def test_each_format_alone_in_a_folder(name, lines, plain_spans, saved, tmp_path):
     saved(ALL[name](lines))
     trace = tracekit.open(tmp_path)
     assert (trace.run, phases_ms(trace, "r0")) == (
@@ -42,14 +54,14 @@ def test_each_format_alone_in_a_folder(name, lines, saved, tmp_path):
     )
     assert list(trace.sql("SELECT token_budget, chunked_prefill FROM instances").iloc[0]) == [512, False]
     if name in EXACT:
-        whole = "SELECT * EXCLUDE scope FROM spans WHERE name != 'GET /' ORDER BY span_id"
-        assert trace.sql(whole).equals(tracekit.open(saved(b"".join(lines), "plain")).sql(whole))
+        assert_frame_equal(spans_of(trace), plain_spans, check_exact=True)
 
 
 def test_rotated_files_by_pattern_and_standard_input(lines, saved, tmp_path):
     for number, line in enumerate(lines):
         saved(gzip.compress(line) if number else line, f"spans-2026-12-0{number}.json")
     saved(b"not spans", "spans-notes.json")
+    saved(b"\x01\0\x01\xd8 only starts like UTF-16", "spans-binary.json")
     assert tracekit.ingest(tmp_path / "spans-*.json", db=tmp_path / "store.duckdb") == 9
     command = [sys.executable, "-m", "tracekit", "blame", "-"]
     assert b"r1" in subprocess.run(command, input=ALL["Collector zstd JSON"](lines), capture_output=True).stdout
@@ -68,8 +80,6 @@ def test_a_cut_off_end_keeps_what_came_before_and_says_so(name, missing_bytes, l
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (gzip.compress(b" " * 2**28, 6), "expands past the limit"),
-        (zstd(b"\0" * 2**28), "expands past the limit"),
         (b"[" * 100 + b"]" * 100, "past the limit of 64 levels"),
         (b"[" * 100_000, "past the limit of 64 levels"),
         (
@@ -89,6 +99,12 @@ def test_a_cut_off_end_keeps_what_came_before_and_says_so(name, missing_bytes, l
 def test_what_cannot_be_read_is_refused_with_its_reason(data, words, saved):
     with pytest.raises(tracekit.TracekitError, match=words):
         tracekit.open(saved(data))
+
+
+@pytest.mark.parametrize(("compress", "byte"), [(gzip.compress, b" "), (zstd, b"\0")], ids=["gzip", "zstd"])
+def test_a_file_that_expands_too_far_is_refused(compress, byte, saved):
+    with pytest.raises(tracekit.TracekitError, match="expands past the limit"):
+        tracekit.open(saved(compress(byte * 2**28)))
 
 
 @pytest.mark.parametrize("name", ["pretty document", "array", "prefixed protobuf", "bare protobuf"])
@@ -112,12 +128,18 @@ def mutated(data, rng):
     return data[:start] if rng.random() < 0.15 else data[:start] + insert + data[end:]
 
 
+@pytest.fixture(scope="module")
+def earlier_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    tracekit.ingest(one_stall(run="earlier", instance="earlier").write(folder / "t.jsonl"), db=folder / "store.duckdb")
+    return (folder / "store.duckdb").read_bytes()
+
+
 @pytest.mark.parametrize("name", ALL)
-def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(name, lines, saved, tmp_path):
-    rng, store = random.Random(name), tmp_path / "store.duckdb"
-    tracekit.ingest(one_stall(run="earlier", instance="earlier").write(tmp_path / "earlier.jsonl"), db=store)
+def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(name, lines, saved, earlier_store):
+    rng, store = random.Random(name), saved(earlier_store, "store.duckdb")
     for _ in range(3):
-        file, before = saved(mutated(ALL[name](lines), rng)), store.read_bytes()
+        file = saved(mutated(ALL[name](lines), rng))
         try:
             requests = tracekit.open(file).requests()
         except tracekit.TracekitError as error:
@@ -126,10 +148,11 @@ def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(nam
             if "holds no LLM requests" not in str(error) and "runs; choose" not in str(error):
                 with pytest.raises(tracekit.TracekitError):
                     tracekit.ingest(file, db=store)
-                assert store.read_bytes() == before
+                assert store.read_bytes() == earlier_store
         else:
             phases = requests.loc[:, "frontend_ns":]
-            assert (list(phases.sum(axis=1)), (phases >= 0).all(axis=None)) == (list(requests.e2e_ns), True)
+            assert list(phases.sum(axis=1)) == list(requests.e2e_ns)
+            assert phases.min(axis=None, skipna=False) >= 0
 
 
 def test_the_public_files_hold_as_many_spans_as_their_sources_say(shared_data, tmp_path):

@@ -4,13 +4,17 @@ import json
 
 import pytest
 
+import tracekit
 
-def test_every_known_answer(shared_data, cli, subtests):
+
+def test_every_known_answer(shared_data, cli, subtests, tmp_path):
     truths = sorted((shared_data / "known-answer").glob("*.truth.json"))
     assert truths
     for truth_file in truths:
         with subtests.test(truth_file.name):
-            check(cli, json.loads(truth_file.read_text()), str(truth_file).replace("truth.json", "otlp.jsonl.gz"))
+            store = tmp_path / f"{truth_file.stem}.duckdb"
+            tracekit.ingest(str(truth_file).replace("truth.json", "otlp.jsonl.gz"), db=store)
+            check(cli, json.loads(truth_file.read_text()), store)
 
 
 def check(cli, truth, path):
@@ -22,7 +26,7 @@ def check(cli, truth, path):
         misplaced_ns = sum(abs(ns - found["phases_ns"][phase]) for phase, ns in expected["phases_ns"].items()) / 2
         assert misplaced_ns <= 0.05 * expected["e2e_ns"]
 
-    diagnosis = cli("diagnose", path, *truth["args"], "--json").json
+    diagnosis = cli("diagnose", path, *truth["args"], "--no-test-advice", "--json").json
     for metric in ("ttft_ms", "itl_ms"):
         assert diagnosis["metrics"][metric] == pytest.approx(truth[metric], rel=1e-12)
     assert diagnosis["problems"] == []

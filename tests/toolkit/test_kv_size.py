@@ -57,7 +57,8 @@ def test_latent_attention(kv):
 
 def test_a_config_that_leaves_a_size_out_is_not_guessed_at(kv):
     result = kv({"max_position_embeddings": 10, "num_attention_heads": 2, "head_dim": 4})
-    assert (result.code, "num_hidden_layers" in result.err) == (2, True)
+    assert result.code == 2
+    assert "num_hidden_layers" in result.err
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -60,7 +60,8 @@ def test_vllm_bench_alone_and_joined_to_its_spans_by_index(tmp_path):
     ]
     write(tmp_path / "server.jsonl", spans)
     joined = tracekit.open(tmp_path).diagnose()
-    assert (joined.metrics["itl_ms"]["p50"], "as the client saw them" in joined.cannot_tell[0]) == (20, True)
+    assert joined.metrics["itl_ms"]["p50"] == 20
+    assert "as the client saw them" in joined.cannot_tell[0]
     assert list(tracekit.open(tmp_path).sql("FROM clients ORDER BY request_id").network_ttft_ns / MS) == [10, 110]
 
 
@@ -188,4 +189,6 @@ def test_the_real_result_agrees_with_its_own_summary_and_joins_every_span(shared
         assert figures[f"{name}_ms"]["p99"] == pytest.approx(summary[f"p99_{name}_ms"], abs=0.5)
     tracekit.ingest(result, spans, db=tmp_path / "both.duckdb")
     lags_ms = tracekit.open(tmp_path / "both.duckdb").sql("FROM clients").network_ttft_ns / MS
-    assert (len(lags_ms), lags_ms.min() > 0, lags_ms.max() < 50) == (40, True, True)
+    assert len(lags_ms) == 40
+    assert lags_ms.min() > 0
+    assert lags_ms.max() < 50

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,15 +12,16 @@ import tracekit
 from benchmarks.simulation import EPOCH_NS, Costs, Simulation, make_limits
 from tests.support import other_engines
 from tests.support.paper import attributes_of, copy_without, one_stall
+from tests.support.walks import open_view
 from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
+from tracekit.formats.workloads.request import Request
+from tracekit.model.step_cost import Shape
 from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.pace import Pace
-from tracekit.prediction.step_times import Shape
 from tracekit.prediction.typical import most_typical
 from tracekit.trace import predictor
-from tracekit.workloads.request import Request
 
 COSTS = Costs(step_ns=10e6, tokens_per_step=40, noise=0.01)
 FACTS = {"tracekit.model.kv_bytes_per_token": 100_000, "tracekit.model.weight_bytes": 2**30}
@@ -33,13 +35,24 @@ def record(folder, name, rate=1, options=(), costs=COSTS, **changes):
 
 
 @pytest.fixture(scope="module")
-def stalled(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("stalled"), "prefill_interference")
+def recorded(tmp_path_factory):
+    """A scenario's file, made once."""
+    return cache(partial(record, tmp_path_factory.mktemp("recorded")))
 
 
 @pytest.fixture(scope="module")
-def trace(stalled):
-    return tracekit.open(stalled)
+def opened(recorded):
+    return cache(lambda name: tracekit.open(recorded(name)))
+
+
+@pytest.fixture(scope="module")
+def stalled(recorded):
+    return recorded("prefill_interference")
+
+
+@pytest.fixture(scope="module")
+def trace(opened):
+    return opened("prefill_interference")
 
 
 def headlines(metrics):
@@ -59,8 +72,8 @@ def headlines(metrics):
     ],
     ids=str,
 )
-def test_a_change_is_predicted(name, changes, tmp_path):
-    prediction = tracekit.open(record(tmp_path, name)).whatif(**changes)
+def test_a_change_is_predicted(name, changes, opened, tmp_path):
+    prediction = opened(name).whatif(**changes)
     real = tracekit.open(record(tmp_path, name, **changes)).diagnose(test_advice=False).metrics
     assert max(map(abs, prediction.replay_error.values())) < 0.1
     assert headlines(prediction.metrics) == pytest.approx(headlines(real), rel=0.15)
@@ -70,11 +83,12 @@ def test_a_change_is_predicted(name, changes, tmp_path):
 @pytest.mark.parametrize(
     "settings", [{"rate": 2, "replicas": 2}, {"disaggregate": True, "link_gbit_per_s": 1}], ids=str
 )
-def test_a_prediction_is_an_ordinary_trace_that_is_marked_wherever_it_is_shown(settings, stalled, cli, tmp_path):
+def test_a_prediction_is_an_ordinary_trace_that_is_marked_wherever_it_is_shown(settings, stalled, trace, cli, tmp_path):
     out, flags = tmp_path / "p.jsonl", [word for pair in settings.items() for word in ("--set", "{}={}".format(*pair))]
     printed = cli("whatif", stalled, *flags, "--out", out, "--json").json
     predicted = tracekit.open(out)
-    diagnosis, requests = predicted.diagnose(), predicted.requests()
+    walk = predicted.walk()
+    diagnosis, requests = walk.diagnosis, predicted.requests()
     assert headlines(diagnosis.metrics) == pytest.approx(headlines(printed["metrics"]))
     assert (diagnosis.problems, requests.unexplained_ns.sum(), printed["devices"]) == ([], 0, 2)
     assert list(requests.loc[:, "frontend_ns":].sum(axis=1)) == list(requests.e2e_ns)
@@ -84,10 +98,10 @@ def test_a_prediction_is_an_ordinary_trace_that_is_marked_wherever_it_is_shown(s
         diagnosis.verdict,
         predicted.story("chat-0"),
         repr(predicted),
-        tracekit.open(stalled).compare(predicted).verdict,
+        trace.compare(predicted).verdict,
     ]
-    shown += [predicted.walk(view="streams")._panels["streams"].content["html"], cli("blame", out).err]
-    assert ["predicted" in text.lower() for text in shown] == [True] * len(shown)
+    shown += [open_view(walk, "streams").words, cli("blame", out).err]
+    assert [text for text in shown if "predicted" not in text.lower()] == []
 
 
 def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
@@ -105,7 +119,8 @@ def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
 def test_more_workers_on_one_cpu_get_a_warning(device, warns, tmp_path, monkeypatch):
     monkeypatch.setitem(FACTS, "tracekit.device.name", device)
     trace = tracekit.open(record(tmp_path, "chat"))
-    assert ("slow each other" in " ".join(trace.whatif(replicas=2).warnings), trace.whatif().warnings) == (warns, [])
+    assert ("slow each other" in " ".join(trace.whatif(replicas=2).warnings)) == warns
+    assert trace.whatif().warnings == []
 
 
 @pytest.mark.parametrize(
@@ -235,7 +250,8 @@ def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):
     prediction = trace.whatif()
     assert "hits are held as they were" in prediction.warnings[0]
     hits = tracekit.open(prediction.save(tmp_path / "p.jsonl")).requests().cached_tokens
-    assert (list(hits), hits.sum() > 0) == (list(trace.requests().cached_tokens), True)
+    assert list(hits) == list(trace.requests().cached_tokens)
+    assert hits.sum() > 0
 
 
 def test_it_declines_without_steps_or_settings(stalled, tmp_path):
@@ -271,46 +287,43 @@ def test_it_declines_without_steps_or_settings(stalled, tmp_path):
 def test_bad_input_is_one_line(arguments, words, stalled, cli):
     command, *rest = (stalled if word == "TRACE" else word for word in arguments.split())
     result = cli(command, stalled, *rest)
-    assert (result.code, len(result.err.splitlines()), words in result.err) == (2, 1, True)
+    assert result.code == 2
+    assert len(result.err.splitlines()) == 1
+    assert words in result.err
 
 
 @pytest.mark.parametrize(
     "name", ["prefill_interference", "queueing", "kv_pressure", "small_token_budget", "cache_eviction"]
 )
-def test_a_recommendation_really_removes_its_finding(name, tmp_path):
-    finding = tracekit.open(record(tmp_path, name)).diagnose().findings[0]
+def test_a_recommendation_really_removes_its_finding(name, opened, tmp_path):
+    finding = opened(name).diagnose().findings[0]
     advised = finding.recommendation
     after = tracekit.open(record(tmp_path, name, **advised.settings)).diagnose(test_advice=False)
     assert finding.cause not in [one.cause for one in after.findings]
     assert {m: effect["after"] for m, effect in advised.effects.items()} == pytest.approx(
         headlines(after.metrics), rel=0.2
     )
-    assert (advised.flags in finding.advice, bool(advised.better)) == (True, True)
+    assert advised.flags in finding.advice
+    assert advised.better
     if name == "prefill_interference":
-        assert ("ttft_p99_ms" in advised.worse, "TTFT p99" in finding.trade_off) == (True, True)
+        assert "ttft_p99_ms" in advised.worse
+        assert "TTFT p99" in finding.trade_off
 
 
 def test_advice_that_cannot_meet_the_targets_says_so(trace):
     finding = next(f for f in trace.diagnose(slo_ttft_ms=100, slo_itl_ms=25).findings if f.recommendation)
-    assert (finding.advice.startswith("No value tried meets"), finding.recommendation.within_target["after"] < 0.9) == (
-        True,
-        True,
-    )
+    assert finding.advice.startswith("No value tried meets")
+    assert finding.recommendation.within_target["after"] < 0.9
 
 
 def test_step_six_weighs_pools_either_way(trace):
     tight = check_named(trace.diagnose(slo_ttft_ms=600, slo_tpot_ms=16), "Separate pools?")
     loose = check_named(trace.diagnose(slo_ttft_ms=2000, slo_itl_ms=60), "Separate pools?")
-    assert (tight.summary[:9], tight.outcome, loose.summary[:13], loose.outcome) == (
-        "Worth it.",
-        "found",
-        "Not worth it.",
-        "clear",
-    )
-    assert ("two copies of the weights (1 GiB each)" in loose.summary, "of KV a request" in loose.summary) == (
-        True,
-        True,
-    )
+    assert tight.summary.startswith("Worth it.")
+    assert loose.summary.startswith("Not worth it.")
+    assert (tight.outcome, loose.outcome) == ("found", "clear")
+    assert "two copies of the weights (1 GiB each)" in loose.summary
+    assert "of KV a request" in loose.summary
 
 
 def test_a_sweep_has_a_frontier_a_best_and_a_goodput_that_is_the_edge(trace, stalled, cli, tmp_path):
@@ -318,17 +331,16 @@ def test_a_sweep_has_a_frontier_a_best_and_a_goodput_that_is_the_edge(trace, sta
         chunked_prefill=True, repeat=4, token_budget=[16, 48, 256, 4096], slo_ttft_ms=1000, slo_itl_ms=30
     )
     tails = [(p.metrics["ttft_ms"]["p99"], p.metrics["itl_ms"]["p99"]) for p in sweep.points]
-    assert (tails, all(p.is_on_frontier for p in sweep.points)) == (sorted(tails, reverse=True), True)
+    assert tails == sorted(tails, reverse=True)
+    assert [point.settings for point in sweep.points if not point.is_on_frontier] == []
     assert sweep.best["token_budget"] == 48
     rate = sweep.goodput[1]["requests_per_s_per_device"] / sweep.points[1].requests_per_s
     around = trace.sweep(**sweep.best, rate=[rate, 1.1 * rate], slo_ttft_ms=1000, slo_itl_ms=30)
-    assert [point.attainment >= 0.9 for point in around.points] == [True, False]
+    assert around.points[0].attainment >= 0.9 > around.points[1].attainment
     result = cli("sweep", stalled, "--vary", "rate=0.5:4:4", "--slo-ttft-ms", 300, "--out", tmp_path / "s.html")
-    assert (
-        "rate=2" in result.out,
-        "Goodput" in result.out,
-        "Attainment by rate" in (tmp_path / "s.html").read_text(),
-    ) == (True,) * 3
+    assert "rate=2" in result.out
+    assert "Goodput" in result.out
+    assert "Attainment by rate" in (tmp_path / "s.html").read_text()
 
 
 def test_sliders_move_the_prediction(trace):
@@ -336,7 +348,5 @@ def test_sliders_move_the_prediction(trace):
     named = {control.description: control for control in controls.children}
     before = panel.content
     named["chunked_prefill"].value, named["token_budget"].value = True, 64
-    assert (
-        "token_budget=64 chunked_prefill=true" in panel.content["html"],
-        panel.content["specs"] != before["specs"],
-    ) == (True, True)
+    assert "token_budget=64 chunked_prefill=true" in panel.content["html"]
+    assert panel.content["specs"] != before["specs"]

@@ -7,9 +7,9 @@ from benchmarks.simulation import Costs
 from tracekit import TracekitError
 from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic
-from tracekit.workloads.files import read_workload
-from tracekit.workloads.jsonl_layout import write_workload
-from tracekit.workloads.request import reshape, synthetic_prompt
+from tracekit.formats.workloads.files import read_workload
+from tracekit.formats.workloads.jsonl_layout import write_workload
+from tracekit.formats.workloads.request import reshape, synthetic_prompt
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = f"{HEADER}2024-05-10 09:00:00.0000001,1200,44\n2024-05-10 09:00:01.5000003,30,7"

@@ -1,7 +1,7 @@
 """The commands that read traces."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,13 +9,15 @@ import tracekit
 from tracekit.cli import options, reports
 from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
 from tracekit.cli.terminal import say, show_json, warn
-from tracekit.database import rows
-from tracekit.diagnosis import story
-from tracekit.diagnosis.client_only import GET_SERVER_SPANS
-from tracekit.diagnosis.integrity import PREDICTED, is_predicted, problems, source
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, PREDICTED
+from tracekit.diagnosis.problems import problems
+from tracekit.diagnosis.story import tell
 from tracekit.errors import TracekitError
-from tracekit.trace import connection
-from tracekit.wording import count
+from tracekit.model.instances import is_predicted, viewpoint
+from tracekit.present.numbers import count
+from tracekit.present.sentences import word, word_each
+from tracekit.store.database import Connection, rows
+from tracekit.trace import connection, only_request
 
 
 def diagnose(
@@ -70,18 +72,14 @@ def requests(
     as_json: AsJson = False,
 ) -> None:
     """Show where each request's time went."""
-    db = connection(_open_and_warn(trace, run, all_runs, instance, since_s, until_s))
-    chosen = None if request_id is None else story.find_requests(db, request_id)
-    found: list[dict[str, Any]] = rows(
-        db,
-        "FROM _request_reports WHERE coalesce(list_contains(?::BIGINT[], request_no), true) ORDER BY request_no",
-        chosen,
-    )
-    for request in found if chosen else ():
-        request["story"] = story.tell(db, request["request_no"])
+    selection = open_selection(trace, run, all_runs, instance, since_s, until_s)
+    db = _warned(selection if request_id is None else only_request(selection, request_id))
+    found = rows(db, "FROM _request_reports ORDER BY request_no")
+    for request in () if request_id is None else found:
+        request["story"] = word_each(tell(db, request["request_no"]))
     if as_json:
         show_json(found)
-    elif chosen:
+    elif request_id is not None:
         reports.show_stories(found)
     else:
         reports.show_requests(found, top)
@@ -98,9 +96,9 @@ def blame(
     as_json: AsJson = False,
 ) -> None:
     """Rank requests by the time that their prompts cost the others."""
-    db = connection(_open_and_warn(trace, run, all_runs, instance, since_s, until_s))
-    if source(db) == "client":
-        raise TracekitError(f"client spans alone cannot show who is to blame. {GET_SERVER_SPANS}")
+    db = _warned(open_selection(trace, run, all_runs, instance, since_s, until_s))
+    if viewpoint(db) == "client":
+        raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
     found = rows(db, "FROM blame")
     if as_json:
         show_json(found)
@@ -138,15 +136,8 @@ def ingest(
         say(f"{db} holds {count(num_spans, 'span')}.")
 
 
-def _open_and_warn(
-    path: Path,
-    run: list[str] | None,
-    all_runs: bool,
-    instance: str | None,
-    since_s: float | None,
-    until_s: float | None,
-) -> tracekit.Trace:
-    trace = open_selection(path, run, all_runs, instance, since_s, until_s)
-    for problem in [PREDICTED] * is_predicted(connection(trace)) + problems(connection(trace)):
+def _warned(trace: tracekit.Trace) -> Connection:
+    db = connection(trace)
+    for problem in word_each([PREDICTED] * is_predicted(db) + problems(db)):
         warn(f"warning: {problem}")
-    return trace
+    return db

@@ -14,15 +14,15 @@ from tracekit.cli import reports
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
 from tracekit.cli.run import INTERRUPTED, as_flags
 from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, show_table, warn
-from tracekit.database import row, value
 from tracekit.experiments.replay import replay
 from tracekit.experiments.scenarios import balanced, prefill_interference
 from tracekit.experiments.traffic import Traffic
+from tracekit.formats.workloads.jsonl_layout import write_workload
+from tracekit.formats.workloads.request import Workload
 from tracekit.prediction.headlines import HEADLINES, figure
+from tracekit.present.numbers import amount, count, duration
+from tracekit.store.database import row, value
 from tracekit.trace import connection
-from tracekit.wording import amount, count, duration
-from tracekit.workloads.jsonl_layout import write_workload
-from tracekit.workloads.request import Workload
 
 if TYPE_CHECKING:
     from instrumented_engine.model.loading import Model

@@ -16,7 +16,7 @@ import instrumented_engine as ie
 from tracekit.cli.terminal import warn
 from tracekit.experiments.calibration import Calibration, calibrate
 from tracekit.experiments.replay import Progress
-from tracekit.wording import duration
+from tracekit.present.numbers import duration
 
 if TYPE_CHECKING:
     from instrumented_engine.model.loading import Model

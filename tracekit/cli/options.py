@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import tracekit
-from tracekit.sql.choice import SEVERAL_RUNS_HINT
+from tracekit.sources.runs import SeveralRuns
 
 TARGETS = "Targets"
 _SELECTION = "Selection"
@@ -61,10 +61,8 @@ def open_other(path: Path, run: str | None, flag: str) -> tracekit.Trace:
     """For a trace whose run is chosen by `flag`, not by --run."""
     try:
         return tracekit.open(path, run=run)
-    except tracekit.TracekitError as error:
-        raise tracekit.TracekitError(
-            str(error).replace("with --run:", f"with {flag}:").removesuffix(SEVERAL_RUNS_HINT)
-        ) from None
+    except SeveralRuns as error:
+        raise tracekit.TracekitError(error.asking_for(flag)) from None
 
 
 def parse_settings(pairs: list[str] | None, flag: str) -> dict[str, Any]:

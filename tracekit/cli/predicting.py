@@ -23,9 +23,9 @@ from tracekit.prediction import sweep as sweeps
 from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.settings import Changes, spelled
+from tracekit.present.numbers import amount, percent
 from tracekit.store.files import is_trace
 from tracekit.trace import predictor
-from tracekit.wording import amount, percent
 
 Settings = Annotated[
     list[str] | None,
@@ -125,8 +125,8 @@ def sweep(
     else:
         result = sweeps.predicted_sweep(source, combinations, targets)
     if out:
-        from tracekit.report.build import write_page  # Altair is slow to import.
-        from tracekit.views.prediction import sweep_page
+        from tracekit.present.report.build import write_page  # Altair is slow to import.
+        from tracekit.present.views.prediction import sweep_page
 
         write_page(sweep_page(result), f"Sweep of {source.incident.run}", out)
     if as_json:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tracekit.analysis.comparison import Change, Comparison
 from tracekit.cli.terminal import heading, plain, say, show_list, show_table
-from tracekit.comparison import Change, Comparison
-from tracekit.diagnosis.results import Diagnosis, Finding
-from tracekit.diagnosis.targets import attainment_in_words
-from tracekit.wording import amount, count, duration, percent, period
+from tracekit.present.diagnosis import attainment_in_words
+from tracekit.present.numbers import amount, count, duration, percent, period
+from tracekit.present.results import Diagnosis, Finding
 
 _LATENCIES = {
     "ttft_ms": "TTFT",

@@ -12,12 +12,12 @@ import instrumented_engine as ie
 from instrumented_engine.config import DEFAULT_MODEL, ServerTrace
 from instrumented_engine.errors import explaining_missing_extra
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
-from tracekit import listening
 from tracekit.cli import engine_options as flags
 from tracekit.cli.engine_options import option
 from tracekit.cli.engine_setup import quieten_libraries
 from tracekit.cli.options import Host
 from tracekit.cli.terminal import say, show_command, warn
+from tracekit.transport import listening
 
 
 def serve(

@@ -6,18 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from instrumented_engine.config import DEFAULT_MODEL
-from tracekit.capacity.demand import workload_capacity
-from tracekit.capacity.kv_size import kv_size
-from tracekit.capacity.model_config import read_model_config
-from tracekit.capacity.supply import headroom_labels
+from tracekit.analysis.capacity.demand import workload_capacity
+from tracekit.analysis.capacity.kv_size import kv_size
+from tracekit.analysis.capacity.model_config import read_model_config
+from tracekit.analysis.capacity.supply import headroom_labels
 from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Until, open_selection
 from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, say, show_json, show_list, show_table
-from tracekit.diagnosis.integrity import PREDICTED
+from tracekit.diagnosis.facts import PREDICTED
 from tracekit.errors import TracekitError
+from tracekit.formats.workloads.files import read_workload
+from tracekit.present.numbers import count, duration, percent, period, size
+from tracekit.present.sentences import word
 from tracekit.store.files import is_trace
-from tracekit.wording import count, duration, percent, period, size
-from tracekit.workloads.files import read_workload
 
 # Below this share of both peaks, neither arithmetic nor memory is what limits a step.
 _NEAR_ROOF_SHARE = 0.5
@@ -45,7 +46,7 @@ def capacity(
         show_json(report)
         return
     if report.get("predicted"):
-        say(PREDICTED, "bold")
+        say(word(PREDICTED), "bold")
     _show_demand(report)
     if report["source"] == "trace":
         _show_supply(report)

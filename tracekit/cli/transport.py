@@ -10,16 +10,17 @@ import typer
 
 import tracekit
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
-from tracekit import listening
 from tracekit.cli.engine_options import option
 from tracekit.cli.options import AllRuns, AsJson, Headers, Host, Run, TracePath
 from tracekit.cli.terminal import say, show_command, show_json, warn
-from tracekit.database import Connection
 from tracekit.errors import TracekitError
-from tracekit.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
+from tracekit.present.numbers import count
+from tracekit.store.database import Connection
 from tracekit.store.files import is_trace
+from tracekit.store.progress import working
 from tracekit.trace import connection
-from tracekit.wording import count
+from tracekit.transport import listening
+from tracekit.transport.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
 
 
 def export(
@@ -66,9 +67,9 @@ def collect(
     max_request_mib: Annotated[int, option("Server", "Counted after decompression.", min=1, max=1024)] = 64,
 ) -> None:
     """Receive OTLP spans over gRPC and HTTP into a folder, until interrupted."""
-    from tracekit.collector.folder import SpanFolder  # These are slow to import.
-    from tracekit.collector.receiver import Receiver
-    from tracekit.collector.serve import serve
+    from tracekit.transport.collector.folder import SpanFolder  # These are slow to import.
+    from tracekit.transport.collector.receiver import Receiver
+    from tracekit.transport.collector.serve import serve
 
     if grpc_port == http_port != 0:
         raise TracekitError("--grpc-port and --http-port must differ")
@@ -103,10 +104,11 @@ def _to_file(open_trace: Callable[[], tracekit.Trace], out: Path, table: str | N
     return {"file": str(out), "rows": num_rows}, f"Wrote {count(num_rows, 'row')} to {out}."
 
 
+@working("Sending spans")
 def _to_backend(db: Connection, settings: OtlpSettings, retry_s: float, **options: bool) -> dict[str, Any]:
     from instrumented_engine.telemetry.otlp_client import MAX_REQUEST_BYTES, connect  # These are slow to import.
     from instrumented_engine.telemetry.retries import Refused, Unavailable, with_retries
-    from tracekit.export.otlp import export_requests
+    from tracekit.transport.export.otlp import export_requests
 
     client, accepted, rejected = connect(settings), 0, 0
     messages: dict[str, None] = {}

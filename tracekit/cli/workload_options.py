@@ -10,9 +10,9 @@ from tracekit.errors import TracekitError
 from tracekit.experiments.calibration import Calibration
 from tracekit.experiments.scenarios import SCENARIOS, Scenario
 from tracekit.experiments.traffic import Traffic
-from tracekit.workloads.files import read_workload
-from tracekit.workloads.jsonl_layout import write_workload
-from tracekit.workloads.request import Workload, reshape
+from tracekit.formats.workloads.files import read_workload
+from tracekit.formats.workloads.jsonl_layout import write_workload
+from tracekit.formats.workloads.request import Workload, reshape
 
 ScenarioName = Annotated[str | None, option("Load", "A name from: tracekit scenarios.")]
 WorkloadFile = Annotated[Path | None, option("Load", "Azure CSV, Mooncake JSONL, or JSONL of prompts.")]

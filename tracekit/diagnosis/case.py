@@ -1,26 +1,33 @@
-"""What a cause's module is handed, and the questions that several of them ask."""
+"""What a cause is handed when it is asked to explain itself, and the questions that several of them ask."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tracekit import database
-from tracekit.database import Connection
-from tracekit.diagnosis.engines import engine_of
-from tracekit.diagnosis.results import Evidence, Finding
+from tracekit.diagnosis.facts import Advice, Fact, Observation
 from tracekit.diagnosis.targets import Targets
-from tracekit.wording import duration
+from tracekit.model.abilities import Ability
+from tracekit.sources import engine_named
+from tracekit.sources.source import Engine
+from tracekit.store import database
+from tracekit.store.database import Connection
+
+Row = dict[str, Any]
 
 MAX_CULPRITS = 5
-OVERLOAD_SHARE = 0.85
-REPLICA_COST = "Another replica costs a device; a rate limit turns waiting into refusals."
+# A prompt that cost others this much less than the worst did is a bystander.
+CULPRIT_SHARE = 0.1
+REPLICA_COST = Fact("Another replica costs a device; a rate limit turns waiting into refusals.")
+WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers; a faster device costs more.")
+
+_OVERLOAD_SHARE = 0.85
 # A handful of prompts close together is a burst, and says nothing of a rate.
 _MIN_PROMPTS_FOR_LOAD = 20
 
 
 @dataclass(frozen=True)
 class Case:
-    """One cause in one run. `db` holds the tables of sql/charges.sql."""
+    """One cause in one selection. Its queries may use the public views, `_met_steps`, and the tables of charges.sql."""
 
     db: Connection
     targets: Targets
@@ -29,31 +36,37 @@ class Case:
     all_causes: frozenset[str]
     """Every cause found, so that two findings do not pull one setting both ways."""
 
-    def row(self, query: str, *parameters: object) -> dict[str, Any]:
+    def row(self, query: str, *parameters: object) -> Row:
         return database.row(self.db, query, *parameters)
 
-    def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
+    def rows(self, query: str, *parameters: object) -> list[Row]:
         return database.rows(self.db, query, *parameters)
+
+    def value(self, query: str, *parameters: object) -> Any:
+        return database.value(self.db, query, *parameters)
 
     @cached_property
     def details(self) -> dict[str, int]:
-        """The cost by the way it arose, largest first."""
-        query = "SELECT detail, sum(ns)::BIGINT AS ns FROM _charges WHERE cause = ? GROUP BY ALL ORDER BY 2 DESC"
-        return {found["detail"]: found["ns"] for found in self.rows(query, self.cause)}
+        """The cost by delay, or for the queue by its reason if that is known. Largest first."""
+        query = """
+            SELECT coalesce(reason, delay), sum(ns)::BIGINT FROM _charges WHERE cause = ?
+            GROUP BY ALL ORDER BY 2 DESC, 1
+        """
+        return dict(self.db.execute(query, [self.cause]).fetchall())
 
     @property
     def main_detail(self) -> str:
         return next(iter(self.details))
 
     @cached_property
-    def engine(self) -> dict[str, Any]:
-        """The settings and cost model of the instance that lost most time to this cause."""
+    def instance(self) -> Row:
+        """The one that lost most time to this cause: its columns in the views `instances` and `cost_models`."""
         return self.row(
             """
-            FROM _instances LEFT JOIN _yardsticks USING (instance) LEFT JOIN cost_models USING (instance)
+            FROM _instances LEFT JOIN _typical_steps USING (instance) LEFT JOIN cost_models USING (instance)
             WHERE instance = (
-                SELECT if(stage = 'ttft', instance, coalesce(last_instance, instance)) AS host
-                FROM _charges JOIN _requests USING (request_no) LEFT JOIN (
+                SELECT if(stage = 'ttft', instance, last_instance) AS host
+                FROM _charges JOIN _requests USING (request_no) JOIN (
                     SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays GROUP BY request_no
                 ) USING (request_no)
                 WHERE cause = ? GROUP BY host ORDER BY sum(ns) DESC, host LIMIT 1
@@ -62,12 +75,31 @@ class Case:
             self.cause,
         )
 
+    def can(self, ability: Ability) -> bool:
+        """Of that instance."""
+        return ability in self.instance["abilities"]
+
+    @property
+    def engine(self) -> Engine:
+        return engine_named(self.instance["engine"])
+
+    def flag(self, name: str) -> str:
+        """That engine's own flag for one of our settings."""
+        return self.engine.flag(name)
+
+    def setting(self, name: str) -> Fact:
+        """A flag, with its present value if the trace records it."""
+        role, now = self.instance["role"], self.instance[name]
+        where = " on the {role} worker" if role in ("prefill", "decode") else ""
+        present = "" if now is None else " (now {now} blocks)" if name == "num_blocks" else " (now {now})"
+        return Fact("{flag}" + where + present, flag=self.flag(name), role=role, now=now)
+
     @cached_property
-    def victims(self) -> list[dict[str, Any]]:
-        """The requests that lost most to this cause, each with `lost_ns` and `num_victims`."""
+    def victims(self) -> list[Row]:
+        """The requests that lost most to this cause, each with `lost_ns`."""
         return self.rows(
             """
-            SELECT request.*, lost_ns, count(*) OVER () AS num_victims
+            SELECT request.*, lost_ns
             FROM _requests AS request
             JOIN (SELECT request_no, sum(ns) AS lost_ns FROM _charges WHERE cause = ? GROUP BY ALL) USING (request_no)
             ORDER BY lost_ns DESC, request_no LIMIT ?
@@ -76,9 +108,22 @@ class Case:
             MAX_CULPRITS,
         )
 
+    @property
+    def num_victims(self) -> int:
+        return int(self.value("SELECT count(DISTINCT request_no) FROM _charges WHERE cause = ?", self.cause))
+
+    @property
+    def victims_as_evidence(self) -> Observation:
+        """For when the trace shows no more than who bore the cost."""
+        return Observation(Fact("These requests lost most."), span_ids(self.victims), "estimated")
+
+    def losses(self, wording: dict[Any, str]) -> list[Fact]:
+        """Each detail's cost, followed by its words."""
+        return [Fact("{lost_ns} " + wording[detail], lost_ns=ns) for detail, ns in self.details.items()]
+
     @cached_property
-    def prompt_load(self) -> float:
-        """The estimated share of the engine's time that prompts needed, over the time in which they arrived."""
+    def overload_share(self) -> float | None:
+        """The estimated share of the instance's time that prompts needed while they arrived, if that is too much."""
         load = self.row(
             """
             SELECT sum(fresh_ns + avoidable_ns) / (
@@ -86,39 +131,37 @@ class Case:
             ) AS share, count(DISTINCT request_no) AS prompts
             FROM _prompt_costs SEMI JOIN (FROM requests WHERE instance = $1) AS own USING (request_no)
             """,
-            self.engine["instance"],
+            self.instance["instance"],
         )
-        return float(load["share"] or 0) if load["prompts"] >= _MIN_PROMPTS_FOR_LOAD else 0.0
+        is_overloaded = load["prompts"] >= _MIN_PROMPTS_FOR_LOAD and (load["share"] or 0) >= _OVERLOAD_SHARE
+        return float(load["share"]) if is_overloaded else None
 
-    def flag(self, name: str) -> str:
-        """This engine's own flag for one of our settings."""
-        return engine_of(self.db).flags.get(name, name)
-
-    def setting(self, name: str) -> str:
-        """A flag, with its present value if the trace records it."""
-        unit = " blocks" if name == "num_blocks" else ""
-        where = f" on the {self.engine['role']} worker" if self.engine["role"] in ("prefill", "decode") else ""
-        return self.flag(name) + where + ("" if self.engine[name] is None else f" (now {self.engine[name]}{unit})")
-
-    def finding(
-        self, summary: str, evidence: list[Evidence], culprits: list[dict[str, Any]], advice: str, trade_off: str
-    ) -> Finding:
-        worst = self.victims[0]
-        worst_hit = Evidence(
-            f"Worst hit: {worst['request_id']} lost {duration(worst['lost_ns'])} to this.",
-            [worst["span_id"]],
-            "estimated",
-        )
-        return Finding(
-            cause=self.cause,
-            summary=summary,
-            cost_ns=self.cost_ns,
-            evidence=[*evidence, worst_hit],
-            culprits=[culprit["request_id"] for culprit in culprits],
-            advice=advice,
-            trade_off=trade_off,
+    def outsized_culprits(self, cost: str) -> list[Row]:
+        """Without steps: of the outsized prompts, those that cost the selection most, by the SQL expression `cost`."""
+        return self.rows(
+            f"""
+            FROM _overlap_harm('_selected', 0, 9223372036854775807) JOIN _requests USING (request_no)
+            JOIN (SELECT request_no, ns AS prefill_ns FROM _ledger WHERE phase = 'prefill') USING (request_no)
+            WHERE request_no IN (SELECT request_no FROM _piece_shares WHERE sort = 'outsized')
+            QUALIFY {cost} >= ? * max({cost}) OVER () ORDER BY {cost} DESC, request_no LIMIT ?
+            """,
+            CULPRIT_SHARE,
+            MAX_CULPRITS,
         )
 
 
-def span_ids(found: list[dict[str, Any]]) -> list[str]:
+def add_replica(why: Fact) -> Advice:
+    return Advice(why, REPLICA_COST, needs_replica=True)
+
+
+def span_ids(found: list[Row]) -> list[str]:
     return [item["span_id"] for item in found if item["span_id"]]
+
+
+def request_ids(found: list[Row]) -> list[str]:
+    return [item["request_id"] for item in found]
+
+
+def with_length(request: Row) -> Fact:
+    length = "" if request["input_tokens"] is None else " ({input_tokens:prompt token})"
+    return Fact("{request_id}" + length, **request)

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from tracekit.database import Connection, row
+from tracekit.store.database import Connection, row
 
 # Without a target: small enough not to stall streams, large enough that rounds are mostly prompt work.
-_PROMPT_STEPS_PER_ROUND = 2.5
+PROMPT_STEPS_PER_ROUND = 2.5
 _ROUND_TO_TOKENS = 8
 
 
@@ -42,7 +42,7 @@ def prompt_costs(db: Connection, instance: str) -> PromptCosts | None:
             sum(work_ns) / nullif(sum(prompt_tokens), 0) AS token_ns,
             any_value(typical_step_ns) AS overhead_ns,
             quantile_disc(decode_tokens, 0.9) AS decode_tokens
-        FROM _step_costs JOIN _yardsticks USING (instance)
+        FROM _met_costs JOIN _typical_steps USING (instance)
         WHERE instance = ?
         """,
         instance,
@@ -55,7 +55,7 @@ def plan_chunks(db: Connection, instance: str, step_target_ns: float | None) -> 
     costs = prompt_costs(db, instance)
     if costs is None:
         return None
-    room_ns = _PROMPT_STEPS_PER_ROUND * costs.overhead_ns
+    room_ns = PROMPT_STEPS_PER_ROUND * costs.overhead_ns
     if step_target_ns:
         room_ns = min(room_ns, step_target_ns - costs.overhead_ns)
     budget = int(room_ns / costs.token_ns + costs.decode_tokens) // _ROUND_TO_TOKENS * _ROUND_TO_TOKENS

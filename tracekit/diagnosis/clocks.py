@@ -1,7 +1,7 @@
 """Whether the instances' clocks agree. If not, rates across them are wrong, though each one's own is right."""
 
-from tracekit.database import Connection, row, rows, value
-from tracekit.wording import duration
+from tracekit.diagnosis.facts import Fact
+from tracekit.store.database import Connection, row, rows, value
 
 _TOLERANCE_NS = 10**9
 _HALF_HOUR_NS = 1800 * 10**9
@@ -23,11 +23,11 @@ _BOUNDS_FROM_CLIENTS = """
     WHERE ahead.instance != behind.instance
     ORDER BY lead_ns DESC LIMIT 1
 """
-# The instance whose requests begin longest after all earlier ones' have ended. Lives of one id share a clock.
+# The instance whose requests begin longest after all earlier ones' have ended. Processes of one id share a clock.
 _WIDEST_GAP = """
     WITH extents AS (
         SELECT coalesce(given_id, instance) AS id, min(start_ns) AS start_ns, max(end_ns) AS end_ns
-        FROM _selected LEFT JOIN (SELECT DISTINCT instance, given_id FROM _lives) USING (instance) GROUP BY ALL
+        FROM _selected LEFT JOIN (SELECT DISTINCT instance, given_id FROM _processes) USING (instance) GROUP BY ALL
     )
     SELECT
         id AS later,
@@ -45,33 +45,33 @@ _RATE_IF_TOGETHER = """
 """
 
 
-def problems(db: Connection) -> list[str]:
+def problems(db: Connection) -> list[Fact]:
     if not _has_several(db):
         return []
-    if (skew := _skew_seen_by_clients(db)) and skew[2] > _TOLERANCE_NS:
-        return [
-            f"Clocks disagree: by their clients' spans, that of {skew[0]} is at least {duration(skew[2])} ahead of "
-            f"that of {skew[1]}. Rates across instances may be too low; read each with --instance."
-        ]
+    if (skew := _skew_seen_by_clients(db)) and skew["lead_ns"] > _TOLERANCE_NS:
+        template = (
+            "Clocks disagree: by their clients' spans, that of {later} is at least {lead_ns} ahead of that of "
+            "{earlier}. Rates across instances may be too low; read each with --instance."
+        )
+        return [Fact(template, **skew)]
     if skew is None and (gap := _gap(db)) and _is_like_a_time_zone(gap):
-        return [f"Clocks seem to disagree by {round(gap['lead_ns'] / _HALF_HOUR_NS) / 2:g} h: {_describe(db, gap)}"]
+        hours = round(gap["lead_ns"] / _HALF_HOUR_NS) / 2
+        return [Fact("Clocks seem to disagree by {hours:g} h: {gap}", hours=hours, gap=_describe(db, gap))]
     return []
 
 
-def cannot_tell(db: Connection) -> list[str]:
+def cannot_tell(db: Connection) -> list[Fact]:
     if _has_several(db) and _skew_seen_by_clients(db) is None and (gap := _gap(db)) and not _is_like_a_time_zone(gap):
-        return [f"Whether the instances ran in turn, or their clocks disagree: {_describe(db, gap)}"]
+        return [Fact("Whether the instances ran in turn, or their clocks disagree: {gap}", gap=_describe(db, gap))]
     return []
 
 
 def _has_several(db: Connection) -> bool:
-    return bool(value(db, "SELECT count(*) > 1 FROM _instances"))
+    return bool(value(db, "SELECT count(*) > 1 FROM _selected_instances"))
 
 
-def _skew_seen_by_clients(db: Connection) -> tuple[str, str, float] | None:
-    return next(
-        ((found["later"], found["earlier"], found["lead_ns"]) for found in rows(db, _BOUNDS_FROM_CLIENTS)), None
-    )
+def _skew_seen_by_clients(db: Connection) -> dict[str, int] | None:
+    return next(iter(rows(db, _BOUNDS_FROM_CLIENTS)), None)
 
 
 def _gap(db: Connection) -> dict[str, int] | None:
@@ -85,9 +85,7 @@ def _is_like_a_time_zone(gap: dict[str, int]) -> bool:
     return 1 <= half_hours <= 52 and error_ns < min(gap["length_ns"], _LONG_GAP_NS)
 
 
-def _describe(db: Connection, gap: dict[str, int]) -> str:
+def _describe(db: Connection, gap: dict[str, int]) -> Fact:
     rate = row(db, _RATE_IF_TOGETHER)["rate"]
-    together = f" If all ran at once, they made about {rate:,.0f} output tokens/s together." if rate else ""
-    return (
-        f"the requests of {gap['later']} begin {duration(gap['gap_ns'])} after those of {gap['earlier']} end.{together}"
-    )
+    together = " If all ran at once, they made about {rate:,.0f} output tokens/s together." if rate else ""
+    return Fact("the requests of {later} begin {gap_ns} after those of {earlier} end." + together, **gap, rate=rate)

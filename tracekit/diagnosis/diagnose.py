@@ -1,100 +1,115 @@
-"""The diagnosis order: is the trace whole, is it the engine, and then six steps."""
+"""From a selection's delays to its report: charge the causes, let those that matter explain, then run the checks."""
 
 from dataclasses import replace
 from typing import Any
 
-from tracekit.database import Connection, row, rows, run_script
-from tracekit.diagnosis import checks, client_only, device, integrity, load_contrast, pools
+from tracekit.diagnosis import contrast
 from tracekit.diagnosis.case import Case
-from tracekit.diagnosis.causes import EXPLAINERS
-from tracekit.diagnosis.outlines import causes as outline_causes
-from tracekit.diagnosis.outlines import checks as outline_checks
-from tracekit.diagnosis.results import Check, Diagnosis, Finding
+from tracekit.diagnosis.causes import CAUSES
+from tracekit.diagnosis.charges import charge
+from tracekit.diagnosis.checks import PRELIMINARIES, SIX_STEPS
+from tracekit.diagnosis.checks.inquiry import Inquiry
+from tracekit.diagnosis.facts import PREDICTED, Answer, Fact, FoundCause, Observation, Report, paragraph
+from tracekit.diagnosis.limits import cannot_tell
+from tracekit.diagnosis.problems import outside_failures, problems
 from tracekit.diagnosis.significance import significant_costs
 from tracekit.diagnosis.targets import Targets, attainment
-from tracekit.sql.build import dialect
-from tracekit.wording import count, percent, series
+from tracekit.ledger.build import require_delays
+from tracekit.ledger.metrics import metrics
+from tracekit.store.database import Connection, explaining_shortage, value
+from tracekit.store.progress import working
 
 # With more than this unexplained, finding nothing rules nothing out.
 _BLIND_SHARE = 0.05
+_METHODS = """
+    SELECT method, list(instance ORDER BY instance) FROM _scoped_instances SEMI JOIN instances USING (instance)
+    GROUP BY ALL
+"""
 
 
-def diagnose(db: Connection, targets: Targets, baseline: Connection | None = None) -> Diagnosis:
-    """`db` must be a connection of its own: this leaves temporary tables in it."""
-    for name, target_ms in targets.given.items():
-        db.execute(f"SET VARIABLE slo_{name}_ns = ?", [target_ms * 1e6])
-    run_script(db, "tracekit.sql", "charges")
-
-    costs = significant_costs(db)
-    is_client_only, has_steps = dialect(db) == "client", dialect(db) == "tracekit"
-    explainers = client_only.EXPLAINERS if is_client_only else EXPLAINERS if has_steps else outline_causes.EXPLAINERS
-    findings = [explainers[cause](Case(db, targets, cause, ns, frozenset(costs))) for cause, ns in costs.items()]
-    contrast = load_contrast.against_baseline(db, baseline) if baseline else load_contrast.within_run(db)
-    if baseline and (slowdown := load_contrast.slowdown_finding(db, contrast)):
-        findings = sorted([*findings, slowdown], key=lambda finding: -finding.cost_ns)
-
-    causes = {finding.cause for finding in findings}
-    problems, report, figures = integrity.problems(db), attainment(db, targets), metrics(db)
-    if is_client_only:
-        steps, cannot_tell = client_only.all_checks(db, causes), client_only.cannot_tell(db)
-        verdict = findings[0].summary if findings else client_only.NOTHING_FOUND
-    else:
-        unexplained_share = integrity.unexplained_share(db)
-        six_steps = [checks.one_request(db, causes), checks.cohorts(db), load_contrast.check(db, contrast)]
-        six_steps += _last_steps(db, targets, causes) if has_steps else outline_checks.last_steps(db, causes)
-        steps = [checks.inside_engine(db, causes), device.check(db)]
-        steps += map(_in_doubt, six_steps) if unexplained_share > _BLIND_SHARE else six_steps
-        verdict = _verdict(findings, unexplained_share, report)
-        cannot_tell = integrity.cannot_tell(db, targets) if has_steps else outline_checks.cannot_tell(db, targets)
-    if figures["predicted"]:
-        findings = [replace(f, evidence=[replace(e, basis="estimated") for e in f.evidence]) for f in findings]
-    label = integrity.PREDICTED * figures["predicted"]
-    return Diagnosis(
-        verdict=" ".join(filter(None, (label, _unserved(figures), checks.outside_failures(db), verdict))),
-        findings=findings,
-        checks=[checks.whole_trace(problems, integrity.remarks(db), has_steps=has_steps), *steps],
+@explaining_shortage()
+@working("Weighing the causes")
+def diagnose(db: Connection, targets: Targets, baseline: Connection | None = None) -> Report:
+    charge(require_delays(db), CAUSES, targets)
+    costs, figures = significant_costs(db), metrics(db)
+    causes = [_explained(Case(db, targets, cause, cost_ns, frozenset(costs))) for cause, cost_ns in costs.items()]
+    loads = contrast.against_baseline(db, baseline) if baseline else contrast.within_run(db)
+    if baseline and (slowdown := contrast.slowdown(db, loads)):
+        causes = sorted([*causes, slowdown], key=lambda found: -found.cost_ns)
+    inquiry = Inquiry(
+        db=db,
+        targets=targets,
+        causes=frozenset(found.cause for found in causes),
+        problems=problems(db),
+        contrast=loads,
+        instances_by_method=dict(db.execute(_METHODS).fetchall()),
+    )
+    blind_share, met = _blind_share(inquiry), attainment(db, targets)
+    checks = {name: check(inquiry) for name, check in PRELIMINARIES.items()}
+    checks |= {name: _in_doubt(check(inquiry)) if blind_share else check(inquiry) for name, check in SIX_STEPS.items()}
+    verdict = _verdict(inquiry, causes, blind_share, met)
+    return Report(
+        verdict=paragraph(
+            PREDICTED if figures["predicted"] else None, _unserved(figures), outside_failures(db), verdict
+        ),
+        causes=list(map(_all_estimated, causes)) if figures["predicted"] else causes,
+        checks=checks,
         metrics=figures,
-        targets=report,
-        problems=problems,
-        cannot_tell=cannot_tell,
+        attainment=met,
+        problems=inquiry.problems,
+        cannot_tell=cannot_tell(db, targets),
     )
 
 
-def metrics(db: Connection) -> dict[str, Any]:
-    statuses = rows(db, "SELECT status, count(*) AS number FROM requests GROUP BY status ORDER BY 2 DESC, 1")
-    return {
-        "source": integrity.source(db),
-        "predicted": integrity.is_predicted(db),
-        "statuses": {found["status"]: found["number"] for found in statuses},
-        **row(db, "FROM metrics"),
-    }
+def _explained(case: Case) -> FoundCause:
+    explanation = next(cause for cause in CAUSES if cause.name == case.cause).explain(case)
+    worst = case.victims[0]
+    worst_hit = Observation(
+        Fact("Worst hit: {request_id} lost {lost_ns} to this.", **worst), [worst["span_id"]], "estimated"
+    )
+    return FoundCause(case.cause, case.cost_ns, replace(explanation, evidence=[*explanation.evidence, worst_hit]))
 
 
-def _last_steps(db: Connection, targets: Targets, causes: set[str]) -> list[Check]:
-    return [checks.uneven_streams(db, causes), checks.kv_pressure(db, causes), pools.check(db, targets, causes)]
+def _all_estimated(found: FoundCause) -> FoundCause:
+    evidence = [replace(observation, basis="estimated") for observation in found.explanation.evidence]
+    return replace(found, explanation=replace(found.explanation, evidence=evidence))
 
 
-def _in_doubt(check: Check) -> Check:
-    if check.outcome != "clear":
-        return check
-    return replace(check, outcome="cannot_tell", summary=f"In the part that is recorded: {check.summary}")
+def _blind_share(inquiry: Inquiry) -> float | None:
+    """The share of an engine's request time that is unexplained, if it is enough to hide a cause."""
+    share = value(inquiry.db, "SELECT sum(ns) FILTER (phase = 'unexplained') / sum(ns) FROM ledger") or 0
+    return share if share > _BLIND_SHARE and not inquiry.is_client_only else None
 
 
-def _unserved(figures: dict[str, Any]) -> str:
+def _in_doubt(answer: Answer) -> Answer:
+    if answer.outcome != "clear":
+        return answer
+    return Answer("cannot_tell", Fact("In the part that is recorded: {summary}", summary=answer.summary))
+
+
+def _unserved(figures: dict[str, Any]) -> Fact | None:
     """They cost no time, so no cause would ever show them."""
     statuses = figures["statuses"]
     # An engine's abort is its caller's choice. A client's own is a timeout.
     kinds = ("refused", "failed", "aborted") if figures["source"] == "client" else ("refused", "failed")
-    lost = [f"{statuses[status]:,} {status}" for status in kinds if status in statuses]
-    return f"Of {count(figures['requests'], 'request')}, some were never served: {series(lost)}." if lost else ""
+    lost = [Fact("{number:,} {status}", number=statuses[kind], status=kind) for kind in kinds if kind in statuses]
+    return (
+        Fact("Of {total:request}, some were never served: {lost}.", total=figures["requests"], lost=lost)
+        if lost
+        else None
+    )
 
 
-def _verdict(findings: list[Finding], unexplained_share: float, report: dict[str, Any] | None) -> str:
-    blind = f"{percent(unexplained_share)} of request time is unexplained" if unexplained_share > _BLIND_SHARE else ""
-    if findings:
-        return findings[0].summary + (f" But {blind}, and may hide a larger cause." if blind else "")
-    if blind:
-        return f"No cause found, but {blind}, so none is ruled out."
-    if report and (missed := report["violated"] - report["unserved"]):
-        return f"No one cause stands out, though {count(missed, 'request')} missed a target."
-    return "No findings: no cause that this trace can show cost requests much time."
+def _verdict(inquiry: Inquiry, causes: list[FoundCause], blind_share: float | None, met: dict[str, Any] | None) -> Fact:
+    if causes:
+        caveat = Fact("But {share} of request time is unexplained, and may hide a larger cause.", share=blind_share)
+        return paragraph(causes[0].explanation.summary, caveat if blind_share else None)
+    if inquiry.is_client_only:
+        return Fact("No cause found, but client spans cannot see inside the server, so none is ruled out.")
+    if blind_share:
+        return Fact(
+            "No cause found, but {share} of request time is unexplained, so none is ruled out.", share=blind_share
+        )
+    if met and (missed := met["violated"] - met["unserved"]):
+        return Fact("No one cause stands out, though {missed:request} missed a target.", missed=missed)
+    return Fact("No findings: no cause that this trace can show cost requests much time.")

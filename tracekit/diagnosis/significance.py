@@ -1,6 +1,6 @@
 """Which causes cost enough to report. Every bar is a share or a number of the run's own steps."""
 
-from tracekit.database import Connection, rows, value
+from tracekit.store.database import Connection, rows, value
 
 _TIME_SHARE = 0.10
 _TTFT_SHARE = 0.50

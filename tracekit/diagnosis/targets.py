@@ -4,9 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tracekit.database import Connection, row, rows
 from tracekit.errors import TracekitError
-from tracekit.wording import percent
+from tracekit.store.database import Connection, row, rows
 
 _OVERSHOOTS = {"ttft": "seen_ttft_over_ns", "tpot": "tpot_over_ns", "itl": "itl_over_ns"}
 
@@ -32,13 +31,6 @@ class Targets:
     def stream_ns(self) -> float | None:
         """The tighter of the two targets on a stream."""
         return min((ms * 1e6 for ms in (self.tpot_ms, self.itl_ms) if ms), default=None)
-
-
-def attainment_in_words(report: dict[str, Any]) -> str:
-    """A range, if some requests are undecided."""
-    total = report["met"] + report["violated"] + report["undecided"]
-    least, most = percent(report["met"] / total), percent(1 - report["violated"] / total)
-    return "unknown" if report["undecided"] == total else f"{least} to {most}" if report["undecided"] else least
 
 
 def attainment(db: Connection, targets: Targets) -> dict[str, Any] | None:

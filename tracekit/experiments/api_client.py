@@ -12,7 +12,7 @@ from instrumented_engine.errors import first_line
 from instrumented_engine.records import Status
 from tracekit.errors import TracekitError
 from tracekit.experiments.calibration import words_for
-from tracekit.workloads.request import Request, synthetic_prompt
+from tracekit.formats.workloads.request import Request, synthetic_prompt
 
 # Every vocabulary has this many tokens, and no API says how many more.
 _SAFE_VOCAB_SIZE = 256

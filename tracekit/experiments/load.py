@@ -13,7 +13,7 @@ from instrumented_engine.telemetry.destinations import Destinations
 from instrumented_engine.telemetry.spans import Span, SpanId
 from tracekit.experiments.api_client import Api, Exchange
 from tracekit.experiments.replay import Progress
-from tracekit.workloads.request import Request, Workload
+from tracekit.formats.workloads.request import Request, Workload
 
 _LEAD_NS = 20_000_000  # Time to make up the first prompt.
 _FLUSH_INTERVAL_S = 0.5

@@ -12,7 +12,7 @@ from tracekit.errors import TracekitError
 from tracekit.experiments import calibration
 from tracekit.experiments.api_client import Api, Exchange
 from tracekit.experiments.calibration import Calibration, prose
-from tracekit.workloads.request import Request
+from tracekit.formats.workloads.request import Request
 
 _UNSTATED_CONTEXT_TOKENS = 4096
 _PROBE_WORDS = 10_000

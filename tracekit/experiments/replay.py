@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import instrumented_engine as ie
 from tracekit.errors import TracekitError
 from tracekit.experiments import garbage
-from tracekit.workloads.request import Request, Workload, synthetic_prompt
+from tracekit.formats.workloads.request import Request, Workload, synthetic_prompt
 
 if TYPE_CHECKING:
     from instrumented_engine.model.loading import Model

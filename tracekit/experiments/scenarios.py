@@ -7,7 +7,7 @@ from typing import Any
 from instrumented_engine import Pools
 from tracekit.errors import TracekitError
 from tracekit.experiments.traffic import BLOCK_TOKENS, Traffic, blocks_for, merged
-from tracekit.workloads.request import Part, Workload
+from tracekit.formats.workloads.request import Part, Workload
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tracekit.errors import TracekitError
 from tracekit.experiments.calibration import Calibration, prose
-from tracekit.workloads.request import Part, Request, Workload
+from tracekit.formats.workloads.request import Part, Request, Workload
 
 BLOCK_TOKENS = 16
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from tracekit.errors import TracekitError
-from tracekit.wording import count
 
 _MOST_LISTED = 10
 
@@ -39,7 +38,7 @@ class Damage:
             f"{name}, {self.unit} {number}: {fault}. {outcome}." for number, fault, outcome in sorted(self._faults)
         ]
         if unlisted := self.num_faults - len(found):
-            found.append(f"{name} has {count(unlisted, 'more fault')}.")
+            found.append(f"{name} has {unlisted:,} more {'fault' if unlisted == 1 else 'faults'}.")
         if self._cut_off:
             found.append(f"{self._cut_off}; the spans before that were read, and any after it are lost.")
         return found

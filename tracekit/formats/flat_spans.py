@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from instrumented_engine.telemetry.otlp_values import JSON_NAMES, ValueEncoder
 from tracekit.formats.records import Note, leaving_out
 
 FlatSpan = tuple[dict[str, Any], str | None, dict[str, Any]]
@@ -161,23 +162,8 @@ def _event(time_ns: int, name: str, attributes: Mapping[str, Any]) -> dict[str, 
     return {"timeUnixNano": time_ns, "name": name, "attributes": attributes_of(attributes)}
 
 
-def attributes_of(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [{"key": key, "value": _value(value)} for key, value in attributes.items()]
+def _object_or_null(value: Any) -> dict[str, Any]:
+    return {"kvlistValue": {"values": attributes_of(value)}} if isinstance(value, dict) else {}
 
 
-def _value(value: Any) -> dict[str, Any]:
-    match value:
-        case bool():
-            return {"boolValue": value}
-        case int():
-            return {"intValue": value}
-        case float():
-            return {"doubleValue": value}
-        case str():
-            return {"stringValue": value}
-        case list():
-            return {"arrayValue": {"values": list(map(_value, value))}}
-        case dict():
-            return {"kvlistValue": {"values": attributes_of(value)}}
-        case _:
-            return {}
+attributes_of = ValueEncoder(JSON_NAMES, _object_or_null).attributes

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracekit.formats import flat_spans, load_tests
 from tracekit.formats.flat_spans import FlatSpan
@@ -18,19 +18,38 @@ _RENAMED = {
     "instrumentationLibrarySpans": "scopeSpans",  # Before OTLP 1.0
     "instrumentationLibrary": "scope",
 }
-# Each tool's kind of record, with the keys that tell it, in camel case, and its converter.
-_TOOLS: dict[str, tuple[set[str], Callable[[Any, Note], Iterable[FlatSpan]]]] = {
-    "Jaeger trace": ({"spans", "processes"}, flat_spans.from_jaeger),
-    "Zipkin span": ({"traceId", "id"}, lambda span, _: [flat_spans.from_zipkin(span)]),
-    "console exporter's span": ({"name", "context"}, lambda span, _: [flat_spans.from_console(span)]),
-    "span": ({"name", "startUnixNs"}, lambda span, _: [flat_spans.from_bare(span)]),
-    "vllm bench serve result": (
+
+
+class _Tool(NamedTuple):
+    keys: set[str]
+    """Those that tell a parsed record, in camel case."""
+    sign: str
+    """A pattern that tells a file from its start, which may be too little to parse."""
+    convert: Callable[[Any, Note], Iterable[FlatSpan]]
+
+
+# By the name of each tool's kind of record.
+_TOOLS = {
+    "Jaeger trace": _Tool({"spans", "processes"}, '"traceID"', flat_spans.from_jaeger),
+    "Zipkin span": _Tool(
+        {"traceId", "id"}, r'"localEndpoint"|"traceId"\s*:[^{]*"id"', lambda span, _: [flat_spans.from_zipkin(span)]
+    ),
+    "console exporter's span": _Tool(
+        {"name", "context"}, r'"context"\s*:\s*\{\s*"trace_id"', lambda span, _: [flat_spans.from_console(span)]
+    ),
+    "span": _Tool({"name", "startUnixNs"}, '"start_unix_ns"', lambda span, _: [flat_spans.from_bare(span)]),
+    "vllm bench serve result": _Tool(
         {"completed", "totalOutputTokens"},
+        r'"total_output_tokens"\s*:\s*\d',
         lambda result, _: load_tests.from_vllm_bench(result),
     ),
-    "AIPerf record": ({"metadata", "metrics"}, lambda record, _: [load_tests.from_aiperf(record)]),
-    "GuideLLM report": ({"benchmarks"}, load_tests.from_guidellm),
+    "AIPerf record": _Tool(
+        {"metadata", "metrics"}, '"request_start_ns"', lambda record, _: [load_tests.from_aiperf(record)]
+    ),
+    "GuideLLM report": _Tool({"benchmarks"}, r'"guidellm_version"|^\W*"benchmarks"', load_tests.from_guidellm),
 }
+_OTLP_SIGN = r'"(resource_?[sS]pans|batches)"|^\{"resource(Metrics|Logs)"'
+SIGNS_OF_SPANS = re.compile("|".join([_OTLP_SIGN, *(tool.sign for tool in _TOOLS.values())]), re.ASCII)
 
 
 class Malformed(Exception):
@@ -72,8 +91,8 @@ def _convert(document: Any, note: Note, depth: int) -> Iterator[dict[str, Any]]:
         return
     elif "aiperfVersion" in keys:
         raise Malformed("a summary from AIPerf, with no single requests: give its profile_export.jsonl, or its folder")
-    elif tool := next((tool for tool, (signs, _) in _TOOLS.items() if signs <= keys), None):
-        yield from _tool_request(tool, document, note)
+    elif kind := next((kind for kind, tool in _TOOLS.items() if tool.keys <= keys), None):
+        yield from _tool_request(kind, document, note)
     elif wrapper := next((key for key in ("result", "trace", "data") if key in keys and document.get(key)), None):
         if document.get("status") == "PARTIAL":
             raise Malformed("Tempo returned only part of this trace, which is over its size limit")
@@ -104,7 +123,7 @@ def _tool_request(kind: str, document: dict[str, Any], note: Note) -> Iterator[d
     if _is_too_deep(document):
         raise Malformed(TOO_DEEP)
     with leaving_out(kind, document, note):
-        yield flat_spans.request_of(_TOOLS[kind][1](document, note))
+        yield flat_spans.request_of(_TOOLS[kind].convert(document, note))
 
 
 def _objects(parent: dict[str, Any], name: str) -> list[dict[str, Any]]:

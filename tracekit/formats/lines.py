@@ -6,13 +6,12 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
 from tracekit.formats import layouts, protobuf
 from tracekit.formats.damage import Damage
-from tracekit.formats.sniffing import PLAIN_OPENING, framing_of, holds_spans
+from tracekit.formats.sniffing import PLAIN_OPENING, SniffedFile
 from tracekit.formats.unpacking import BrokenCompression, Unpacker
 
 _MAX_RECORD_BYTES = 256 * 2**20
@@ -34,19 +33,18 @@ class Line(NamedTuple):
 class LineReader:
     """Iterates over a file as OTLP JSON requests. What cannot be read is left out, and noted in `damage`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.damage = Damage(path)
+    def __init__(self, file: SniffedFile) -> None:
+        self.damage = Damage(file.path)
+        self.damage.unit = "line" if file.framing == "text" else "message"
+        self._file = file
         self._number = 0
         self._has_records = False
 
     def __iter__(self) -> Iterator[Line]:
         try:
-            unpacker = Unpacker(self.path)
+            unpacker = Unpacker(self._file.path)
             with unpacker.open(self._note_broken_compression) as stream:
-                framing = framing_of(stream.peek(4096)[:4096])
-                self.damage.unit = "line" if framing == "text" else "message"
-                for line in self._records(framing, stream, unpacker):
+                for line in self._records(stream, unpacker):
                     self._has_records = True
                     yield line
         except EOFError:
@@ -54,7 +52,7 @@ class LineReader:
         except BrokenCompression as error:
             self.damage.note(self._number + 1, str(error), "Nothing after that could be read")
         except OSError as error:
-            raise TracekitError(f"cannot read {self.path}: {error.strerror}") from error
+            raise TracekitError(f"cannot read {self._file.path}: {error.strerror}") from error
 
     def salvage(self, line: Line) -> list[Line]:
         """Whatever can be read of a line that was passed on unparsed, and that DuckDB could not parse."""
@@ -63,10 +61,10 @@ class LineReader:
         self._number = reading
         return saved
 
-    def _records(self, framing: str, stream: io.BufferedReader, unpacker: Unpacker) -> Iterator[Line]:
-        if framing == "text":
-            return self._lines(stream)
-        if framing == "prefixed":
+    def _records(self, stream: io.BufferedReader, unpacker: Unpacker) -> Iterator[Line]:
+        if self._file.framing == "text":
+            return self._lines(unpacker.as_utf8(stream, self._file.encoding))
+        if self._file.framing == "prefixed":
             return self._prefixed_messages(stream, unpacker)
         self._number = 1
         return self._message(self._read_all(stream))
@@ -77,7 +75,7 @@ class LineReader:
             self._number += 1
             if len(text) == _MAX_RECORD_BYTES:
                 raise self.damage.error_at(self._number, _TOO_LONG)
-            text = text.removeprefix(codecs.BOM_UTF8)
+            text = text.removeprefix(codecs.BOM_UTF8)  # On any line, since files get joined end to end.
             if not text or text.isspace():
                 continue
             if text.endswith((b"}\n", b"}\r\n")) and _is_plain(text):  # DuckDB parses these, and is far quicker.
@@ -128,7 +126,7 @@ class LineReader:
 
     def _note(self, fault: str, number: int | None = None, *outcome: str) -> None:
         self.damage.note(number or self._number, fault, *outcome)
-        if not self._has_records and self.damage.num_faults == _MOST_FAULTS_AT_START and not holds_spans(self.path):
+        if not self._has_records and self.damage.num_faults == _MOST_FAULTS_AT_START and not self._file.holds_spans:
             raise self.damage.as_error()
 
     def _note_broken_compression(self) -> None:

@@ -9,7 +9,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.metrics.v1.metrics_pb2 import MetricsData
 
 from tracekit.formats.layouts import Malformed
-from tracekit.otlp.convert import json_line
+from tracekit.formats.otlp import json_line
 
 
 def json_lines(body: bytes) -> Iterator[bytes]:

@@ -10,30 +10,30 @@ import tempfile
 from pathlib import Path
 
 from tracekit.errors import TracekitError
-from tracekit.formats.sniffing import holds_spans
+from tracekit.formats.sniffing import SniffedFile, sniff
 
 STANDARD_INPUT = Path("-")
 
 _logger = logging.getLogger(__name__)
 
 
-def span_files(path: Path) -> list[Path]:
+def span_files(path: Path) -> list[SniffedFile]:
     """A file; or the span files in a folder, or that match a pattern. Others are passed over, with a warning."""
     if path == STANDARD_INPUT or path.is_fifo():
-        return [_copy_of_stream(path)]
+        return [sniff(_copy_of_stream(path))]
     if path.is_dir():
         files, where = [child for child in path.iterdir() if not child.name.startswith(".")], f"the folder {path}"
     elif path.exists():
-        return [path]
+        return [sniff(path)]
     elif glob.has_magic(str(path)):
         files, where = list(map(Path, glob.glob(str(path), recursive=True))), f"what {path} matches"  # noqa: PTH207
     else:
         raise TracekitError(f"{path} does not exist")
-    files = sorted(file for file in files if file.is_file())
-    found = [file for file in files if holds_spans(file)]
+    sniffed = [sniff(file) for file in sorted(files) if file.is_file()]
+    found = [file for file in sniffed if file.holds_spans]
     if not found:
         raise TracekitError(f"{where} holds no span files")
-    if others := [file.name for file in files if file not in found and file.stat().st_size]:
+    if others := [file.path.name for file in sniffed if not file.holds_spans and file.path.stat().st_size]:
         _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(others))
     return found
 

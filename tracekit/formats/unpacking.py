@@ -1,4 +1,4 @@
-"""Undoes compression and UTF-16, within a limit on how far a file may expand."""
+"""Undoes compression, within a limit on how far a file may expand, and turns UTF-16 into UTF-8."""
 
 import codecs
 import io
@@ -34,9 +34,11 @@ class Unpacker:
     @contextmanager
     def open(self, note_damage: Callable[[], None] = lambda: None) -> Iterator[io.BufferedReader]:
         with self._path.open("rb", buffering=_BUFFER_BYTES) as file:
-            stream = self.decompressed(file, note_damage)
-            encoding = _utf16_kind(stream.peek(4)[:4])
-            yield _stream_of(self._as_utf8(stream, encoding)) if encoding else stream
+            yield self.decompressed(file, note_damage)
+
+    def as_utf8(self, stream: io.BufferedReader, encoding: str) -> io.BufferedReader:
+        """UTF-8 is passed on unchecked, which is quick, and lets a bad byte cost no more than its line."""
+        return stream if encoding.startswith("utf-8") else _stream_of(self._recoded(stream, encoding))
 
     def decompressed(self, stream: Any, note_damage: Callable[[], None] = lambda: None) -> Any:
         magic = stream.peek(4)[:4]
@@ -63,7 +65,7 @@ class Unpacker:
                 raise EOFError from error
             raise BrokenCompression(f"its {kind} data is damaged") from error
 
-    def _as_utf8(self, stream: io.BufferedReader, encoding: str) -> Iterator[bytes]:
+    def _recoded(self, stream: io.BufferedReader, encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)()
         try:
             while chunk := stream.read1(_CHUNK_BYTES):
@@ -101,12 +103,6 @@ def _next_member(file: BinaryIO, position: int) -> int | None:
             return position + data.index(opening)
         position += len(data) - len(opening) + 1
     return None
-
-
-def _utf16_kind(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-le" if start[:1] in (b"{", b"[") and start[1::2] == b"\0\0" else None
 
 
 def _stream_of(chunks: Iterator[bytes]) -> io.BufferedReader:

@@ -7,16 +7,23 @@ from typing import Any, NamedTuple
 
 from instrumented_engine.config import Role
 from instrumented_engine.scheduling.limits import Limits
-from tracekit.database import Connection, row, rows, value
-from tracekit.diagnosis.engines import engine_of
 from tracekit.errors import TracekitError
+from tracekit.formats.workloads.request import Part, Request
+from tracekit.model.abilities import Ability
+from tracekit.model.instances import kinds
 from tracekit.prediction.step_times import StepTimes
-from tracekit.sql.build import dialect
-from tracekit.wording import count
-from tracekit.workloads.request import Part, Request
+from tracekit.present.numbers import count
+from tracekit.sources import engine_named
+from tracekit.store.database import Connection, row, rows, value
 
 _SETTINGS = ("token_budget", "max_seqs", "block_size", "num_blocks", "chunked_prefill", "prefix_caching")
 _ANY_CONTEXT_TOKENS = 2**31
+
+
+class NoSteps(TracekitError):
+    def __init__(self, lacking: str, how_to_record: str) -> None:
+        self.why = f"a what-if needs steps with their token counts, and {lacking}"
+        super().__init__(f"{self.why}. {how_to_record}")
 
 
 class Recorded(NamedTuple):
@@ -90,9 +97,7 @@ class Incident:
 
 def read_incident(db: Connection) -> Incident:
     """Raises `TracekitError` if the trace cannot be replayed."""
-    if dialect(db) != "tracekit" or not value(db, "SELECT count(*) FROM steps"):
-        how = engine_of(db).see_more if dialect(db) == "vllm" else "Our engine and our vLLM plug-in record them."
-        raise TracekitError(f"a what-if needs steps with their token counts, and this trace has none. {how}")
+    _require_steps(db)
     origin_ns = value(db, "SELECT min(start_ns) FROM requests")
     # Prefixes are rebuilt in the order of admission, since that is the order in which they were compared.
     found = rows(
@@ -118,6 +123,17 @@ def read_incident(db: Connection) -> Incident:
     )
 
 
+def _require_steps(db: Connection) -> None:
+    recorded = kinds(db)
+    without = [kind for kind in recorded if not kind.can(Ability.STEPS)]
+    if without and without != recorded:
+        raise NoSteps(f"{without[0].instances[0]} has none", "Choose an instance that has them with --instance.")
+    if without or not value(db, "SELECT count(*) FROM steps"):
+        is_vllm = without and without[0].engine == "vllm"
+        how = engine_named("vllm").see_more if is_vllm else "Our engine and our vLLM plug-in record them."
+        raise NoSteps("this trace has none", how)
+
+
 def _deployment(db: Connection, instance: str, requests: list[dict[str, Any]], origin_ns: int) -> Deployment:
     link = row(
         db,
@@ -126,7 +142,7 @@ def _deployment(db: Connection, instance: str, requests: list[dict[str, Any]], o
             list(DISTINCT to_instance) FILTER (to_instance IN (SELECT instance FROM _instances)) AS sinks,
             quantile_cont(8 * transfer_bytes / nullif(end_ns - start_ns - coalesce(transfer_wait_ns, 0), 0), 0.75)
                 FILTER (transfer_bytes > 0) AS gbit_per_s
-        FROM _child_spans SEMI JOIN (FROM _requests WHERE instance = ?) AS own USING (request_no)
+        FROM _waits SEMI JOIN (FROM _requests WHERE instance = ?) AS own USING (request_no)
         """,
         instance,
     )
@@ -216,8 +232,10 @@ def _warnings(db: Connection, knows_sharing: bool) -> list[str]:
         SELECT
             count(*) FILTER (status != 'ok') AS cut,
             sum(cached_tokens) AS cached_tokens,
-            (SELECT count(DISTINCT key) FROM _members SEMI JOIN steps USING (step_no)
-             WHERE request_no IS NULL OR request_no NOT IN (SELECT request_no FROM requests)) AS strangers,
+            (SELECT count(DISTINCT key) FROM _stretches ANTI JOIN requests USING (request_no)
+             JOIN (SELECT instance, min(step_no) AS first_no, max(step_no) AS last_no FROM steps GROUP BY ALL)
+                USING (instance)
+             WHERE first_step_no <= last_no AND last_step_no >= first_no) AS strangers,
             (SELECT bool_or(engine != 'instrumented_engine' OR policy = 'other') FROM instances) AS is_foreign,
             (SELECT bool_or(is_predicted) FROM instances) AS is_predicted
         FROM requests

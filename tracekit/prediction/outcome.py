@@ -17,7 +17,7 @@ from tracekit.errors import TracekitError
 from tracekit.prediction.incident import Deployment, Incident
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.prediction.virtual import Life, Replay
-from tracekit.wording import count, percent
+from tracekit.present.numbers import count, percent
 
 DEFAULT_LINK_GBIT_PER_S = 100.0
 _NOVEL_SHARE = 0.05

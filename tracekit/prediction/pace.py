@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from tracekit.sql.cost_model import Floats
+from tracekit.model.step_cost import Floats
 
 _SMOOTHING_STEPS = 6
 # One step that took longer than this, for its work, is a hiccup and no spell.

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from tracekit.diagnosis.pools import NAME
-from tracekit.diagnosis.results import Check
+from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.diagnosis.targets import Targets
 from tracekit.prediction.goodput import Goodput, predicted_goodput
 from tracekit.prediction.headlines import figure
 from tracekit.prediction.outcome import DEFAULT_LINK_GBIT_PER_S
 from tracekit.prediction.whatif import Predictor
-from tracekit.wording import amount, size
 
 # Less than this is within a prediction's error, and pools are more to run.
 _WORTH_IT = 1.2
@@ -17,7 +15,7 @@ _WORTH_IT = 1.2
 _MAX_OUTPUT_TOKENS = 40_000
 
 
-def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_rule: Check) -> Check:
+def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_rule: Answer) -> Answer:
     """Without goodput to compare, the outcome stays that of `by_rule`."""
     incident = predictor.incident
     deployment = incident.deployments[0]
@@ -34,46 +32,58 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_r
         found = (predicted_goodput(predictor, one, targets, _MAX_OUTPUT_TOKENS) for one in (*chunked, separate))
         goodputs = [goodput for goodput in found if goodput]
     if not goodputs:
-        sides = [predictor.replay({**settings, "rate": 2}).metrics for settings in (chunked[-1], separate)]
-        told = [
-            "TTFT p99 {} and worst gap p99 {}".format(
-                *(amount(m, figure(side, m)) for m in ("ttft_p99_ms", "worst_gap_p99_ms"))
-            )
-            for side in sides
-        ]
-        summary = (
-            f"{by_rule.summary} Predicted for two devices at twice the rate: replicas at a budget of "
-            f"{chunked[-1]['token_budget']} give {told[0]}; separate pools give {told[1]}. {costs} To compare their "
-            "goodput needs a rate, and targets on both TTFT and streams."
+        sides = [_tails(predictor.replay({**settings, "rate": 2}).metrics) for settings in (chunked[-1], separate)]
+        tails = Fact(
+            "Predicted for two devices at twice the rate: replicas at a budget of {budget} give {chunked}; separate "
+            "pools give {separate}.",
+            budget=chunked[-1]["token_budget"],
+            chunked=sides[0],
+            separate=sides[1],
         )
-        return Check(NAME, by_rule.outcome, summary)
+        lacking = Fact("To compare their goodput needs a rate, and targets on both TTFT and streams.")
+        return Answer(by_rule.outcome, paragraph(by_rule.summary, tails, costs, lacking))
     *of_chunked, of_pools = goodputs
     best, settings = max(zip(of_chunked, chunked, strict=True), key=lambda pair: pair[0])
-    rates = f"{_said(best)} with the best budget, {settings['token_budget']}, and {_said(of_pools)} with separate pools"
-    summary = f"Predicted goodput on two devices, in requests a second for each, is {rates}. {costs}"
+    rates = Fact(
+        "Predicted goodput on two devices, in requests a second for each, is {chunked} with the best budget, {budget}, "
+        "and {separate} with separate pools.",
+        chunked=_rate(best),
+        budget=settings["token_budget"],
+        separate=_rate(of_pools),
+    )
     is_worth_it = of_pools.requests_per_s_per_device > _WORTH_IT * best.requests_per_s_per_device
     if (best if is_worth_it else of_pools).is_at_least:
-        return Check(NAME, "cannot_tell", f"{summary} To search higher rates, use `tracekit sweep`.")
+        return Answer("cannot_tell", paragraph(rates, costs, Fact("To search higher rates, use `tracekit sweep`.")))
     if is_worth_it:
-        return Check(NAME, "found", f"Worth it. {summary}")
-    why = "" if best.requests_per_s_per_device else ": neither way meets these targets at any rate"
-    return Check(NAME, "clear", f"Not worth it{why}. {summary}")
+        return Answer("found", paragraph(Fact("Worth it."), rates, costs))
+    why = "." if best.requests_per_s_per_device else ": neither way meets these targets at any rate."
+    return Answer("clear", paragraph(Fact("Not worth it" + why), rates, costs))
 
 
-def _said(goodput: Goodput) -> str:
-    return f"{'at least ' * goodput.is_at_least}{goodput.requests_per_s_per_device:.3g}"
+def _tails(metrics: dict[str, Any]) -> Fact:
+    ttft_ms, gap_ms = figure(metrics, "ttft_p99_ms"), figure(metrics, "worst_gap_p99_ms")
+    template = "TTFT p99 {ttft_ns} and worst gap p99 {gap_ns}"
+    return Fact(template, ttft_ns=ttft_ms and ttft_ms * 1e6, gap_ns=gap_ms and gap_ms * 1e6)
 
 
-def _costs(predictor: Predictor) -> str:
+def _rate(goodput: Goodput) -> Fact:
+    return Fact("at least " * goodput.is_at_least + "{rate:.3g}", rate=goodput.requests_per_s_per_device)
+
+
+def _costs(predictor: Predictor) -> Fact:
     deployment = predictor.incident.deployments[0]
     token_bytes, weight_bytes = (
         deployment.facts.get(f"tracekit.model.{n}") for n in ("kv_bytes_per_token", "weight_bytes")
     )
-    weights = f"Either way there are two copies of the weights{f' ({size(weight_bytes)} each)' if weight_bytes else ''}"
+    weights = "Either way there are two copies of the weights" + (" ({weight_bytes} each)" if weight_bytes else "")
     if not token_bytes:
-        return f"{weights}. Transfers are not counted, as the trace lacks the size of a token's KV."
-    requests = predictor.incident.requests
-    mean_bytes = token_bytes * sum(request.input_tokens or 0 for request in requests) / len(requests)
-    link = deployment.link_gbit_per_s
-    rate = f"the measured {link:.3g}" if link else f"an assumed {DEFAULT_LINK_GBIT_PER_S:g}"
-    return f"{weights}; pools also move {size(mean_bytes)} of KV a request, at {rate} Gbit/s."
+        uncounted = ". Transfers are not counted, as the trace lacks the size of a token's KV."
+        return Fact(weights + uncounted, weight_bytes=weight_bytes)
+    requests, link = predictor.incident.requests, deployment.link_gbit_per_s
+    rate = "the measured {link:.3g}" if link else "an assumed {link:g}"
+    return Fact(
+        weights + "; pools also move {mean_bytes} of KV a request, at " + rate + " Gbit/s.",
+        weight_bytes=weight_bytes,
+        mean_bytes=token_bytes * sum(request.input_tokens or 0 for request in requests) / len(requests),
+        link=link or DEFAULT_LINK_GBIT_PER_S,
+    )

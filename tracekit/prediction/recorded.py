@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tracekit.database import Connection, row
-from tracekit.diagnosis.results import Diagnosis
 from tracekit.errors import TracekitError
 from tracekit.prediction.settings import ENGINE_SETTINGS
 from tracekit.prediction.sweep import Point
+from tracekit.store.database import Connection, row
 
 
-def point_of(db: Connection, diagnosis: Diagnosis) -> Point:
+def point_of(db: Connection, metrics: dict[str, Any], attainment: dict[str, Any] | None) -> Point:
     columns = ", ".join(f"arg_max({name}, role = 'prefill') AS {name}" for name in ENGINE_SETTINGS)
     found: dict[str, Any] = row(
         db,
@@ -25,10 +24,10 @@ def point_of(db: Connection, diagnosis: Diagnosis) -> Point:
     devices, rate = found.pop("devices"), found.pop("requests_per_s")
     return Point(
         settings={**found, "requests_per_s": rate and float(f"{rate:.3g}")},
-        metrics=diagnosis.metrics,
+        metrics=metrics,
         devices=devices,
         requests_per_s=rate,
-        attainment=diagnosis.targets["attainment"] if diagnosis.targets else None,
+        attainment=attainment["attainment"] if attainment else None,
     )
 
 

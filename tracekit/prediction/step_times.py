@@ -1,6 +1,7 @@
 """How long a step of any shape would take, from the steps that one trace holds.
 
-A roofline gives the trend, and the device's pace at that moment scales it. What the two miss, be that noise or a bend,
+The prices of model/step_cost.py give the trend. All of them are fitted here, since a replay meets shapes that were
+never recorded. The device's pace at that moment scales the trend. What the two miss, be that noise or a bend,
 comes from the recorded steps most like it.
 """
 
@@ -12,14 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from instrumented_engine.scheduling.plan import Plan
-from tracekit.database import Connection, row
 from tracekit.errors import TracekitError
+from tracekit.model.step_cost import MIN_STEPS_FOR_PAIRS, Floats, Prices, Shape, fit_prices, recorded_steps
 from tracekit.prediction.pace import Pace
-from tracekit.sql.cost_model import Floats, fit_prices
+from tracekit.store.database import Connection, row
 
 _NEIGHBOURS = 64
 _MIN_NEIGHBOURS = 3
-_MIN_STEPS_FOR_PAIRS = 8
 # In shorter contexts attention costs next to nothing, so a fitted price for it would be taken from the tokens'.
 _MIN_PAIRS_PER_TOKEN = 64
 _KNEES_TOKENS = [0, *(round(2 ** (half / 2)) for half in range(2, 21))]
@@ -33,23 +33,15 @@ _LARGER_BATCH = 1.2
 _GOLDEN_RATIO = 0.6180339887
 
 
-class Shape(NamedTuple):
-    decode_seqs: int
-    decode_context_tokens: int
-    prompt_seqs: int
-    prompt_tokens: int
-    prompt_pairs: float
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Shape":
-        decodes = plan.kinds.count("decode")
-        if decodes == len(plan.kinds):
-            return cls(decodes, sum(plan.context_tokens), 0, 0, 0)
-        members = zip(plan.kinds, plan.new_tokens, plan.context_tokens, strict=True)
-        prompts = [(new, context) for kind, new, context in members if kind != "decode"]
-        decode_context = sum(plan.context_tokens) - sum(context for _, context in prompts)
-        pairs = sum(new * (context + new / 2) for new, context in prompts)
-        return cls(decodes, decode_context, len(prompts), sum(new for new, _ in prompts), pairs)
+def shape_of(plan: Plan) -> Shape:
+    decodes = plan.kinds.count("decode")
+    if decodes == len(plan.kinds):
+        return Shape(decodes, sum(plan.context_tokens), 0, 0, 0)
+    members = zip(plan.kinds, plan.new_tokens, plan.context_tokens, strict=True)
+    prompts = [(new, context) for kind, new, context in members if kind != "decode"]
+    decode_context = sum(plan.context_tokens) - sum(context for _, context in prompts)
+    pairs = sum(new * (context + new / 2) for new, context in prompts)
+    return Shape(decodes, decode_context, len(prompts), sum(new for new, _ in prompts), pairs)
 
 
 class _Arithmetic(NamedTuple):
@@ -71,32 +63,6 @@ class _Arithmetic(NamedTuple):
         return cls(**row(db, query, instance))
 
 
-class _Prices(NamedTuple):
-    """In nanoseconds each."""
-
-    step: float
-    decode_seq: float
-    decode_context_token: float
-    having_a_prompt: float
-    """Engines often have a faster path for steps of decodes alone."""
-    prompt_seq: float
-    prompt_pair: float
-    token: float
-    knee_tokens: float
-    """Fewer tokens cost as much as this many, since their arithmetic hides behind reading the weights."""
-
-    def of(self, shape: Shape) -> float:
-        return (
-            self.step
-            + self.decode_seq * shape.decode_seqs
-            + self.decode_context_token * shape.decode_context_tokens
-            + self.having_a_prompt * (shape.prompt_seqs > 0)
-            + self.prompt_seq * shape.prompt_seqs
-            + self.prompt_pair * shape.prompt_pairs
-            + self.token * max(shape.decode_seqs + shape.prompt_tokens, self.knee_tokens)
-        )
-
-
 class _Misses:
     """What the fit and the pace leave unexplained in the recorded steps of one kind."""
 
@@ -114,16 +80,7 @@ class _Misses:
 
 class StepTimes:
     def __init__(self, db: Connection, instances: list[str], origin_ns: int) -> None:
-        columns = db.execute(
-            f"""
-            SELECT start_ns - ? + busy_ns / 2 AS middle_ns, busy_ns, {", ".join(Shape._fields)} FROM _steps
-            WHERE list_contains(?, instance) AND busy_ns > 0 AND decode_seqs + prompt_seqs > 0
-            ORDER BY middle_ns, step_no
-            """,
-            [origin_ns, instances],
-        ).fetchnumpy()
-        table = np.column_stack([np.asarray(column, dtype=np.float64) for column in columns.values()])
-        middles_ns, busy_ns, shapes = table[:, 0], table[:, 1], table[:, 2:]
+        middles_ns, busy_ns, shapes = recorded_steps(db, instances, origin_ns)
         has_prompt = shapes[:, 2] > 0
         if not has_prompt.any():
             raise TracekitError("a what-if needs steps that ran prompts, and this trace has none")
@@ -137,7 +94,7 @@ class StepTimes:
 
     def duration_ns(self, shape: Shape, start_ns: float, draw: float) -> int:
         """`start_ns` is in the recording. `draw`, from 0 to 1, picks among the like steps, from fast to slow."""
-        usual_ns = self._prices.of(shape)
+        usual_ns = self._prices.step_ns(shape)
         usual_ns += self._misses[shape.prompt_seqs > 0].draw_ns(usual_ns, draw)
         return max(round(usual_ns * self._pace.slowness_at(start_ns + usual_ns / 2)), 1)
 
@@ -159,7 +116,7 @@ def draws(seed: int) -> Iterator[float]:
 
 def _fit_with_pace(
     shapes: Floats, middles_ns: Floats, busy_ns: Floats, arithmetic: _Arithmetic
-) -> tuple[_Prices, Floats, Pace]:
+) -> tuple[Prices, Floats, Pace]:
     """Each in turn. Batches grow while the device is slow, so one fit alone would blame their size for it."""
     batches, steady_ns = np.where(shapes[:, 2] > 0, 0, shapes[:, 0]), busy_ns
     for _ in range(_MOST_PACE_ROUNDS):
@@ -187,21 +144,29 @@ def _find_knee_tokens(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic) 
     return next(knee for knee, error in errors.items() if error <= least + _TIED_ERROR)
 
 
-def _fit(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic, knee_tokens: int) -> tuple[_Prices, Floats]:
+def _fit(shapes: Floats, busy_ns: Floats, arithmetic: _Arithmetic, knee_tokens: int) -> tuple[Prices, Floats]:
     """With what those prices make of each step."""
     decode_seqs, context_tokens, prompt_seqs, prompt_tokens, pairs = shapes.T
     has_prompt, tokens = prompt_seqs > 0, np.maximum(decode_seqs + prompt_tokens, knee_tokens)
     tokens += arithmetic.head_tokens * (decode_seqs + prompt_seqs) + arithmetic.pair_tokens * (context_tokens + pairs)
     features = np.column_stack([np.ones(len(shapes)), decode_seqs, context_tokens, has_prompt, pairs, tokens])
-    if has_prompt.sum() < _MIN_STEPS_FOR_PAIRS:
+    if has_prompt.sum() < MIN_STEPS_FOR_PAIRS:
         features[:, [3, 4]] = 0
     if (pairs <= _MIN_PAIRS_PER_TOKEN * prompt_tokens).all():
         features[:, 4] = 0
     prices = fit_prices(features, busy_ns, _weights(shapes))
     step, decode_seq, context_token, having_a_prompt, pair, token = prices.tolist()
     head, any_pair = token * arithmetic.head_tokens, token * arithmetic.pair_tokens
-    return _Prices(
-        step, decode_seq + head, context_token + any_pair, having_a_prompt, head, pair + any_pair, token, knee_tokens
+    return Prices(
+        step=step,
+        decode_seq=decode_seq + head,
+        decode_context_token=context_token + any_pair,
+        prompt_token=0,
+        prompt_pair=pair + any_pair,
+        having_a_prompt=having_a_prompt,
+        prompt_seq=head,
+        token=token,
+        knee_tokens=knee_tokens,
     ), features @ prices
 
 

@@ -12,6 +12,7 @@ from tracekit.prediction.goodput import ATTAINMENT, predicted_goodput
 from tracekit.prediction.headlines import figure
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.prediction.whatif import Predictor
+from tracekit.store.progress import working
 
 _MAX_POINTS = 400
 
@@ -58,10 +59,12 @@ def grid(vary: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[di
     return [dict(Changes(settings).given) for settings in combinations]
 
 
+@working("Searching for the highest rate within target")
 def predicted_sweep(predictor: Predictor, combinations: Sequence[dict[str, Any]], targets: Targets) -> Sweep:
     points, warnings, recorded_rate = [], list(predictor.doubts), predictor.incident.requests_per_s
-    for settings in combinations:
-        outcome = predictor.replay(settings)
+    for number, settings in enumerate(combinations, 1):
+        with working(f"Replaying setting {number} of {len(combinations)}"):
+            outcome = predictor.replay(settings)
         warnings += [
             w if w in predictor.incident.warnings else f"With {spelled(settings)}: {w}" for w in outcome.warnings
         ]

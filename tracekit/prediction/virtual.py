@@ -20,7 +20,7 @@ from instrumented_engine.scheduling.plan import Plan
 from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from tracekit.prediction.incident import Deployment, Recorded
-from tracekit.prediction.step_times import Shape, draws
+from tracekit.prediction.step_times import draws, shape_of
 
 
 @dataclass
@@ -81,7 +81,7 @@ class _Worker:
         return self.loop.step() if self.loop.has_work else []
 
     def _execute(self, plan: Plan) -> Execution:
-        replay, shape = self._replay, Shape.of(plan)
+        replay, shape = self._replay, shape_of(plan)
         step_times = replay.deployment.step_times
         step_ns = step_times.duration_ns(
             shape, replay.recorded_ns(self.now_ns), next(self._draws[shape.prompt_seqs > 0])

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from instrumented_engine.errors import EngineError
-from tracekit.database import Connection
-from tracekit.diagnosis.diagnose import metrics
 from tracekit.errors import TracekitError
+from tracekit.ledger.metrics import metrics
 from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.settings import Changes
 from tracekit.prediction.typical import most_typical
-from tracekit.wording import percent
+from tracekit.present.numbers import percent
+from tracekit.store.database import Connection
+from tracekit.store.progress import working
 
 POOR_MATCH = 0.25
 
@@ -54,6 +55,7 @@ class Prediction:
 class Predictor:
     """Holds the fit and the unchanged replay, which every prediction from one trace shares."""
 
+    @working("Replaying the load as it was")
     def __init__(self, db: Connection, incident: Incident) -> None:
         self.incident = incident
         self.measured = metrics(db)
@@ -68,6 +70,7 @@ class Predictor:
         """Quicker and rougher, for a search."""
         return Outcome(self.incident, Changes(settings), seed=0)
 
+    @working("Replaying the load")
     def predict(self, settings: Mapping[str, Any], *, will_save: bool = False) -> Prediction:
         changes = Changes(dict(settings))
         outcome = self.replay(changes.given, keeps_records=will_save)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import duckdb
 
-from tracekit.database import Connection, connect, explaining_shortage, quote, rows, run_script, value
 from tracekit.errors import TracekitError
-from tracekit.formats.sniffing import holds_spans
+from tracekit.formats.sniffing import SniffedFile, sniff
 from tracekit.formats.sources import span_files
+from tracekit.store import digest
+from tracekit.store.database import Connection, connect, explaining_shortage, quote, rows, run_script, value
 from tracekit.store.otlp_json import SPAN_SCHEMA, load_file
+from tracekit.store.progress import working
 
 STORE_FORMAT = 1
 _DRAFT_PATTERN = ".*." + "[0-9a-f]" * 8 + ".draft"
@@ -33,6 +35,7 @@ _logger = logging.getLogger(__name__)
 
 
 @explaining_shortage()
+@working("Storing spans")
 def ingest(*traces: PathLike, db: PathLike) -> int:
     """Add span files, folders or other stores to the store `db`, creating it if need be.
 
@@ -47,7 +50,7 @@ def ingest(*traces: PathLike, db: PathLike) -> int:
     if target.exists():
         if not _is_duckdb(target):
             raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
-        return _add_to_file(target, [file for file in files if not file.samefile(target)], is_new=False)
+        return _add_to_file(target, [file for file in files if not file.path.samefile(target)], is_new=False)
     # A new store gets its name only once it is whole.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
     try:
@@ -62,18 +65,20 @@ def ingest(*traces: PathLike, db: PathLike) -> int:
 
 
 def is_trace(path: Path) -> bool:
-    return not path.is_file() or _is_duckdb(path) or holds_spans(path)
+    return not path.is_file() or _is_duckdb(path) or sniff(path).holds_spans
 
 
 def attach_trace(db: Connection, trace: Path) -> None:
-    """Make `store` hold the trace's spans. A store on disk is only read; files are loaded into memory."""
+    """Make `store` hold the trace's spans, and expose their digest. A store is only read; files go into memory."""
     if _is_duckdb(trace):
         _attach_existing(db, trace, "store", read_only=True)
-        return
-    files = span_files(trace)
-    db.execute("ATTACH ':memory:' AS store")
-    run_script(db, "tracekit.store", "format")
-    _add(db, files)
+        run_script(db, __package__, "attributes")
+    else:
+        files = span_files(trace)
+        db.execute("ATTACH ':memory:' AS store")
+        run_script(db, __package__, "format")
+        _add(db, files)
+    digest.expose(db, str(trace))
 
 
 def _remove_abandoned_drafts(target: Path) -> None:
@@ -101,7 +106,7 @@ def _is_open_elsewhere(error: duckdb.Error) -> bool:
     return "lock" in reason.lower().split() or "already attached" in reason
 
 
-def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
+def _add_to_file(path: Path, files: list[SniffedFile], *, is_new: bool) -> int:
     with closing(connect()) as db:
         try:
             if is_new:
@@ -111,7 +116,7 @@ def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
                 _attach_existing(db, path, "store", read_only=False)
             _add(db, files)
             query = "FROM store.file_problems WHERE list_contains(?, path) ORDER BY path"
-            for found in rows(db, query, [str(file.resolve()) for file in files]):
+            for found in rows(db, query, [str(file.path.resolve()) for file in files]):
                 for problem in found["problem"].splitlines():
                     _logger.warning("%s", problem)
             return int(value(db, "SELECT count(*) FROM store.spans"))
@@ -119,25 +124,27 @@ def _add_to_file(path: Path, files: list[Path], *, is_new: bool) -> int:
             raise TracekitError(f"cannot write the store: {str(error).splitlines()[0]}") from error
 
 
-def _add(db: Connection, files: list[Path]) -> None:
+def _add(db: Connection, files: list[SniffedFile]) -> None:
     """One transaction: a caller that meets an error closes the connection, which rolls it back."""
-    sources = {file.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file)}
+    sources = {file.path.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file.path)}
     for path, alias in sources.items():
         _attach_existing(db, path, alias, read_only=True)
+    run_script(db, __package__, "attributes")
     db.execute("SET preserve_insertion_order = false")
     db.begin()
-    for file in files:
-        if file.resolve() in sources:
+    for number, file in enumerate(files, 1):
+        if file.path.resolve() in sources:
             for table in ("resources", "spans", "file_problems"):
-                db.execute(f"INSERT INTO store.{table} FROM {sources[file.resolve()]}.{table}")
-            _refuse_newer_schema(db, file)
+                db.execute(f"INSERT INTO store.{table} FROM {sources[file.path.resolve()]}.{table}")
+            _refuse_newer_schema(db, file.path)
         else:
-            load_file(db, file, is_one_of_several=len(files) > 1)
+            with working(f"Reading file {number} of {len(files)}") as activity:
+                load_file(db, file, activity, is_one_of_several=len(files) > 1)
     if not value(db, "SELECT count(*) FROM store.spans"):
         damage = (
             value(db, "SELECT '. ' || split_part(problem, chr(10), 1) FROM store.file_problems ORDER BY path") or ""
         )
-        raise TracekitError(f"none of these holds a span: {', '.join(file.name for file in files[:5])}{damage}")
+        raise TracekitError(f"none of these holds a span: {', '.join(file.path.name for file in files[:5])}{damage}")
     for table, identity in _IDENTITIES.items():
         # Hashes first: they find the few repeats without sorting every span's id.
         db.execute(f"""
@@ -147,8 +154,9 @@ def _add(db: Connection, files: list[Path]) -> None:
                 QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
             )
         """)
-    db.commit()
     db.execute("RESET preserve_insertion_order")
+    digest.update(db)
+    db.commit()
 
 
 def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool) -> None:

@@ -1,5 +1,5 @@
--- Store format 1. It holds spans as they came and nothing derived from them, so that a better
--- analysis never needs a migration.
+-- Store format 1. It holds spans as they came, so that a better analysis never needs a migration.
+-- The schema `digest` beside these tables is only a cache: see digest/.
 
 CREATE TABLE store.store_format AS SELECT 1 AS version;
 

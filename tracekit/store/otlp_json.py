@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
-from tracekit.database import Connection, quote, rows, run_script, value
 from tracekit.formats.lines import Line, LineReader
-from tracekit.formats.sniffing import holds_spans
+from tracekit.formats.sniffing import SniffedFile
+from tracekit.store.database import Connection, quote, rows, run_script, value
 from tracekit.store.pieces import PIECE_BYTES, Lent, Piece, as_utf8, in_pieces
+from tracekit.store.progress import Activity
 
 SPAN_SCHEMA = 1
 
@@ -45,7 +45,7 @@ _SHAPES = {
 }
 
 
-def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
+def load_file(db: Connection, file: SniffedFile, activity: Activity, *, is_one_of_several: bool) -> None:
     """Append the file's spans to `store`, repeats included, and its damage.
 
     One of several may hold only metrics, or be just begun, or be spoiled, so long as it looks like a span file.
@@ -53,9 +53,9 @@ def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
     for macro, shape in _SHAPES.items():
         db.execute(f"CREATE OR REPLACE TEMP MACRO {macro}(text) AS try(from_json(text, {quote(json.dumps(shape))}))")
     run_script(db, "tracekit.store", "otlp")
-    reader = LineReader(path)
+    reader = LineReader(file)
     resource_ids: set[int] = set()
-    num_spans = 0
+    num_spans, reading = 0, activity.text
     pieces = in_pieces(reader)
     while batch := list(islice(pieces, _BATCH_BYTES // PIECE_BYTES)):
         batch[:] = (as_utf8(piece, reader) for piece in batch)
@@ -63,18 +63,19 @@ def load_file(db: Connection, path: Path, *, is_one_of_several: bool) -> None:
         _parse_resources(db, reader, batch)
         resource_ids.update(_load_resources(db, reader))
         num_spans += value(db, f"INSERT INTO store.spans FROM _spans_of(raw_lines, {SPAN_SCHEMA})")
+        activity.text = f"{reading}: {num_spans:,} spans so far"
         batch.clear()
     db.execute("DROP VIEW IF EXISTS raw_lines")
     for faulty in rows(db, "DELETE FROM store.spans WHERE trace_id = '' RETURNING name, status_message AS fault"):
         line, _, lacks = faulty["fault"].partition(" ")
         reader.damage.note(int(line), f"the span {faulty['name']!r} has no {lacks}")
         num_spans -= 1
-    if num_spans == 0 and not (is_one_of_several and (not reader.damage.num_faults or holds_spans(path))):
+    if num_spans == 0 and not (is_one_of_several and (not reader.damage.num_faults or file.holds_spans)):
         raise reader.damage.as_error()
     # A file that was still being written last time may be whole now.
-    db.execute("DELETE FROM store.file_problems WHERE path = ?", [str(path.resolve())])
+    db.execute("DELETE FROM store.file_problems WHERE path = ?", [str(file.path.resolve())])
     if problems := reader.damage.problems():
-        row = [str(path.resolve()), list(resource_ids), "\n".join(problems)]
+        row = [str(file.path.resolve()), list(resource_ids), "\n".join(problems)]
         db.execute("INSERT INTO store.file_problems VALUES (?, ?, ?)", row)
 
 

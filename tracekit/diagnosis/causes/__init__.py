@@ -1,8 +1,5 @@
-"""One module per cause. The cost is already settled in SQL; each puts it into words, evidence and advice."""
+"""One module per cause: the time that it claims, what it needs, its evidence, and the moves worth trying."""
 
-from collections.abc import Callable
-
-from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.causes import (
     frontend,
     host_stall,
@@ -17,19 +14,19 @@ from tracekit.diagnosis.causes import (
     small_token_budget,
     unknown,
 )
-from tracekit.diagnosis.results import Finding
 
-EXPLAINERS: dict[str, Callable[[Case], Finding]] = {
-    "frontend": frontend.explain,
-    "host_stall": host_stall.explain,
-    "kv_pressure": kv_pressure.explain,
-    "kv_transfer": kv_transfer.explain,
-    "long_prompts": long_prompts.explain,
-    "outside_engine": outside_engine.explain,
-    "prefill_interference": prefill_interference.explain,
-    "prefix_cache_miss": prefix_cache_miss.explain,
-    "queueing": queueing.explain,
-    "slow_decode": slow_decode.explain,
-    "small_token_budget": small_token_budget.explain,
-    "unknown": unknown.explain,
-}
+# `unknown` stays last, since it takes whatever the others do not claim.
+CAUSES = (
+    queueing.CAUSE,
+    kv_pressure.CAUSE,
+    prefix_cache_miss.CAUSE,
+    host_stall.CAUSE,
+    prefill_interference.CAUSE,
+    small_token_budget.CAUSE,
+    long_prompts.CAUSE,
+    slow_decode.CAUSE,
+    frontend.CAUSE,
+    outside_engine.CAUSE,
+    kv_transfer.CAUSE,
+    unknown.CAUSE,
+)

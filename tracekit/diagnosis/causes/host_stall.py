@@ -1,10 +1,12 @@
 """Garbage collection, compilation, or gaps between steps."""
 
-from tracekit.diagnosis.case import Case, span_ids
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration
+from tracekit.diagnosis.case import Case, Row, span_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
 
-_MOVES = {
+_BY_KIND = {
     "gc": (
         "garbage collection",
         "Call gc.freeze() once the process has started up, and stop any code that calls gc.collect() while serving.",
@@ -18,46 +20,59 @@ _UNNAMED = (
     "threads that hold the GIL, and CPU throttling.",
     "Profiling slows the engine a little while it runs.",
 )
+_NOTABLE_SHARE = 0.1
 
-
-def explain(case: Case) -> Finding:
-    # A gap with no request open is idleness, so only pieces inside some request count.
-    stalls = case.rows("""
-        WITH
-            open AS (
-                SELECT instance, start_ns, max(max(end_ns)) OVER (PARTITION BY instance ORDER BY start_ns) AS until_ns
-                FROM requests GROUP BY instance, start_ns
-            ),
-            pieces AS (
-                SELECT piece.*, step.span_id AS step_span_id
-                FROM _timeline AS piece
-                LEFT JOIN _steps AS step USING (step_no)
-                ASOF JOIN open ON piece.instance = open.instance AND piece.start_ns + length_ns // 2 >= open.start_ns
-                WHERE piece IN ('pause', 'gap') AND piece.start_ns + length_ns <= until_ns
-            )
-        SELECT
-            if(piece = 'pause', reason, 'gap') AS kind,
-            sum(length_ns) AS total_ns,
-            max(length_ns) AS longest_ns,
-            count(*) AS number,
-            arg_max(if(piece = 'pause', pause.span_id, step_span_id), length_ns) AS span_id
-        FROM pieces
-        ASOF LEFT JOIN _pauses AS pause ON pieces.instance = pause.instance AND pieces.start_ns >= pause.start_ns
-        GROUP BY 1 ORDER BY total_ns DESC
-    """)
-    evidence = [
-        Evidence(
-            f"{_name(stall['kind'], stall['number'])} took {duration(stall['total_ns'])}, the longest "
-            f"{duration(stall['longest_ns'])}; a decode step takes about {duration(case.engine['typical_step_ns'])}.",
-            span_ids([stall]),
+# A gap with no request open is idleness, so only pieces inside some selected request count.
+_STALLS = """
+    WITH
+        open AS (
+            SELECT
+                stay.instance, start_ns,
+                max(max(end_ns)) OVER (PARTITION BY stay.instance ORDER BY start_ns) AS until_ns
+            FROM requests JOIN _stays AS stay USING (request_no) GROUP BY stay.instance, start_ns
+        ),
+        pieces AS (
+            SELECT piece.*, step.span_id AS step_span_id
+            FROM _timeline AS piece
+            LEFT JOIN _steps AS step USING (step_no)
+            ASOF JOIN open ON piece.instance = open.instance AND piece.start_ns + length_ns // 2 >= open.start_ns
+            WHERE piece IN ('pause', 'gap') AND piece.start_ns + length_ns <= until_ns
         )
-        for stall in stalls
-        if stall["total_ns"] * 10 >= stalls[0]["total_ns"]
-    ]
-    what, advice, trade_off = _MOVES.get(stalls[0]["kind"] if stalls else "gap", _UNNAMED)
-    summary = f"The engine's thread was held up by {what}, which cost requests {duration(case.cost_ns)}."
-    return case.finding(summary, evidence, [], advice, trade_off)
+    SELECT
+        if(piece = 'pause', reason, 'gap') AS kind,
+        sum(length_ns) AS total_ns,
+        max(length_ns) AS longest_ns,
+        count(*) AS number,
+        arg_max(if(piece = 'pause', pause.span_id, step_span_id), length_ns) AS span_id
+    FROM pieces
+    ASOF LEFT JOIN _pauses AS pause ON pieces.instance = pause.instance AND pieces.start_ns >= pause.start_ns
+    GROUP BY 1 ORDER BY total_ns DESC
+"""
 
 
-def _name(kind: str, number: int) -> str:
-    return f"{count(number, 'gap')} between steps" if kind == "gap" else count(number, f"{kind} pause")
+def _explain(case: Case) -> Explanation:
+    stalls = case.rows(_STALLS)
+    what, move, price = map(Fact, _BY_KIND.get(stalls[0]["kind"] if stalls else "gap", _UNNAMED))
+    return Explanation(
+        Fact(
+            "The engine's thread was held up by {what}, which cost requests {cost_ns}.", what=what, cost_ns=case.cost_ns
+        ),
+        [_observed(case, stall) for stall in stalls if stall["total_ns"] >= _NOTABLE_SHARE * stalls[0]["total_ns"]],
+        [],
+        Advice(move, price),
+    )
+
+
+def _observed(case: Case, stall: Row) -> Observation:
+    what = "{number:gap} between steps" if stall["kind"] == "gap" else "{number:{kind} pause}"
+    took = " took {total_ns}, the longest {longest_ns}; a decode step takes about {step_ns}."
+    return Observation(Fact(what + took, **stall, step_ns=case.instance["typical_step_ns"]), span_ids([stall]))
+
+
+CAUSE = Cause(
+    name="host_stall",
+    claims=(Claim(Delay.HOST),),
+    explain=_explain,
+    needs=frozenset({Ability.PAUSES}),
+    blind_spot=lambda _: Fact("Whether the host paused: a pause would pass for prefill, decode or the frontend."),
+)

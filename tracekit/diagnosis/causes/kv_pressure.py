@@ -1,66 +1,86 @@
 """Preemption and recomputation, or admission waiting for blocks."""
 
-from typing import Any
-
-from tracekit.diagnosis.case import MAX_CULPRITS, Case, span_ids
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration, percent, series
+from tracekit.diagnosis.case import MAX_CULPRITS, Case, Row, request_ids, span_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
+from tracekit.diagnosis.trial import Trial
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
+from tracekit.model.instances import Kind
+from tracekit.sources import engine_named
 
 _LOSSES = {
-    "admission": "waiting for blocks in the queue",
-    "preempted": "preempted",
-    "recompute": "recomputing",
-    "others_recompute": "behind others' recomputation",
-    "transfer_room": "waiting for room on the decode worker",
+    Delay.NO_BLOCKS: "waiting for blocks in the queue",
+    Delay.PREEMPTED: "preempted",
+    Delay.RECOMPUTE: "recomputing",
+    Delay.OTHERS_RECOMPUTE: "behind others' recomputation",
+    Delay.TRANSFER_ROOM: "waiting for room on the decode worker",
 }
 
 
-def explain(case: Case) -> Finding:
-    preemptions = case.rows(
-        "SELECT *, count(*) OVER () AS total FROM preemptions ORDER BY end_ns - start_ns DESC LIMIT 3"
+def _explain(case: Case) -> Explanation:
+    summary = Fact("The KV pool ran out: requests spent {losses}.", losses=case.losses(_LOSSES))
+    longest = case.rows("""
+        SELECT *, end_ns - start_ns AS out_ns, count(*) OVER () AS total FROM preemptions
+        ORDER BY out_ns DESC, request_no LIMIT 3
+    """)
+    settings = {"blocks": case.setting("num_blocks"), "slots": case.setting("max_seqs")}
+    if not case.can(Ability.KV_USE):
+        seen = "{total:retraction}; the longest kept {request_id} out for {out_ns}."
+        advice = Advice(
+            Fact("Raise {blocks}. If memory is short, lower {slots} or add a replica.", **settings),
+            Fact("A larger pool leaves the device less spare memory; fewer slots move the wait to the queue."),
+        )
+        return Explanation(
+            summary, [Observation(Fact(seen, **one), span_ids(longest)) for one in longest[:1]], [], advice
+        )
+    advice = Advice(
+        Fact(
+            "Raise {blocks}. If memory is short, lower {slots} so that fewer requests start than can finish, or add a "
+            "replica.",
+            **settings,
+        ),
+        Fact("More blocks take device memory and allow larger, slower steps; fewer slots move the wait to the queue."),
     )
+    culprits = _displacers(case) or _largest_holders(case)
+    return Explanation(summary, _pool_use(case) + _preemptions(case, longest), request_ids(culprits), advice)
+
+
+def _pool_use(case: Case) -> list[Observation]:
     pool = case.row(
         """
         SELECT
             max(kv_blocks_used) AS peak_blocks,
-            sum(busy_ns) FILTER (wait_reason = 'kv_blocks') / sum(busy_ns) AS blocked_share,
-            (SELECT coalesce(sum(new_tokens), 0) FROM members WHERE kind = 'recompute') AS recomputed_tokens
-        FROM steps WHERE instance = ?
+            coalesce(sum(busy_ns) FILTER (wait_reason = 'kv_blocks') / sum(busy_ns), 0) AS blocked_share
+        FROM _met_steps WHERE instance = ?
         """,
-        case.engine["instance"],
+        case.instance["instance"],
     )
-    evidence = []
-    if pool["peak_blocks"] and case.engine["num_blocks"]:
-        text = (
-            f"Use peaked at {pool['peak_blocks']:,} of {case.engine['num_blocks']:,} blocks, and admission was "
-            f"stopped for lack of them during {percent(pool['blocked_share'] or 0)} of step time."
-        )
-        evidence.append(Evidence(text))
-    if preemptions:
-        worst = preemptions[0]
-        by = "its own growth" if worst["by_request_id"] == worst["request_id"] else worst["by_request_id"]
-        text = (
-            f"{count(worst['total'], 'preemption')} made {count(pool['recomputed_tokens'], 'token')} run again. "
-            f"The longest: {worst['request_id']} was displaced by {by or 'a request not in the trace'} for "
-            f"{duration(worst['end_ns'] - worst['start_ns'])}."
-        )
-        evidence.append(Evidence(text, span_ids(preemptions)))
-    return case.finding(
-        describe_losses(case),
-        evidence,
-        _displacers(case) or _largest_holders(case),
-        f"Raise {case.setting('num_blocks')}. If memory is short, lower {case.setting('max_seqs')} so that fewer "
-        "requests start than can finish, or add a replica.",
-        "More blocks take device memory and allow larger, slower steps; fewer slots move the wait to the queue.",
+    seen = Fact(
+        "Use peaked at {peak_blocks:,} of {num_blocks:,} blocks, and admission was stopped for lack of them during "
+        "{blocked_share} of step time.",
+        **pool,
+        num_blocks=case.instance["num_blocks"],
     )
+    return [Observation(seen)] if pool["peak_blocks"] and case.instance["num_blocks"] else []
 
 
-def describe_losses(case: Case) -> str:
-    losses = series(f"{duration(ns)} {_LOSSES[detail]}" for detail, ns in case.details.items())
-    return f"The KV pool ran out: requests spent {losses}."
+def _preemptions(case: Case, longest: list[Row]) -> list[Observation]:
+    if not longest:
+        return []
+    worst = longest[0]
+    by = worst["by_request_id"] or Fact("a request not in the trace")
+    seen = Fact(
+        "{total:preemption} made {tokens:token} run again. The longest: {request_id} was displaced by {by} "
+        "for {out_ns}.",
+        **worst,
+        tokens=case.value("FROM _recomputed_tokens"),
+        by=Fact("its own growth") if by == worst["request_id"] else by,
+    )
+    return [Observation(seen, span_ids(longest))]
 
 
-def _displacers(case: Case) -> list[dict[str, Any]]:
+def _displacers(case: Case) -> list[Row]:
     return case.rows(
         """
         SELECT by_request_id AS request_id FROM preemptions WHERE by_request_id != preemptions.request_id
@@ -70,13 +90,55 @@ def _displacers(case: Case) -> list[dict[str, Any]]:
     )
 
 
-def _largest_holders(case: Case) -> list[dict[str, Any]]:
-    """By tokens held, times the time for which others were refused blocks."""
+def _largest_holders(case: Case) -> list[Row]:
+    """By tokens held, times the time for which others were refused blocks. A stretch holds one more token each step."""
     return case.rows(
         """
-        SELECT request_id FROM _members JOIN steps USING (step_no) JOIN _requests USING (request_no)
-        WHERE wait_reason = 'kv_blocks'
-        GROUP BY request_no, request_id ORDER BY sum((context_tokens + new_tokens)::DOUBLE * busy_ns) DESC LIMIT ?
+        WITH totals AS (
+            SELECT
+                step_no,
+                if(wait_reason = 'kv_blocks' AND is_met, busy_ns, 0)::HUGEINT AS own_ns,
+                sum(own_ns) OVER in_order AS ns,
+                sum(own_ns * step_no) OVER in_order AS step_ns
+            FROM _steps LEFT JOIN (SELECT step_no, true AS is_met FROM _met_steps) USING (step_no)
+            WINDOW in_order AS (ORDER BY step_no)
+        )
+        SELECT request_id, sum(
+            (context_tokens + new_tokens - first_step_no) * (last.ns - first.ns + first.own_ns)
+            + last.step_ns - first.step_ns + first.own_ns * first_step_no
+        ) AS held
+        FROM _stretches JOIN _requests USING (request_no)
+        JOIN totals AS first ON first.step_no = first_step_no JOIN totals AS last ON last.step_no = last_step_no
+        GROUP BY request_no, request_id HAVING held > 0 ORDER BY held DESC, request_no LIMIT ?
         """,
         MAX_CULPRITS,
     )
+
+
+def _blind_spot(kind: Kind) -> Fact:
+    engine = engine_named(kind.engine)
+    if kind.can(Ability.PREEMPTIONS):
+        return Fact(
+            "How full the KV pool was, or whether the queue waited for it: see {gauges}.", gauges=engine.kv_gauges
+        )
+    return Fact(
+        "Whether KV pressure played a part: {engine}'s spans hide preemption inside prefill and decode, and give no "
+        "reason for a wait. See {gauges}.",
+        engine=engine.title,
+        gauges=engine.kv_gauges,
+    )
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    return [{trial.on("decode", "num_blocks"): blocks} for blocks in trial.larger_pools()]
+
+
+CAUSE = Cause(
+    name="kv_pressure",
+    claims=tuple(map(Claim, _LOSSES)),
+    explain=_explain,
+    needs=frozenset({Ability.KV_USE, Ability.PREEMPTIONS}),
+    blind_spot=_blind_spot,
+    moves=_moves,
+    judged_by="e2e_p99_ms",
+)

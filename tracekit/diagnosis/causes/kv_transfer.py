@@ -1,27 +1,55 @@
 """Moving KV between workers."""
 
-from tracekit.diagnosis.case import Case
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration, size
+from tracekit.diagnosis.case import Case, request_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
+from tracekit.diagnosis.trial import Trial
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
+
+_SHARED_STEPS = Fact("On one worker, prompts share steps with streams again.")
 
 
-def explain(case: Case) -> Finding:
+def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.KV_USE):
+        return _with_the_wait_for_room(case)
     moved = case.row("""
         SELECT
             count(*) AS transfers,
-            sum(transfer_bytes) AS bytes,
+            sum(transfer_bytes) AS moved_bytes,
             sum(end_ns - start_ns - coalesce(transfer_wait_ns, 0)) AS copy_ns,
+            moved_bytes * 1e9 / copy_ns AS rate_bytes,
             arg_max(span_id, end_ns - start_ns) AS span_id
-        FROM _child_spans SEMI JOIN requests USING (request_no)
-        WHERE name = 'kv_transfer'
+        FROM _waits SEMI JOIN requests USING (request_no)
+        WHERE state = 'kv_transfer'
     """)
-    text = f"{count(moved['transfers'], 'transfer')} spent {duration(moved['copy_ns'])} copying"
-    if moved["bytes"] and moved["copy_ns"] > 0:
-        text += f" {size(moved['bytes'])}, at {size(moved['bytes'] * 1e9 / moved['copy_ns'])}/s"
-    return case.finding(
-        f"Moving KV from the prefill worker to the decode worker cost requests {duration(case.cost_ns)}.",
-        [Evidence(f"{text}.", [moved["span_id"]])],
-        case.victims,
-        f"Use a faster link or a narrower dtype, or run both phases on one worker with {case.flag('chunked_prefill')}.",
-        "On one worker, prompts share steps with streams again.",
+    rate = " {moved_bytes}, at {rate_bytes}/s." if moved["moved_bytes"] and moved["copy_ns"] > 0 else "."
+    move = "Use a faster link or a narrower dtype, or run both phases on one worker with {chunking}."
+    return Explanation(
+        Fact("Moving KV from the prefill worker to the decode worker cost requests {cost_ns}.", cost_ns=case.cost_ns),
+        [Observation(Fact("{transfers:transfer} spent {copy_ns} copying" + rate, **moved), [moved["span_id"]])],
+        request_ids(case.victims),
+        Advice(Fact(move, chunking=case.flag("chunked_prefill")), _SHARED_STEPS),
     )
+
+
+def _with_the_wait_for_room(case: Case) -> Explanation:
+    summary = "Moving KV to the decode worker cost requests {cost_ns}, which includes any wait for room there."
+    move = "If the decode side's KV pool is full, raise {blocks} there. Otherwise use a faster link, or one worker."
+    return Explanation(
+        Fact(summary, cost_ns=case.cost_ns),
+        [case.victims_as_evidence],
+        request_ids(case.victims),
+        Advice(Fact(move, blocks=case.flag("num_blocks")), _SHARED_STEPS),
+    )
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    if not trial.has_pools or not trial.link_gbit_per_s:
+        return []
+    return [{"link_gbit_per_s": float(f"{trial.link_gbit_per_s * times:.2g}")} for times in (2, 4, 10, 25)]
+
+
+CAUSE = Cause(
+    name="kv_transfer", claims=(Claim(Delay.KV_COPY),), explain=_explain, moves=_moves, judged_by="worst_gap_p99_ms"
+)

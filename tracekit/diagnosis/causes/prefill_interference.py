@@ -1,138 +1,226 @@
 """Streams stalled by other requests' prompts."""
 
-from typing import Any
+from tracekit.diagnosis.case import (
+    CULPRIT_SHARE,
+    MAX_CULPRITS,
+    Case,
+    Row,
+    add_replica,
+    request_ids,
+    span_ids,
+    with_length,
+)
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.causes.small_token_budget import no_budget_fits
+from tracekit.diagnosis.chunk_size import PROMPT_STEPS_PER_ROUND, plan_chunks
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
+from tracekit.diagnosis.trial import Trial
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
 
-from tracekit.diagnosis.case import MAX_CULPRITS, OVERLOAD_SHARE, REPLICA_COST, Case, span_ids
-from tracekit.diagnosis.causes.small_token_budget import NO_BUDGET_FITS
-from tracekit.diagnosis.chunk_size import plan_chunks
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration, percent
-
-# A prompt that cost others this much less than the worst did is a bystander.
-_CULPRIT_SHARE = 0.1
+_MORE_STEPS = Fact("Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them.")
 
 
-def explain(case: Case) -> Finding:
-    culprits = _culprits(case)
+def _explain(case: Case) -> Explanation:
     streams = case.row("""
         SELECT
-            sum(ns) FILTER (phase = 'interference') AS lost_ns,
-            lost_ns / sum(ns) AS share,
+            coalesce(sum(ns) FILTER (phase = 'interference'), 0) AS lost_ns,
+            lost_ns / sum(ns) AS lost_share,
             (SELECT max(worst_gap_ns) FROM requests) AS worst_gap_ns,
-            (SELECT quantile_cont(gap_ns, 0.99) FROM tokens) AS p99_ns
+            (SELECT itl_ms.p99 * 1e6 FROM _itl) AS p99_ns
         FROM ledger WHERE stage = 'stream'
     """)
-    steps = case.rows("FROM steps WHERE prompt_ns > 0 ORDER BY prompt_ns DESC LIMIT 3")
-    evidence = []
-    if steps:
-        text = (
-            f"Step {steps[0]['step_id']} took {duration(steps[0]['busy_ns'])} with "
-            f"{count(steps[0]['prompt_tokens'], 'prompt token')} in it; a decode step takes about "
-            f"{duration(case.engine['typical_step_ns'])}."
-        )
-        evidence.append(Evidence(text, span_ids(steps)))
+    return _from_steps(case, streams) if case.can(Ability.STEPS) else _from_overlaps(case, streams)
+
+
+def _from_steps(case: Case, streams: Row) -> Explanation:
+    culprits = _culprits(case)
+    steps = case.rows("FROM _met_costs WHERE prompt_ns > 0 ORDER BY prompt_ns DESC, step_no LIMIT 3")
+    longest = (
+        "Step {step_id} took {busy_ns} with {prompt_tokens:prompt token} in it; a decode step takes about {step_ns}."
+    )
+    evidence = [
+        Observation(Fact(longest, **step, step_ns=case.instance["typical_step_ns"]), span_ids(steps))
+        for step in steps[:1]
+    ]
     if streams["lost_ns"]:
+        lost = Fact("Streams lost {lost_ns} to prompts, {lost_share} of their time.", **streams)
         evidence += [
-            Evidence(
-                f"The worst gap between tokens was {duration(streams['worst_gap_ns'])}; "
-                f"p99 was {duration(streams['p99_ns'])}."
-            ),
-            Evidence(
-                f"Streams lost {duration(streams['lost_ns'])} to prompts, {percent(streams['share'])} of their time.",
-                span_ids(culprits),
-                "estimated",
-            ),
+            Observation(Fact("The worst gap between tokens was {worst_gap_ns}; p99 was {p99_ns}.", **streams)),
+            Observation(lost, span_ids(culprits), "estimated"),
         ]
-    if culprits and _stands_out(culprits[0]):
-        return case.finding(_accuse(case, culprits[0]), evidence, culprits, *_advise(case, culprits))
-    summary = "Prompts whose requests are not in the trace held others up."
+    advice = _advise(case, culprits)
+    if culprits and (culprits[0]["is_outsized"] or culprits[0]["blame_share"] >= CULPRIT_SHARE):
+        return Explanation(_accuse(case, culprits[0]), evidence, request_ids(culprits), advice)
+    summary = "Prompts that are not in the trace, or that ran before the selected requests arrived, held them up."
     if culprits:
         summary = (
-            f"Many prompts, none of them unusual, held streams up for {duration(streams['lost_ns'] or 0)} in all; "
-            f"the worst gap was {duration(streams['worst_gap_ns'])}."
+            "Many prompts, none of them unusual, held streams up for {lost_ns} in all; the worst gap was "
+            "{worst_gap_ns}."
         )
-    return case.finding(summary, evidence, [], *_advise(case, culprits))
+    return Explanation(Fact(summary, **streams), evidence, [], advice)
 
 
-def _stands_out(culprit: dict[str, Any]) -> bool:
-    return bool(culprit["is_outsized"] or culprit["blame_share"] >= _CULPRIT_SHARE)
-
-
-def _culprits(case: Case) -> list[dict[str, Any]]:
-    """Prompts that ran while the selected requests were open, preferring those that made a step too long."""
+def _culprits(case: Case) -> list[Row]:
+    """By what they cost the selected requests, preferring those that made a step too long."""
     return case.rows(
         """
-        WITH suspects AS (
-            SELECT
-                request_no,
-                bool_or(stall_ns > 0 AND own.fresh_ns > 0) AS stalled,
-                bool_or(is_outsized) AS is_outsized
-            FROM _prompt_costs AS own JOIN _step_costs USING (step_no)
-            WHERE instance IN (SELECT instance FROM instances)
-                AND end_ns > (SELECT min(start_ns) FROM requests) AND start_ns < (SELECT max(end_ns) FROM requests)
-            GROUP BY request_no
-        ),
-        guilty AS (
-            FROM suspects JOIN _blame USING (request_no) QUALIFY stalled OR NOT bool_or(stalled) OVER ()
-        )
-        SELECT *, (interference_ns + queue_delay_ns) / sum(interference_ns + queue_delay_ns) OVER () AS blame_share
-        FROM guilty JOIN _requests USING (request_no)
-        QUALIFY interference_ns + queue_delay_ns >= ? * max(interference_ns + queue_delay_ns) OVER ()
-        ORDER BY interference_ns DESC, queue_delay_ns DESC LIMIT ?
+        WITH
+            suspects AS (
+                SELECT
+                    request_no,
+                    bool_or(stall_ns > 0 AND own.fresh_ns > 0) AS stalled,
+                    bool_or(is_outsized) AS is_outsized
+                FROM _prompt_costs AS own JOIN _met_costs USING (step_no)
+                GROUP BY request_no
+            ),
+            guilty AS (
+                SELECT *, interference_ns + queue_delay_ns AS harm_ns
+                FROM suspects JOIN _steps_harm('_selected', 0, 9223372036854775807) USING (request_no)
+                QUALIFY stalled OR NOT bool_or(stalled) OVER ()
+            )
+        FROM (
+            SELECT *, harm_ns / sum(harm_ns) OVER () AS blame_share FROM guilty SEMI JOIN _requests USING (request_no)
+            QUALIFY harm_ns >= ? * max(harm_ns) OVER ()
+            ORDER BY interference_ns DESC, queue_delay_ns DESC, request_no LIMIT ?
+        ) JOIN _requests USING (request_no)
+        ORDER BY interference_ns DESC, queue_delay_ns DESC, request_no
         """,
-        _CULPRIT_SHARE,
+        CULPRIT_SHARE,
         MAX_CULPRITS,
     )
 
 
-def _accuse(case: Case, culprit: dict[str, Any]) -> str:
-    who = f"Request {culprit['request_id']} ({count(culprit['input_tokens'] or 0, 'prompt token')})"
-    if not culprit["interference_ns"]:
-        return f"{who} kept others in the queue for {duration(culprit['queue_delay_ns'])} in all."
-    stalls = case.row(
+def _stalled_streams(case: Case, culprit: Row) -> Row:
+    return case.row(
         """
         SELECT count(*) AS streams, max(lost_ns) AS longest_ns, max(num_steps) AS num_steps
-        FROM (SELECT sum(ns) AS lost_ns, count(*) AS num_steps FROM _stalls WHERE culprit_no = ? GROUP BY victim_no)
+        FROM (
+            SELECT victim_no, sum(ns) AS lost_ns, count(*) AS num_steps FROM _stalls WHERE culprit_no = ? GROUP BY ALL
+        )
+        SEMI JOIN requests ON request_no = victim_no
         """,
         culprit["request_no"],
     )
-    streams, longest = count(stalls["streams"], "stream"), duration(stalls["longest_ns"])
-    harm = f"froze {streams} for {longest}"
-    if stalls["num_steps"] > 1:
-        harm = f"held up {streams} for as much as {longest} over {stalls['num_steps']} steps"
-    return f"{who} {harm}, {duration(culprit['interference_ns'])} in all."
 
 
-def _advise(case: Case, culprits: list[dict[str, Any]]) -> tuple[str, str]:
-    engine = case.engine
-    plan = plan_chunks(case.db, engine["instance"], case.targets.stream_ns)
-    if case.prompt_load >= OVERLOAD_SHARE:
-        return (
-            f"Prompts alone need an estimated {percent(case.prompt_load)} of the engine's time, so smaller chunks "
-            "would only move the wait to the queue. Add a replica, or limit the arrival rate.",
-            REPLICA_COST,
+def _accuse(case: Case, culprit: Row) -> Fact:
+    who = with_length(culprit)
+    if not culprit["interference_ns"]:
+        return Fact("Request {who} kept others in the queue for {queue_delay_ns} in all.", who=who, **culprit)
+    stalls = _stalled_streams(case, culprit)
+    harm = "froze {streams:stream} for {longest_ns}"
+    if (stalls["num_steps"] or 0) > 1:
+        harm = "held up {streams:stream} for as much as {longest_ns} over {num_steps} steps"
+    return Fact("Request {who} " + harm + ", {all_ns} in all.", who=who, all_ns=culprit["interference_ns"], **stalls)
+
+
+def _advise(case: Case, culprits: list[Row]) -> Advice:
+    instance = case.instance
+    if share := case.overload_share:
+        why = (
+            "Prompts alone need an estimated {share} of the engine's time, so smaller chunks would only move the wait "
+            "to the queue. Add a replica, or limit the arrival rate."
         )
+        return add_replica(Fact(why, share=share))
+    plan = plan_chunks(case.db, instance["instance"], case.targets.stream_ns)
     if plan is None:
-        return (
-            "No token budget leaves room for prompts beside the decodes: lower "
-            f"{case.setting('max_seqs')}, or run prompts on another replica.",
-            "Fewer slots mean more queueing; another replica costs a device.",
+        move = (
+            "No token budget leaves room for prompts beside the decodes: lower {slots}, or run prompts on another "
+            "replica."
         )
-    moves = [case.flag("policy")] if engine["policy"] in ("prefill_first", "static") else []
-    if engine["chunked_prefill"] is False:
-        moves.append(case.flag("chunked_prefill"))
-    if engine["token_budget"] is None or plan.token_budget < engine["token_budget"]:
-        moves.append(f"{case.flag('token_budget')} {plan.token_budget}")
-    if case.targets.stream_ns and "small_token_budget" in case.all_causes and engine["policy"] == "decode_first":
-        return NO_BUDGET_FITS.format(case.setting("token_budget")), REPLICA_COST
-    if not moves:
-        return (
-            f"{case.setting('token_budget')} is already about as small as is useful. Send less prompt work to "
-            "this engine: add a replica, or reuse prefixes.",
-            "Another replica costs a device.",
+        price = Fact("Fewer slots mean more queueing; another replica costs a device.")
+        return Advice(Fact(move, slots=case.setting("max_seqs")), price)
+    if case.targets.stream_ns and "small_token_budget" in case.all_causes and instance["policy"] == "decode_first":
+        return no_budget_fits(case)
+    flags = [case.flag("policy")] if instance["policy"] in ("prefill_first", "static") else []
+    if instance["chunked_prefill"] is False:
+        flags.append(case.flag("chunked_prefill"))
+    if instance["token_budget"] is None or plan.token_budget < instance["token_budget"]:
+        flags.append(f"{case.flag('token_budget')} {plan.token_budget}")
+    if not flags:
+        move = (
+            "{budget} is already about as small as is useful. Send less prompt work to this engine: add a replica, or "
+            "reuse prefixes."
         )
-    trade_off = "Long prompts will take more steps, so their TTFT grows, as does the wait of prompts behind them."
+        return Advice(Fact(move, budget=case.setting("token_budget")), Fact("Another replica costs a device."))
+    example = None
     if culprits and culprits[0]["input_tokens"]:
         tokens = culprits[0]["input_tokens"] - (culprits[0]["cached_tokens"] or 0)
-        trade_off += f" A prompt of {tokens:,} tokens would need an estimated {duration(plan.prefill_ns(tokens))}."
-    return f"Use {' '.join(moves)}: by estimate, that caps a step near {duration(plan.step_ns)}.", trade_off
+        template = "A prompt of {tokens:,} tokens would need an estimated {prefill_ns}."
+        example = Fact(template, tokens=tokens, prefill_ns=plan.prefill_ns(tokens))
+    use = Fact("Use {flags}: by estimate, that caps a step near {step_ns}.", flags=tuple(flags), step_ns=plan.step_ns)
+    return Advice(use, paragraph(_MORE_STEPS, example))
+
+
+def _from_overlaps(case: Case, streams: Row) -> Explanation:
+    culprits = case.outsized_culprits("interference_ns + queue_delay_ns")
+    slower = Fact("Streams were slower by {lost_ns} in all while others' prompts ran.", **streams)
+    evidence = [Observation(slower, span_ids(culprits), "estimated")]
+    if streams["worst_gap_ns"] is not None:
+        evidence.append(Observation(Fact("The worst gap between tokens was {worst_gap_ns}.", **streams)))
+    for waiter in case.rows("FROM _selected WHERE step_wait_ns > 0 ORDER BY step_wait_ns DESC, request_no LIMIT 1"):
+        waited = Fact(
+            "{request_id} waited {step_wait_ns} for the running step before it reached the queue; a decode step takes "
+            "about {step_ns}.",
+            **waiter,
+            step_ns=case.instance["typical_step_ns"],
+        )
+        evidence.append(Observation(waited, [waiter["span_id"]], "estimated"))
+    summary = Fact(
+        "Many prompts, none of them unusual, held others up for about {cost_ns} in all.", cost_ns=case.cost_ns
+    )
+    for top in culprits[:1]:
+        harms = {"interference_ns": "{streams:stream} about {interference_ns}"}
+        harms["queue_delay_ns"] = "those waiting to start about {queue_delay_ns}"
+        costs = [Fact(harm, **top, **_stalled_streams(case, top)) for name, harm in harms.items() if top[name]]
+        template = "Request {who} ran its prompt for about {prefill_ns}, which cost {costs}."
+        summary = Fact(template, who=with_length(top), prefill_ns=top["prefill_ns"], costs=costs)
+    return Explanation(summary, evidence, request_ids(culprits), Advice(_lower_the_budget(case, culprits), _MORE_STEPS))
+
+
+def _lower_the_budget(case: Case, culprits: list[Row]) -> Fact:
+    tokens, template = _rough_budget(case, culprits), "Lower {budget}"
+    if tokens:
+        template += " to about {tokens} (an estimate)"
+    if not case.rows("FROM _chunking WHERE instance = ?", case.instance["instance"]):
+        template += ", with {chunking}"
+    if "small_token_budget" in case.all_causes:
+        template += ", but only if streams matter more than the prompts that already queue behind chunks"
+    return Fact(template + ".", budget=case.flag("token_budget"), tokens=tokens, chunking=case.flag("chunked_prefill"))
+
+
+def _rough_budget(case: Case, culprits: list[Row]) -> int | None:
+    """A power of two, since without steps a token's cost is known only roughly."""
+    priced = [c for c in culprits if c["input_tokens"] and c["prefill_ns"]]
+    step_ns = case.instance["typical_step_ns"]
+    room_ns = min(PROMPT_STEPS_PER_ROUND * step_ns, (case.targets.stream_ns or float("inf")) - step_ns)
+    if not priced or room_ns <= 0:
+        return None
+    token_ns = max(c["prefill_ns"] / max(c["input_tokens"] - (c["cached_tokens"] or 0), 1) for c in priced)
+    streams = case.value(
+        "SELECT quantile_disc(streams, 0.9) FROM _pieces WHERE instance = ?", case.instance["instance"]
+    )
+    return 1 << max(int(room_ns / token_ns + (streams or 0)).bit_length() - 1, 4)
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    if trial.has_pools:
+        return []
+    (engine,) = trial.workers
+    common: Settings = trial.decode_first | ({} if engine.chunked_prefill else {"chunked_prefill": True})
+    lower = [budget for budget in trial.chunk_budgets() if budget < engine.token_budget]
+    return [{**common, "token_budget": budget} for budget in lower] or [common] * bool(common)
+
+
+CAUSE = Cause(
+    name="prefill_interference",
+    claims=(Claim(Delay.OTHERS_PROMPTS),),
+    explain=_explain,
+    needs=frozenset({Ability.STEPS}),
+    blind_spot=lambda _: Fact(
+        "Exactly whose prompt held up whom: that is inferred from where requests overlap in time."
+    ),
+    moves=_moves,
+    judged_by="worst_gap_p99_ms",
+)

@@ -1,63 +1,130 @@
 """Waiting for a slot: overload, too few slots, or a batch that nobody may join."""
 
-from tracekit.diagnosis.case import OVERLOAD_SHARE, REPLICA_COST, Case, span_ids
-from tracekit.diagnosis.causes.slow_decode import NO_BATCH_SIZE_FITS
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration, percent
+from tracekit.diagnosis.case import Case, add_replica, span_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.causes.slow_decode import no_batch_size_fits
+from tracekit.diagnosis.causes.unknown import slow_streams
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
+from tracekit.diagnosis.trial import Trial, scaled
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
 
 _WAITED_FOR = {
     "max_seqs": "a free slot",
     "policy": "the running batch to end",
     "token_budget": "the prompts ahead of them",
 }
+_SLOWER_STEPS = Fact("Larger batches make each step slower, so every stream's gaps grow, and they use more KV.")
+# A limit on slots holds the number running constant for as long as anyone waits.
+_AT_LIMIT_SHARE = 0.85
+_USUAL_SHARE = 0.05
+_ROOMY_POOL_SHARE = 0.5
 
 
-def explain(case: Case) -> Finding:
-    reason = case.main_detail
-    queue = case.row("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) AS share FROM ledger WHERE stage = 'ttft'")
-    fullest = case.rows("FROM _steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1", reason)
-    summary = (
-        f"{count(case.victims[0]['num_victims'], 'request')} waited {duration(case.cost_ns)} in all for "
-        f"{_WAITED_FOR.get(reason, 'admission')}."
+def _explain(case: Case) -> Explanation:
+    return _by_reason(case) if case.can(Ability.STEPS) else _by_crowding(case)
+
+
+def _by_reason(case: Case) -> Explanation:
+    reason = next((detail for detail in case.details if detail != Delay.QUEUE), case.main_detail)
+    summary = Fact(
+        "{victims:request} waited {cost_ns} in all for " + _WAITED_FOR.get(reason, "admission") + ".",
+        victims=case.num_victims,
+        cost_ns=case.cost_ns,
     )
-    evidence = [Evidence(f"The queue is {percent(queue['share'] or 0)} of all time to first token.")]
-    evidence += [
-        Evidence(
-            f"Step {step['step_id']} left {count(step['num_waiting'] or 0, 'request')} waiting (reason: {reason}) "
-            f"while it ran {step['decode_seqs'] + step['prompt_seqs']}.",
-            span_ids(fullest),
+    share = case.value("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) FROM ledger WHERE stage = 'ttft'")
+    evidence = [Observation(Fact("The queue is {share} of all time to first token.", share=share or 0))]
+    fullest = """
+        SELECT step_id, span_id, wait_reason, coalesce(num_waiting, 0) AS waiting, decode_seqs + prompt_seqs AS running
+        FROM _met_steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1
+    """
+    for step in case.rows(fullest, reason):
+        seen = Fact(
+            "Step {step_id} left {waiting:request} waiting (reason: {wait_reason}) while it ran {running}.", **step
         )
-        for step in fullest
-    ]
-    return case.finding(summary, evidence, [], *_advise(case))
+        evidence.append(Observation(seen, span_ids([step])))
+    return Explanation(summary, evidence, [], _advise(case, reason))
 
 
-def _advise(case: Case) -> tuple[str, str]:
-    if case.main_detail == "policy":
-        return (
-            f"Use {case.flag('policy')}, so that requests join a running batch.",
-            "Streams will share steps with new prompts, which lengthens some gaps between tokens.",
+def _advise(case: Case, reason: str) -> Advice:
+    if reason == "policy":
+        return Advice(
+            Fact("Use {policy}, so that requests join a running batch.", policy=case.flag("policy")),
+            Fact("Streams will share steps with new prompts, which lengthens some gaps between tokens."),
         )
-    if case.prompt_load >= OVERLOAD_SHARE:
-        return (
-            f"Prompts alone need an estimated {percent(case.prompt_load)} of the engine's time, so no setting "
-            "keeps up. Add a replica, or limit the arrival rate.",
-            REPLICA_COST,
+    if share := case.overload_share:
+        why = (
+            "Prompts alone need an estimated {share} of the engine's time, so no setting keeps up. Add a replica, or "
+            "limit the arrival rate."
         )
-    if case.main_detail != "max_seqs":
-        return (
+        return add_replica(Fact(why, share=share))
+    if reason != "max_seqs":
+        why = (
             "Prompts queue behind each other when they arrive close together. Those steps are already mostly prompt "
-            f"work, so a larger {case.setting('token_budget')} gains little: spread the arrivals, or add a replica.",
-            REPLICA_COST,
+            "work, so a larger {budget} gains little: spread the arrivals, or add a replica."
         )
+        return add_replica(Fact(why, budget=case.setting("token_budget")))
     if "slow_decode" in case.all_causes:
-        return NO_BATCH_SIZE_FITS.format(case.setting("max_seqs")), REPLICA_COST
-    peak = case.row("SELECT max(kv_blocks_used) AS blocks FROM steps WHERE instance = ?", case.engine["instance"])[
-        "blocks"
-    ]
-    advice = f"Raise {case.setting('max_seqs')}, or add a replica."
-    if peak and case.engine["num_blocks"]:
-        share = peak / case.engine["num_blocks"]
-        advice += f" KV use peaked at {percent(share)} of the pool"
-        advice += f", so raise {case.flag('num_blocks')} with it." if share > 0.5 else ", so there is room."
-    return advice, "Larger batches make each step slower, so every stream's gaps grow, and they use more KV."
+        return no_batch_size_fits(case)
+    peak = case.value("SELECT max(kv_blocks_used) FROM _met_steps WHERE instance = ?", case.instance["instance"])
+    room = None
+    if peak and case.instance["num_blocks"]:
+        share = peak / case.instance["num_blocks"]
+        so = "raise {blocks} with it." if share > _ROOMY_POOL_SHARE else "there is room."
+        room = Fact("KV use peaked at {share} of the pool, so " + so, share=share, blocks=case.flag("num_blocks"))
+    return Advice(
+        paragraph(Fact("Raise {slots}, or add a replica.", slots=case.setting("max_seqs")), room), _SLOWER_STEPS
+    )
+
+
+def _by_crowding(case: Case) -> Explanation:
+    """No reason is recorded, but how many were running while others waited tells a limit on slots from the rest."""
+    crowd = case.rows(
+        "SELECT running, ns / sum(ns) OVER () AS share FROM _crowding WHERE instance = ? ORDER BY running DESC",
+        case.instance["instance"],
+    )
+    usual = [level for level in crowd if level["share"] >= _USUAL_SHARE] or crowd[:1] or [{"running": 0, "share": 0}]
+    where = ". Most of it was on instance {instance}" if case.value("SELECT count(*) > 1 FROM instances") else ""
+    waited = "{victims:request} waited {cost_ns} in all in the queue" + where
+    values = {
+        **usual[0],
+        **{name: case.flag(name) for name in ("max_seqs", "num_blocks", "token_budget")},
+        "victims": case.num_victims,
+        "cost_ns": case.cost_ns,
+        "instance": case.instance["instance"],
+        "gauges": case.engine.kv_gauges,
+        "fewest": usual[-1]["running"],
+    }
+    share = case.value("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) FROM ledger")
+    evidence = [Observation(Fact("The queue is {share} of all request time.", share=share), span_ids(case.victims))]
+    if usual[0]["share"] >= _AT_LIMIT_SHARE and usual[0]["running"]:
+        seen = Fact("For {share} of the time that anyone waited, exactly {running} were running.", **values)
+        summary, price = waited + ", while {running} ran at a time.", _SLOWER_STEPS
+        move = (
+            "If {max_seqs} is {running}, raise it or add a replica. If it is higher, the KV pool may hold only that "
+            "many: see {gauges}."
+        )
+    else:
+        moved = Fact("While requests waited, the number running moved between {fewest} and {running}.", **values)
+        seen = paragraph(moved, slow_streams(case.db))
+        summary = (
+            waited + ", and not for a fixed number of slots: KV pressure does that, and so does a spent token budget."
+        )
+        move = (
+            "See {gauges}. If the pool is full, raise {num_blocks}: a larger {max_seqs} would not help. If it is not, "
+            "raise {token_budget} or add a replica."
+        )
+        price = Fact(
+            "A larger pool leaves the device less spare memory; a larger budget lengthens the gaps between tokens."
+        )
+    evidence.append(Observation(seen, basis="estimated"))
+    return Explanation(Fact(summary, **values), evidence, [], Advice(Fact(move, **values), price))
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    slots = scaled(trial.workers[-1].max_seqs, (1.5, 2, 3, 4, 8))
+    joining: list[Settings] = [trial.decode_first] * (trial.workers[0].policy == "static")
+    return joining + [{**trial.decode_first, trial.on("decode", "max_seqs"): number} for number in slots]
+
+
+CAUSE = Cause(name="queueing", claims=(Claim(Delay.QUEUE),), explain=_explain, moves=_moves)

@@ -1,61 +1,94 @@
 """Decode steps themselves break the target on a stream."""
 
-from tracekit.diagnosis.case import REPLICA_COST, Case, span_ids
-from tracekit.diagnosis.device import device_use
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration
+from tracekit.diagnosis.case import WORSE_ANSWERS, Case, Row, add_replica, span_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.device_use import device_use
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
+from tracekit.diagnosis.trial import Trial, scaled
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
+from tracekit.store.database import value
 
-NO_BATCH_SIZE_FITS = (
-    "No value of {} serves this load within target: more slots slow the streams, and fewer lengthen the queue. "
-    "Add a replica, or limit the arrival rate."
-)
+_FASTER_STEPS = Fact("Use a narrower dtype, a smaller model or a faster device.")
 
 
-def explain(case: Case) -> Finding:
+def no_batch_size_fits(case: Case) -> Advice:
+    why = (
+        "No value of {slots} serves this load within target: more slots slow the streams, and fewer lengthen the "
+        "queue. Add a replica, or limit the arrival rate."
+    )
+    return add_replica(Fact(why, slots=case.setting("max_seqs")))
+
+
+def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.STEPS):
+        return _with_whatever_hides_in_decode(case)
     target_ns = case.targets.stream_ns
     assert target_ns is not None
-    engine = case.engine
-    over = "FROM _step_costs WHERE instance = ? AND decode_seqs > 0 AND overhead_ns > ?"
-    slow = case.row(
-        f"""
-        SELECT
-            count(*) AS steps,
-            median(overhead_ns) AS ns,
-            median(decode_seqs) AS seqs,
-            sum(decode_context_tokens) / sum(decode_seqs) AS context_tokens
-        {over}
-        """,
-        engine["instance"],
-        target_ns,
-    )
-    slowest = case.rows(f"{over} ORDER BY overhead_ns DESC LIMIT 3", engine["instance"], target_ns)
-    summary = (
-        f"Decoding alone puts {count(case.victims[0]['num_victims'], 'stream')} past the target of "
-        f"{duration(target_ns)} a token."
-    )
+    over = "FROM _met_costs WHERE instance = ? AND decode_seqs > 0 AND overhead_ns > ?"
+    figures = """
+        count(*) AS steps, median(overhead_ns) AS step_ns, median(decode_seqs) AS seqs,
+        sum(decode_context_tokens) / sum(decode_seqs) AS context_tokens
+    """
+    slow = case.row(f"SELECT {figures} {over}", case.instance["instance"], target_ns)
     evidence = []
     if slow["steps"]:
-        text = (
-            f"{count(slow['steps'], 'step')} were over it without counting any prompt: typically "
-            f"{duration(slow['ns'])} for {slow['seqs']:.0f} sequences of {slow['context_tokens']:,.0f} tokens."
+        seen = Fact(
+            "{steps:step} were over it without counting any prompt: typically {step_ns} for {seqs:.0f} sequences of "
+            "{context_tokens:,.0f} tokens.",
+            **slow,
         )
-        evidence.append(Evidence(text, span_ids(slowest)))
-
+        slowest = case.rows(f"{over} ORDER BY overhead_ns DESC, step_no LIMIT 3", case.instance["instance"], target_ns)
+        evidence.append(Observation(seen, span_ids(slowest)))
+    advice = _advise(case, slow, target_ns)
     if use := device_use(case.db):
-        evidence.append(Evidence(use.summary))
+        evidence.append(Observation(use.summary))
         if use.starved_advice:
-            advice = f"A faster device would not help. {use.starved_advice}"
-            return case.finding(
-                summary, evidence, [], advice, "Graphs and compilation lengthen start-up and take memory."
-            )
+            move = paragraph(Fact("A faster device would not help."), use.starved_advice)
+            advice = Advice(move, Fact("Graphs and compilation lengthen start-up and take memory."))
+    summary = "Decoding alone puts {victims:stream} past the target of {target_ns} a token."
+    return Explanation(Fact(summary, victims=case.num_victims, target_ns=target_ns), evidence, [], advice)
 
-    seq_ns = (engine["decode_seq_ns"] or 0) + (engine["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
-    fitting_seqs = int((target_ns - engine["step_ns"]) / seq_ns) if seq_ns else 0
+
+def _advise(case: Case, slow: Row, target_ns: float) -> Advice:
+    prices = case.instance
+    seq_ns = (prices["decode_seq_ns"] or 0) + (prices["decode_context_ns"] or 0) * (slow["context_tokens"] or 0)
+    fitting_seqs = int((target_ns - prices["step_ns"]) / seq_ns) if seq_ns else 0
     if fitting_seqs >= 1 and "queueing" in case.all_causes:
-        return case.finding(summary, evidence, [], NO_BATCH_SIZE_FITS.format(case.setting("max_seqs")), REPLICA_COST)
+        return no_batch_size_fits(case)
     if 1 <= fitting_seqs < (slow["seqs"] or 0):
-        advice = f"Lower {case.setting('max_seqs')} to {fitting_seqs}, the most that by estimate fit the target."
-        return case.finding(summary, evidence, [], advice, "Throughput falls, and the extra requests queue.")
-    advice = "A smaller batch would not help. Use a narrower dtype, a smaller model or a faster device."
-    trade_off = "Narrower types and smaller models can give worse answers; a faster device costs more."
-    return case.finding(summary, evidence, [], advice, trade_off)
+        move = "Lower {slots} to {seqs}, the most that by estimate fit the target."
+        price = Fact("Throughput falls, and the extra requests queue.")
+        return Advice(Fact(move, slots=case.setting("max_seqs"), seqs=fitting_seqs), price)
+    price = Fact("Narrower types and smaller models can give worse answers; a faster device costs more.")
+    return Advice(paragraph(Fact("A smaller batch would not help."), _FASTER_STEPS), price)
+
+
+def _with_whatever_hides_in_decode(case: Case) -> Explanation:
+    summary = Fact(
+        "Even without others' prompts, streams are past their target, by about {cost_ns} in all. Pauses, and any "
+        "preemption that is not recorded, are inside that time.",
+        cost_ns=case.cost_ns,
+    )
+    batch = case.value("SELECT sum(streams * length_ns) / sum(length_ns) FROM _met_pieces WHERE streams > 0")
+    advice = Advice(_FASTER_STEPS, WORSE_ANSWERS)
+    if (batch or 0) >= 2:
+        also = Fact(
+            "With {batch:.0f} streams at a time, a lower {slots} may also help.",
+            batch=batch,
+            slots=case.flag("max_seqs"),
+        )
+        advice = Advice(
+            paragraph(_FASTER_STEPS, also), paragraph(WORSE_ANSWERS, Fact("Fewer slots lengthen the queue."))
+        )
+    return Explanation(summary, [case.victims_as_evidence], [], advice)
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    batch = value(trial.db, "SELECT max(decode_seqs) FROM steps")
+    return [{trial.on("decode", "max_seqs"): number} for number in scaled(batch, (0.75, 0.5, 0.25, 0.1))]
+
+
+CAUSE = Cause(
+    name="slow_decode", claims=(Claim(Delay.OWN_DECODE),), explain=_explain, moves=_moves, judged_by="itl_p50_ms"
+)

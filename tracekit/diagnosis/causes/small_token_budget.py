@@ -1,27 +1,37 @@
 """Prompts that need too many rounds, or hold up the prompts behind them."""
 
-from tracekit.diagnosis.case import MAX_CULPRITS, REPLICA_COST, Case, span_ids
+from tracekit.diagnosis.case import MAX_CULPRITS, Case, add_replica, request_ids, span_ids, with_length
+from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.chunk_size import plan_chunks
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration, percent, series
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
+from tracekit.diagnosis.trial import Trial
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
 
-NO_BUDGET_FITS = (
-    "No value of {} suits both sides: a larger one breaks the target on streams, and a smaller one starves "
-    "prompts. Relax that target, add a replica, or run prompts on a pool of their own."
-)
 _LOSSES = {
-    "rounds": "to the fixed cost of their extra rounds",
-    "behind_rounds": "queued behind those rounds",
-    "behind_long_prompt": "queued behind a long prompt's chunks",
+    Delay.ROUNDS: "to the fixed cost of their extra rounds",
+    Delay.BEHIND_ROUNDS: "queued behind those rounds",
+    Delay.BEHIND_LONG_PROMPT: "queued behind a long prompt's chunks",
 }
 
 
-def explain(case: Case) -> Finding:
+def no_budget_fits(case: Case) -> Advice:
+    why = (
+        "No value of {budget} suits both sides: a larger one breaks the target on streams, and a smaller one starves "
+        "prompts. Relax that target, add a replica, or run prompts on a pool of their own."
+    )
+    return add_replica(Fact(why, budget=case.setting("token_budget")))
+
+
+def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.STEPS):
+        return _from_overlaps(case)
     culprits = case.rows(
         """
-        SELECT request_id, span_id, input_tokens, count(*) AS rounds
-        FROM _prompt_costs JOIN requests USING (request_no)
-        GROUP BY request_id, span_id, input_tokens HAVING bool_or(is_cut_short)
+        SELECT request_id, span_id, coalesce(input_tokens, 0) AS tokens, count(*) AS rounds
+        FROM _prompt_costs JOIN _requests USING (request_no)
+        GROUP BY request_id, span_id, input_tokens
+        HAVING bool_or(is_cut_short) AND bool_or(step_no IN (SELECT step_no FROM _met_steps))
         QUALIFY 4 * (rounds - 1) > max(rounds) OVER () OR rounds = max(rounds) OVER ()
         ORDER BY rounds DESC, request_id LIMIT ?
         """,
@@ -29,40 +39,67 @@ def explain(case: Case) -> Finding:
     )
     rounds = case.row("""
         SELECT count(*) AS steps, sum(overhead_ns) / sum(busy_ns) AS fixed_share
-        FROM _step_costs SEMI JOIN steps USING (step_no) WHERE cuts_prompt OR wait_reason = 'token_budget'
+        FROM _met_costs WHERE cuts_prompt OR wait_reason = 'token_budget'
     """)
     evidence = [
-        Evidence(
-            f"{top['request_id']} needed {count(top['rounds'], 'step')} "
-            f"for {count(top['input_tokens'] or 0, 'prompt token')}.",
-            span_ids(culprits),
-        )
+        Observation(Fact("{request_id} needed {rounds:step} for {tokens:prompt token}.", **top), span_ids(culprits))
         for top in culprits[:1]
     ]
     if rounds["fixed_share"] is not None:
-        text = (
-            f"{count(rounds['steps'], 'step')} ran out of budget; {percent(rounds['fixed_share'])} of their time "
-            "was decoding and overhead, not prompt work."
-        )
-        evidence.append(Evidence(text, basis="estimated"))
-    losses = series(f"{duration(ns)} {_LOSSES[detail]}" for detail, ns in case.details.items())
-    summary = f"The token budget splits prompts over many steps: requests lost {losses}."
-    return case.finding(summary, evidence, culprits, *_advise(case, rounds["fixed_share"] or 0))
-
-
-def _advise(case: Case, fixed_share: float) -> tuple[str, str]:
-    plan = plan_chunks(case.db, case.engine["instance"], case.targets.stream_ns)
-    is_capped = plan is None or plan.token_budget <= (case.engine["token_budget"] or 0)
-    if case.targets.stream_ns and is_capped and case.main_detail != "behind_long_prompt":
-        return NO_BUDGET_FITS.format(case.setting("token_budget")), REPLICA_COST
-    if case.main_detail != "behind_long_prompt" and plan and plan.token_budget > (case.engine["token_budget"] or 0):
-        return (
-            f"Raise {case.setting('token_budget')} to about {plan.token_budget}.",
-            f"Streams that share a step with a prompt will see gaps of an estimated {duration(plan.step_ns)}, "
-            f"against {duration(plan.overhead_ns)} without one.",
-        )
-    return (
-        f"Raising {case.setting('token_budget')} can save at most an estimated {percent(fixed_share)} of this time. "
-        "To save more, send long prompts to another replica.",
-        "A larger budget lengthens the gaps between tokens; another replica costs a device.",
+        seen = "{steps:step} ran out of budget; {fixed_share} of their time was decoding and overhead, not prompt work."
+        evidence.append(Observation(Fact(seen, **rounds), basis="estimated"))
+    summary = Fact(
+        "The token budget splits prompts over many steps: requests lost {losses}.", losses=case.losses(_LOSSES)
     )
+    return Explanation(summary, evidence, request_ids(culprits), _advise(case, rounds["fixed_share"] or 0))
+
+
+def _advise(case: Case, fixed_share: float) -> Advice:
+    plan = plan_chunks(case.db, case.instance["instance"], case.targets.stream_ns)
+    budget = case.setting("token_budget")
+    if case.main_detail != Delay.BEHIND_LONG_PROMPT:
+        if plan and plan.token_budget > (case.instance["token_budget"] or 0):
+            price = (
+                "Streams that share a step with a prompt will see gaps of an estimated {step_ns}, against "
+                "{overhead_ns} without one."
+            )
+            move = Fact("Raise {budget} to about {tokens}.", budget=budget, tokens=plan.token_budget)
+            return Advice(move, Fact(price, **plan._asdict()))
+        if case.targets.stream_ns:
+            return no_budget_fits(case)
+    move = Fact(
+        "Raising {budget} can save at most an estimated {share} of this time. To save more, send long prompts to "
+        "another replica.",
+        budget=budget,
+        share=fixed_share,
+    )
+    return Advice(move, Fact("A larger budget lengthens the gaps between tokens; another replica costs a device."))
+
+
+def _from_overlaps(case: Case) -> Explanation:
+    culprits = case.outsized_culprits("queue_delay_ns")
+    seen = "Requests queued for {queued_ns} in all while {who} ran in chunks."
+    evidence = [
+        Observation(Fact(seen, queued_ns=top["queue_delay_ns"], who=with_length(top)), span_ids(culprits), "estimated")
+        for top in culprits[:1]
+    ]
+    move = "Raise {budget}, or send long prompts to another replica."
+    if cap := case.engine.flags.get("prompt_share"):
+        move = "Set {cap} below {budget}, so that a long prompt leaves room for short ones."
+    return Explanation(
+        Fact("Requests lost about {cost_ns} queued behind the chunks of long prompts.", cost_ns=case.cost_ns),
+        evidence,
+        request_ids(culprits),
+        Advice(
+            Fact(move, budget=case.flag("token_budget"), cap=cap),
+            Fact("Whatever gives short prompts room lengthens either the steps or the long prompts' TTFT."),
+        ),
+    )
+
+
+def _moves(trial: Trial) -> list[Settings]:
+    budgets = trial.chunk_budgets()[::-1][: 3 if trial.targets.given else 2]
+    return [{trial.on("prefill", "token_budget"): b} for b in budgets if b > trial.workers[0].token_budget]
+
+
+CAUSE = Cause(name="small_token_budget", claims=tuple(map(Claim, _LOSSES)), explain=_explain, moves=_moves)

@@ -1,35 +1,103 @@
 """Slow, and the trace cannot say why."""
 
 from tracekit.diagnosis.case import Case, span_ids
-from tracekit.diagnosis.results import Evidence, Finding
-from tracekit.wording import count, duration
+from tracekit.diagnosis.cause import Cause
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, Advice, Explanation, Fact, Observation
+from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
+from tracekit.store.database import Connection, row
 
-SLOW_STEP_ADVICE = (
-    "Look outside the scheduler: other processes on the device or its cores, throttling, swapping, or a "
-    "change of model, dtype or driver. A profiler will show it."
+PROFILE_THE_DEVICE = Advice(
+    Fact(
+        "Look outside the scheduler: other processes on the device or its cores, throttling, swapping, or a "
+        "change of model, dtype or driver. A profiler will show it."
+    ),
+    Fact("Profiling slows the engine a little while it runs."),
 )
-PROFILING_COST = "Profiling slows the engine a little while it runs."
+
+_WORST_FREEZE = """
+    WITH worst AS (FROM _client_freezes SEMI JOIN requests USING (request_no) ORDER BY gap_ns DESC LIMIT 1)
+    SELECT
+        gap_ns, request.span_id,
+        (SELECT count(DISTINCT request_no) FROM _client_freezes AS other
+         WHERE other.time_ns > worst.time_ns - worst.gap_ns // 2
+            AND other.time_ns - other.gap_ns < worst.time_ns - worst.gap_ns // 2) AS streams,
+        (SELECT arg_max({'id': request_id, 'tokens': input_tokens}, input_tokens) FROM _requests
+         WHERE abs(first_token_ns - worst.time_ns) < worst.gap_ns // 10) AS starter
+    FROM worst JOIN _requests AS request USING (request_no)
+"""
 
 
-def explain(case: Case) -> Finding:
-    if case.main_detail != "slow_step":
-        return case.finding(
-            f"Requests lost {duration(case.cost_ns)} where the trace has no steps or spans to say why.",
-            [Evidence("These requests have the most such time.", span_ids(case.victims))],
-            [],
-            "Record again straight to a file, since samplers and full export queues drop spans.",
-            "A complete trace is larger; the detail `steps` keeps it small and loses nothing.",
-        )
-    steps = case.rows(
-        "SELECT *, count(*) OVER () AS total FROM _step_costs WHERE surprise_ns > 0 ORDER BY surprise_ns DESC LIMIT 3"
+def slow_streams(db: Connection) -> Fact | None:
+    """For instances without steps, where it is the only sign of preemption."""
+    slow = row(db, "SELECT count(*) AS n, max(ratio) AS ratio FROM _slow_streams SEMI JOIN requests USING (request_no)")
+    template = "{n:stream} ran up to {ratio:.1f} times slower than those beside them, as preempted ones do."
+    return Fact(template, **slow) if slow["n"] else None
+
+
+def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.STAGES):
+        return _inside_the_server(case)
+    if not case.can(Ability.STEPS):
+        return _without_steps(case)
+    return _slow_steps(case) if case.main_detail == Delay.SLOW_STEP else _missing_spans(case)
+
+
+def _slow_steps(case: Case) -> Explanation:
+    query = "SELECT *, count(*) OVER () AS total FROM {} WHERE surprise_ns > 0 ORDER BY surprise_ns DESC LIMIT 3"
+    # If the selected requests met none, they inherited the backlog that earlier ones left.
+    steps = case.rows(query.format("_met_costs")) or case.rows(query.format("_step_costs"))
+    summary = Fact(
+        "{total:step} took over twice as long as the work explains, which cost requests {cost_ns}. The trace cannot "
+        "say why.",
+        total=steps[0]["total"],
+        cost_ns=case.cost_ns,
     )
-    text = (
-        f"Step {steps[0]['step_id']} took {duration(steps[0]['busy_ns'])}, where steps with the same work take "
-        f"about {duration(steps[0]['predicted_ns'])}. No pause was recorded for that time."
+    seen = Fact(
+        "Step {step_id} took {busy_ns}, where steps with the same work take about {predicted_ns}. No pause was "
+        "recorded for that time.",
+        **steps[0],
     )
-    summary = (
-        f"{count(steps[0]['total'], 'step')} took over twice as long as the work explains, which cost "
-        f"requests {duration(case.cost_ns)}. The trace cannot say why."
+    return Explanation(summary, [Observation(seen, span_ids(steps), "estimated")], [], PROFILE_THE_DEVICE)
+
+
+def _missing_spans(case: Case) -> Explanation:
+    return Explanation(
+        Fact("Requests lost {cost_ns} where the trace has no steps or spans to say why.", cost_ns=case.cost_ns),
+        [Observation(Fact("These requests have the most such time."), span_ids(case.victims))],
+        [],
+        Advice(
+            Fact("Record again straight to a file, since samplers and full export queues drop spans."),
+            Fact("A complete trace is larger; the detail `steps` keeps it small and loses nothing."),
+        ),
     )
-    evidence = [Evidence(text, span_ids(steps), "estimated")]
-    return case.finding(summary, evidence, [], SLOW_STEP_ADVICE, PROFILING_COST)
+
+
+def _without_steps(case: Case) -> Explanation:
+    summary = Fact(
+        "Requests lost about {cost_ns} where these spans cannot say why. A pause, a preemption or a missed cache hit "
+        "would look like this.",
+        cost_ns=case.cost_ns,
+    )
+    move = Fact("This needs each step and token time. {how}", how=case.engine.see_more)
+    return Explanation(summary, [case.victims_as_evidence], [], Advice(move, Fact("A fuller trace is larger.")))
+
+
+def _inside_the_server(case: Case) -> Explanation:
+    evidence = [Observation(Fact("These requests lost most."), span_ids(case.victims))]
+    for freeze in case.rows(_WORST_FREEZE):
+        seen = Fact("The worst gap, {gap_ns}, held up {streams:stream} at once.", **freeze)
+        evidence = [Observation(seen, [freeze["span_id"]])]
+        if starter := freeze["starter"]:
+            seen = Fact(
+                "It ended as {id} ({tokens:prompt token}) got its first token. Prefill interference looks like that, "
+                "but so does a pause.",
+                **starter,
+            )
+            evidence.append(Observation(seen, [freeze["span_id"]], "estimated"))
+    summary = "Requests lost {cost_ns} to stalls, timeouts or missed targets. No client can see why."
+    advice = Advice(GET_SERVER_SPANS, Fact("The server must be one that emits spans."))
+    return Explanation(Fact(summary, cost_ns=case.cost_ns), evidence, [], advice)
+
+
+CAUSE = Cause(name="unknown", claims=(), explain=_explain)

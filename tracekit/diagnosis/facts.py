@@ -1,0 +1,130 @@
+"""What a diagnosis finds, as values. Nothing here is text yet: present/sentences.py words it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Literal
+
+Settings = dict[str, Any]
+"""As `whatif` takes them."""
+Outcome = Literal["found", "clear", "cannot_tell"]
+
+
+class Fact:
+    """Values, and the sentence that they go into. A value's name says what kind it is.
+
+        Fact("{streams:stream} lost {lost_ns}, {lost_share} of their time.", streams=3, lost_ns=1.5e9, lost_share=0.2)
+
+    reads "3 streams lost 1.50 s, 20% of their time." A name may also end in `_bytes`. A list reads "a, b and c", and a
+    value may be another fact. Text from a trace is only ever a value, never part of the template.
+    """
+
+    def __init__(self, template: str, /, **values: Any) -> None:
+        self.template = template
+        self.values = values
+
+    def __repr__(self) -> str:
+        return f"Fact({self.template!r}, **{self.values!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fact) and (self.template, self.values) == (other.template, other.values)
+
+    def __hash__(self) -> int:
+        return hash(self.template)
+
+
+def paragraph(*facts: Fact | None) -> Fact:
+    """One after another, less those that are None."""
+    return Fact("{facts}", facts=tuple(filter(None, facts)))
+
+
+@dataclass(frozen=True)
+class Observation:
+    fact: Fact
+    span_ids: list[str] = field(default_factory=list)
+    basis: Literal["measured", "estimated"] = "measured"
+
+
+@dataclass(frozen=True)
+class Advice:
+    move: Fact
+    price: Fact
+    """What following it will make worse."""
+    needs_replica: bool = False
+    """Any setting would only move the wait."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a cause has to say for itself."""
+
+    summary: Fact
+    evidence: list[Observation]
+    culprits: list[str]
+    """Request ids, worst first. Empty when no request is more at fault than another."""
+    advice: Advice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recommendation:
+    """A change that was tried by replaying the trace. Every figure here is predicted."""
+
+    settings: Settings
+    """As `whatif` takes them."""
+    flags: str
+    """As the engine takes them."""
+    effects: dict[str, dict[str, float]]
+    """By metric, `before` and `after`."""
+    better: list[str]
+    worse: list[str]
+    """The metrics that move by a tenth or more."""
+    within_target: dict[str, float] | None
+    """The share of requests, `before` and `after`, if any target was given."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class FoundCause:
+    cause: str
+    cost_ns: int
+    explanation: Explanation
+    recommendation: Recommendation | None = None
+
+
+class CheckId(Enum):
+    """In the order in which they are asked."""
+
+    WHOLE_TRACE = auto()
+    INSIDE_ENGINE = auto()
+    DEVICE = auto()
+    ONE_REQUEST = auto()
+    COHORTS = auto()
+    LOAD = auto()
+    STREAMS = auto()
+    KV = auto()
+    POOLS = auto()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a check found or ruled out."""
+
+    outcome: Outcome
+    summary: Fact
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    verdict: Fact
+    causes: list[FoundCause]
+    """Costliest first."""
+    checks: dict[CheckId, Answer]
+    metrics: dict[str, Any]
+    attainment: dict[str, Any] | None
+    problems: list[Fact]
+    cannot_tell: list[Fact]
+
+
+PREDICTED = Fact("Predicted by a what-if, not measured.")
+GET_SERVER_SPANS = Fact(
+    "Record the server's spans too (tracekit serve --out, or tracekit collect), and diagnose a folder that holds both."
+)

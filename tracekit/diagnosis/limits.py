@@ -1,0 +1,149 @@
+"""What the trace cannot tell: mostly, the difference between what causes need and what each instance can show."""
+
+from collections.abc import Iterator
+
+from tracekit.diagnosis import clocks
+from tracekit.diagnosis.causes import CAUSES
+from tracekit.diagnosis.checks.inquiry import on_instances
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact
+from tracekit.diagnosis.targets import Targets
+from tracekit.model.abilities import Ability
+from tracekit.model.instances import Kind, has_replicas, kinds
+from tracekit.sources import engine_named, source_named
+from tracekit.store.database import Connection, row, value
+
+_NOTABLE_SHARE = 0.005
+# Fewer decode-only steps than this pin the cost model down too loosely to trust.
+_MIN_DECODE_STEPS = 10
+_BUNDLED_TOKENS = 1.05
+
+_OF_KIND = """
+    WITH
+        own AS (FROM _selected WHERE list_contains($1, instance)),
+        own_steps AS (FROM _met_steps WHERE list_contains($1, instance)),
+        times AS (
+            SELECT request_no, count(*) AS times, count(gap_ns) AS gaps, bool_or(is_borrowed) AS is_borrowed
+            FROM _timed_tokens SEMI JOIN own USING (request_no) GROUP BY request_no
+        )
+    FROM
+        (SELECT
+            count(*) FILTER (status IN ('refused', 'failed')) AS unserved,
+            max(output_tokens) AS most_tokens,
+            sum(e2e_ns) AS all_ns,
+            sum(gaps) AS gaps,
+            bool_or(is_borrowed) AS has_borrowed_gaps,
+            sum(output_tokens) FILTER (status = 'ok' AND times > 0) / sum(times) FILTER (status = 'ok') AS bundle
+        FROM own LEFT JOIN times USING (request_no)),
+        (SELECT sum(ns) AS unexplained_ns FROM _ledger SEMI JOIN own USING (request_no) WHERE phase = 'unexplained'),
+        (SELECT count(*) AS steps FROM own_steps),
+        (SELECT min(decode_only_steps) AS decode_only_steps FROM cost_models
+         WHERE instance IN (SELECT instance FROM own_steps WHERE is_estimate AND decode_seqs > 0)),
+        (SELECT count(DISTINCT (instance, key)) FILTER (request_no IS NULL) AS strangers FROM _stretches
+         JOIN (SELECT instance, min(step_no) AS first_no, max(step_no) AS last_no FROM own_steps GROUP BY ALL)
+            USING (instance)
+         WHERE first_step_no <= last_no AND last_step_no >= first_no),
+        (SELECT count(*) AS known FROM _requests WHERE list_contains($1, instance))
+"""
+
+
+def cannot_tell(db: Connection, targets: Targets) -> list[Fact]:
+    """In a fleet that was not all recorded alike, a limit that does not hold for all names its instances."""
+    all_kinds = kinds(db)
+    limits: dict[Fact, list[str]] = {}
+    for kind in all_kinds:
+        for fact in _of_kind(db, kind):
+            limits.setdefault(fact, []).extend(kind.instances)
+    num_instances = sum(len(kind.instances) for kind in all_kinds)
+    told = [fact if len(on) == num_instances else on_instances(sorted(on), fact) for fact, on in limits.items()]
+    return told + (_missing_inputs(db, targets) if all_kinds[0].engine else [])
+
+
+def _of_kind(db: Connection, kind: Kind) -> Iterator[Fact]:
+    seen = row(db, _OF_KIND, kind.instances)
+    seen["share"] = (seen["unexplained_ns"] or 0) / (seen["all_ns"] or 1)
+    if kind.can(Ability.STEPS):
+        yield from _despite_steps(db, kind, seen)
+        yield from _blind_spots(kind)
+        return
+    if kind.can(Ability.STAGES):
+        yield from _without_steps(kind, seen)
+    else:
+        yield from _without_a_server(db, seen)
+    if (seen["bundle"] or 0) >= _BUNDLED_TOKENS:
+        template = "The true gap between tokens: they came {bundle:.1f} to a chunk, and ITL here is between chunks."
+        yield Fact(template, bundle=seen["bundle"])
+
+
+def _blind_spots(kind: Kind) -> Iterator[Fact]:
+    for cause in CAUSES:
+        if lacking := [ability.replace("_", " ") for ability in sorted(cause.needs - kind.abilities)]:
+            plain = Fact("Whether {cause} played a part: the spans lack {lacking}.", cause=cause.name, lacking=lacking)
+            yield cause.blind_spot(kind) if cause.blind_spot else plain
+
+
+def _despite_steps(db: Connection, kind: Kind, seen: dict[str, float]) -> Iterator[Fact]:
+    if seen["share"] >= _NOTABLE_SHARE:
+        yield Fact("Where {unexplained_ns} of request time ({share}) went: spans are missing.", **seen)
+    if not seen["steps"]:
+        yield Fact("What the engine was doing: there are no engine_step spans, so no token times or blame either.")
+    if seen["unserved"]:
+        yield Fact("Why requests were refused or failed: see their spans' status_message, or the engine's log.")
+    if seen["strangers"]:
+        yield Fact(
+            "Throughput, percentiles and culprits for the whole load: the trace covers {share} of the requests that "
+            "ran, and {strangers:,} appear only as members of steps.",
+            share=seen["known"] / (seen["known"] + seen["strangers"]),
+            strangers=seen["strangers"],
+        )
+    if seen["decode_only_steps"] is not None and seen["decode_only_steps"] < _MIN_DECODE_STEPS:
+        yield Fact(
+            "How mixed steps divide between decode and prompt, except roughly: the cost model rests on only "
+            "{decode_only_steps:decode-only step}.",
+            **seen,
+        )
+    if kind.engine == "vllm":
+        yield Fact(
+            "What vLLM's API server did: the plug-in sees neither refusals nor the sending of tokens, and where the "
+            "frontend ends and the queue begins is estimated, to within a step."
+        )
+    if has_replicas(db):
+        yield Fact(
+            "Whether a prompt that missed the cache on one instance was cached on another, as when a router scatters "
+            "conversations: each instance's spans know only its own prompts."
+        )
+
+
+def _without_steps(kind: Kind, seen: dict[str, float]) -> Iterator[Fact]:
+    if not seen["gaps"]:
+        how = engine_named(kind.engine).see_more
+        yield Fact("ITL, the worst gap, or what any step held: there are no token times. {how}", how=how)
+    if seen["has_borrowed_gaps"]:
+        yield Fact("The engine's own gaps between tokens: ITL and the worst gap here are as the client saw them.")
+    yield from _blind_spots(kind)
+    yield Fact(
+        "Anything about requests that left no span: {omitted}, and any that a sampler dropped. They may be the "
+        "slowest, or the culprits.",
+        omitted=source_named(kind.source).omits,
+    )
+    if seen["share"] >= _NOTABLE_SHARE:
+        yield Fact("Where {share} of request time went: those requests' spans lack their stages.", **seen)
+
+
+def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:
+    yield Fact("Where any time went inside the server, or which request is to blame. {how}", how=GET_SERVER_SPANS)
+    if value(db, "SELECT count(*) FROM store.spans WHERE name IN ('request', 'engine_step', 'llm_request')"):
+        yield Fact("Anything from the server's spans that are here: none of them matches one of these requests.")
+    if seen["gaps"] is None and (seen["most_tokens"] or 0) > 1:
+        yield Fact("ITL or the worst gap: this tool keeps only each request's mean gap. `tracekit load` keeps all.")
+
+
+def _missing_inputs(db: Connection, targets: Targets) -> list[Fact]:
+    """What no engine's spans can show by themselves."""
+    limits = clocks.cannot_tell(db)
+    if not value(db, "SELECT count(*) FROM clients"):
+        limits.append(Fact("Whether clients saw worse than the engine did: there are no client_request spans."))
+    if not targets.ttft_ms:
+        limits.append(Fact("Whether prompts are simply too long: that needs a target (--slo-ttft-ms)."))
+    if not targets.stream_ns:
+        limits.append(Fact("Whether decoding is simply too slow: that needs a target (--slo-tpot-ms or --slo-itl-ms)."))
+    return limits

@@ -1,0 +1,25 @@
+-- What the methods fill for a diagnosis.
+
+-- What a request waited for, as delays.py names it. Its own work is what remains. `reason` is the queue's.
+-- `ordinary_ns` is what any healthy engine would have cost it.
+CREATE TEMP TABLE _delays (
+    request_no BIGINT, stage VARCHAR, delay VARCHAR, reason VARCHAR, excess_ns BIGINT, ordinary_ns BIGINT
+);
+
+-- Only the method for steps fills these two: see steps/costs.sql.
+CREATE TEMP TABLE _step_parts (
+    step_no BIGINT, overhead_ns BIGINT, surprise_ns BIGINT, work_ns BIGINT, recompute_ns BIGINT, avoidable_ns BIGINT,
+    fresh_ns BIGINT, stall_ns BIGINT, cuts_prompt BOOLEAN, has_outsized_prompt BOOLEAN, skips_streams BOOLEAN,
+    is_starved BOOLEAN
+);
+
+CREATE TEMP TABLE _prompt_costs (
+    step_no BIGINT, request_no BIGINT, kind VARCHAR, new_tokens BIGINT, is_cut_short BOOLEAN, is_outsized BOOLEAN,
+    recompute_ns BIGINT, avoidable_ns BIGINT, fresh_ns BIGINT
+);
+
+CREATE TEMP VIEW _step_costs AS FROM _steps JOIN _step_parts USING (step_no);
+CREATE TEMP VIEW _met_costs AS FROM _met_steps JOIN _step_parts USING (step_no);
+
+CREATE TEMP VIEW _recomputed_tokens AS
+SELECT coalesce(sum(new_tokens), 0) FROM _prompt_costs SEMI JOIN _met_steps USING (step_no) WHERE kind = 'recompute';

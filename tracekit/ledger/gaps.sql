@@ -1,0 +1,55 @@
+-- Stretches and runs as a row per token, for whoever asks; and the selection's gaps, without a row per token.
+
+CREATE TEMP VIEW _members AS
+WITH expanded AS (SELECT *, unnest(range(first_step_no, last_step_no + 1)) AS step_no FROM _stretches)
+SELECT step_no, request_no, key, kind, new_tokens, context_tokens + step_no - first_step_no AS context_tokens, output_tokens
+FROM expanded;
+
+CREATE TEMP VIEW _tokens AS
+WITH expanded AS (SELECT *, unnest(range(num_tokens)) AS nth FROM _token_runs)
+SELECT
+    request_no,
+    token_no + nth AS token_no,
+    run.step_no + nth AS step_no,
+    if(nth = 0, time_ns, step.end_ns) AS time_ns,
+    if(nth = 0, run.gap_ns, step.gap_ns) AS gap_ns
+FROM expanded AS run LEFT JOIN _steps AS step ON step.step_no = run.step_no + nth;
+
+-- All the streams that decode in a step and the one before it have the same gap. `number` counts them.
+CREATE TEMP TABLE _gaps AS
+WITH
+    runs AS (SELECT run.*, method FROM _token_runs AS run JOIN _selected USING (request_no)),
+    changes AS (
+        SELECT step_no + if(sign = 1, 1, num_tokens) AS step_no, sum(sign) AS change
+        FROM runs, (VALUES (1), (-1)) AS signs(sign)
+        WHERE num_tokens > 1
+        GROUP BY 1
+    )
+SELECT 'steps' AS method, step_no, end_ns AS time_ns, gap_ns, (sum(change) OVER (ORDER BY step_no))::BIGINT AS number
+FROM _steps LEFT JOIN changes USING (step_no)
+QUALIFY number > 0
+UNION ALL
+SELECT method, step_no, time_ns, gap_ns, 1 FROM runs WHERE gap_ns IS NOT NULL;
+
+-- For each `part` of gaps(part, gap_ns, number), as `quantile_cont` would give if every gap had its own row.
+CREATE TEMP MACRO _gap_percentiles(gaps) AS TABLE
+WITH
+    ranked AS (
+        SELECT
+            part, gap_ns,
+            sum(sum(number)) OVER (PARTITION BY part ORDER BY gap_ns) AS rank,
+            sum(sum(number)) OVER (PARTITION BY part) AS total
+        FROM query_table(gaps) GROUP BY part, gap_ns
+    ),
+    picked AS (
+        SELECT
+            part, q, q * (total - 1) AS place,
+            min(gap_ns) FILTER (rank > floor(q * (total - 1))) AS low_ns,
+            min(gap_ns) FILTER (rank > ceil(q * (total - 1))) AS high_ns,
+            low_ns + (place - floor(place)) * (high_ns - low_ns) AS ns
+        FROM ranked, unnest([0.5, 0.9, 0.99]::DOUBLE[]) AS quantiles(q)
+        GROUP BY part, q, total
+    )
+SELECT part, min(ns) AS p50_ns, median(ns) AS p90_ns, max(ns) AS p99_ns FROM picked GROUP BY part;
+
+CREATE TEMP MACRO _in_ms(p50_ns, p90_ns, p99_ns) AS {'p50': p50_ns / 1e6, 'p90': p90_ns / 1e6, 'p99': p99_ns / 1e6};

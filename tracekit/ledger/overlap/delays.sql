@@ -1,0 +1,83 @@
+-- Gives each nanosecond that a request waited to a delay, as far as the overlaps show it.
+
+-- A stream far slower than those that started beside it, prompts aside. Preemption looks like that.
+CREATE TEMP TABLE _slow_streams AS
+WITH paces AS (
+    SELECT request_no, instance, min(start_ns) AS start_ns, output_tokens - 1 AS gaps, sum(length_ns - lost_ns) / gaps AS pace_ns
+    FROM _overlap_shares JOIN (SELECT request_no, output_tokens FROM _overlap_requests) USING (request_no)
+    WHERE state = 'streaming' AND output_tokens > 1
+    GROUP BY request_no, instance, output_tokens
+)
+SELECT
+    request_no,
+    median(pace_ns) OVER (PARTITION BY instance ORDER BY start_ns ROWS BETWEEN 3 PRECEDING AND 3 FOLLOWING) AS peers_ns,
+    pace_ns / nullif(peers_ns, 0) AS ratio,
+    ((pace_ns - peers_ns) * gaps)::BIGINT AS lost_ns
+FROM paces
+QUALIFY _is_slower_stream(ratio, lost_ns, peers_ns);
+
+INSERT INTO _delays
+WITH
+    met AS (
+        SELECT
+            request_no, stage, state, window_no, sort, met.own_ns,
+            confirmed * met.prompt_ns AS prompt_ns,
+            confirmed * stall_ns AS stall_ns,
+            whole_ns,
+            instance IN (SELECT instance FROM _chunking UNION SELECT instance FROM _batches) AS is_chunked
+        FROM _overlap_shares JOIN _met_prompts AS met USING (window_no)
+    ),
+    by_prompts AS (
+        SELECT request_no, stage, state, window_no, effect.*
+        FROM met, (VALUES
+            ('others_recompute', sort = 'recompute', prompt_ns, 0),
+            ('slow_prefill', sort = 'odd', prompt_ns + own_ns, 0),
+            ('others_prompts', state != 'queue' AND sort IN ('ordinary', 'outsized'), stall_ns, prompt_ns - stall_ns),
+            ('others_prompts', state = 'queue' AND sort = 'outsized' AND NOT is_chunked, stall_ns, 0),
+            ('behind_long_prompt', state = 'queue' AND sort = 'outsized' AND is_chunked, whole_ns, 0)
+        ) AS effect(delay, applies, excess_ns, ordinary_ns)
+        WHERE applies
+    ),
+    by_state AS (
+        SELECT request_no, stage, delay, greatest(ns - allowed_ns, 0) AS excess_ns, least(ns, allowed_ns) AS ordinary_ns
+        FROM _overlap_states
+        JOIN _typical_steps USING (instance)
+        LEFT JOIN (SELECT window_no, sum(excess_ns) AS charged_ns FROM by_prompts GROUP BY ALL) USING (window_no), (VALUES
+            ('queue', state = 'queue', greatest(length_ns - coalesce(charged_ns, 0), 0), 0),
+            (state, state IN ('preempted', 'recompute'), length_ns, 0),
+            ('kv_copy', state = 'kv_transfer', length_ns, typical_step_ns),
+            (state, state IN ('delivery'), length_ns, typical_step_ns),
+            ('missing_spans', state = 'unexplained', length_ns, length_ns)
+        ) AS effect(delay, applies, ns, allowed_ns)
+        WHERE applies
+    )
+SELECT request_no, stage, delay, NULL, sum(excess_ns), sum(ordinary_ns)
+FROM (
+    FROM by_state
+    UNION ALL SELECT request_no, stage, delay, excess_ns, ordinary_ns FROM by_prompts
+    UNION ALL SELECT request_no, 'stream', 'slow_stream', lost_ns, 0 FROM _slow_streams WHERE _is_far_slower_stream(ratio)
+)
+GROUP BY request_no, stage, delay;
+
+CREATE TEMP VIEW _met_pieces AS
+SELECT piece.* FROM _cut_time AS piece JOIN _offsets USING (instance), _window
+WHERE busy_end_ns > offset_ns + since_ns AND busy_start_ns < offset_ns + until_ns;
+
+-- How many requests were running while selected ones were passed over, and for how long.
+CREATE TEMP VIEW _crowding AS
+WITH
+    changes AS (
+        SELECT unnest([busy_start_ns, busy_end_ns]) AS at_ns, unnest([1, -1]) AS change, state, instance
+        FROM _overlap_states JOIN (SELECT request_no, scheduled_ns FROM _overlap_requests) USING (request_no)
+        WHERE state = 'queue' AND request_no IN (SELECT request_no FROM _selected)
+            OR state IN ('prefilling', 'streaming', 'recompute') OR state = 'unexplained' AND start_ns >= scheduled_ns
+    ),
+    pieces AS (
+        SELECT
+            instance,
+            lead(at_ns) OVER in_order - at_ns AS ns,
+            sum(sum(if(state = 'queue', change, 0))) OVER in_order AS waiting,
+            sum(sum(if(state = 'queue', 0, change))) OVER in_order AS running
+        FROM changes GROUP BY instance, at_ns WINDOW in_order AS (ORDER BY at_ns)
+    )
+SELECT instance, running::BIGINT AS running, sum(ns)::BIGINT AS ns FROM pieces WHERE waiting > 0 GROUP BY ALL;

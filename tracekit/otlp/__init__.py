@@ -1,1 +1,0 @@
-"""OTLP messages between protobuf and the specification's JSON, whose ids are hex and whose enums are numbers."""

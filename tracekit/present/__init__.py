@@ -1,0 +1,1 @@
+"""Facts as words, tables and charts. The terminal, the widgets and the report are thin shells around this."""

@@ -1,0 +1,138 @@
+"""Charts of the engine over time, and of its steps."""
+
+import altair as alt
+import pandas as pd
+
+from tracekit.present.charts.style import INK, NEUTRAL, PHASE_COLOURS, WIDTH, Chart, number, phase_colour, run_time
+
+BRUSH = "brush"
+Domain = tuple[float, float]
+
+_POWERS_OF_FOUR = [0, *(4**power for power in range(1, 12))]
+
+
+def overview(peaks: pd.DataFrame, domain_s: Domain) -> Chart:
+    """The strip that selects a time window."""
+    kinds = {"TTFT, at arrival": PHASE_COLOURS["prefill"], "gap between tokens": NEUTRAL}
+    scale = alt.Scale(domain=list(kinds), range=list(kinds.values()))
+    brush = alt.selection_interval(BRUSH, encodings=["x"], mark=alt.BrushConfig(fill=NEUTRAL, fillOpacity=0.25))
+    return (
+        alt.Chart(peaks, width=WIDTH, height=70)
+        .mark_point(filled=True, size=24, opacity=0.9, cursor="crosshair")
+        .encode(
+            x=run_time("at_s", domain_s),
+            y=alt.Y("ms:Q", title="worst (ms)", axis=alt.Axis(tickCount=3)),
+            color=alt.Color("kind:N", scale=scale, title=None),
+            shape=alt.Shape("kind:N", scale=alt.Scale(domain=list(kinds), range=["diamond", "circle"]), title=None),
+            tooltip=["kind:N", number("ms", "ms")],
+        )
+        .add_params(brush)
+    )
+
+
+def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, domain_s: Domain) -> Chart:
+    """Each step as wide as it lasted, its prompt tokens stacked on its decodes."""
+    top = max(int(steps.high.max()), budget or 0)
+    ticks = [tick for tick in _POWERS_OF_FOUR if tick <= top]
+    y = alt.Y(
+        "high:Q",
+        title="tokens in the step (log scale)",
+        scale=alt.Scale(type="symlog", domain=[0, top], nice=False),
+        axis=alt.Axis(values=ticks),
+    )
+    colour = phase_colour(["prefill", "decode", *pauses.phase])
+    held_up = (
+        alt.Chart(pauses)
+        .mark_rect(clip=True)
+        .encode(x="start_s:Q", x2="end_s:Q", color=colour, tooltip=["reason:N", number("ms", "paused (ms)")])
+    )
+    bars = (
+        alt.Chart(steps)
+        .mark_bar(cursor="pointer", clip=True, minBandSize=1)
+        .encode(
+            x=run_time("start_s", domain_s),
+            x2="end_s:Q",
+            y=y,
+            y2="low:Q",
+            color=colour,
+            tooltip=[number("step_id", "step", "d"), "phase:N", number("tokens", "tokens", ",d"), number("ms", "ms")],
+        )
+    )
+    layers = [] if pauses.empty else [held_up]
+    title = "The engine's steps: click one to see its members"
+    return alt.layer(bars, *layers, *_limit("high", budget, "token budget")).properties(
+        width=WIDTH, height=170, title=title
+    )
+
+
+def gaps_against_prompts(points: pd.DataFrame) -> Chart:
+    ticks = [tick for tick in _POWERS_OF_FOUR if tick <= points.prompt_tokens.max()]
+    return (
+        alt.Chart(
+            points, width=WIDTH, height=150, title="Gaps against the prompt work in their step, preemptions aside"
+        )
+        .mark_point(filled=True, size=55, opacity=0.75, color=NEUTRAL, cursor="pointer")
+        .encode(
+            x=alt.X(
+                "prompt_tokens:Q",
+                title="prompt tokens in the step (log scale)",
+                scale=alt.Scale(type="symlog", domain=[-0.2, 1.2 * int(points.prompt_tokens.max()) + 1], nice=False),
+                axis=alt.Axis(values=ticks, format=",d"),
+            ),
+            y=alt.Y("gap_ms:Q", title="worst gap (ms)"),
+            tooltip=[number("prompt_tokens", "prompt tokens", ",d"), number("gap_ms", "gap (ms)")],
+        )
+    )
+
+
+def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, domain_s: Domain) -> Chart:
+    area = (
+        alt.Chart(use)
+        .mark_area(interpolate="step-after", color=NEUTRAL, opacity=0.6, clip=True)
+        .encode(x=run_time("at_s", domain_s), y=alt.Y("blocks:Q", title="KV blocks in use"))
+    )
+    # A line for a pool that is mostly empty would flatten the curve.
+    is_near = pool_blocks is not None and use.blocks.max() * 3 >= pool_blocks
+    size = "of unknown size" if pool_blocks is None else f"of {pool_blocks:,} blocks"
+    top = alt.layer(area, *_limit("blocks", pool_blocks if is_near else None, "pool"))
+    top = top.properties(width=WIDTH, height=130, title=f"Use of a pool {size}")
+    if events.empty:
+        return top
+    ticks = (
+        alt.Chart(events, width=WIDTH, height=alt.Step(22), title="Click a preemption to open its request")
+        .mark_tick(thickness=3, size=16, cursor="pointer", opacity=1, clip=True)
+        .encode(
+            x=run_time("at_s", domain_s),
+            y=alt.Y("event:N", title=None),
+            color=phase_colour(events.phase, legend=False),
+            tooltip=["event:N", number("tokens", "tokens or requests", ",d")],
+        )
+    )
+    return alt.vconcat(top, ticks)
+
+
+def cache_outcomes(outcomes: pd.DataFrame) -> Chart:
+    colours = {
+        "reused": NEUTRAL,
+        "computed": PHASE_COLOURS["prefill"],
+        "computed, avoidably": PHASE_COLOURS["recompute"],
+    }
+    scale = alt.Scale(domain=list(colours), range=list(colours.values()))
+    return (
+        alt.Chart(outcomes, width=WIDTH - 60, height=alt.Step(24), title="Prompt tokens, by the cache's miss reason")
+        .mark_bar()
+        .encode(
+            x=alt.X("tokens:Q", title="prompt tokens"),
+            y=alt.Y("label:N", title=None, sort="-x"),
+            color=alt.Color("fate:N", scale=scale, title=None),
+            tooltip=["label:N", "fate:N", number("tokens", "tokens", ",d")],
+        )
+    )
+
+
+def _limit(field: str, value: int | None, name: str) -> list[alt.Chart]:
+    if value is None:
+        return []
+    line = alt.Chart(pd.DataFrame({field: [value], "label": [f"{name}: {value:,}"]})).encode(y=f"{field}:Q")
+    label = line.mark_text(align="right", baseline="bottom", dy=-3).encode(text="label:N", x=alt.value(WIDTH))
+    return [line.mark_rule(color=INK, opacity=0.7), label]

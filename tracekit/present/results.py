@@ -1,0 +1,54 @@
+"""What a diagnosis returns. `tracekit diagnose --json` prints the same fields."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tracekit.diagnosis.facts import Recommendation
+
+
+@dataclass(frozen=True)
+class Evidence:
+    text: str
+    span_ids: list[str] = field(default_factory=list)
+    basis: Literal["measured", "estimated"] = "measured"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    cause: str
+    summary: str
+    cost_ns: int
+    """Request time in excess of the baseline. No nanosecond counts toward two causes."""
+    evidence: list[Evidence]
+    culprits: list[str]
+    """Request ids, worst first. Empty when no request is more at fault than another."""
+    advice: str
+    trade_off: str
+    """What following the advice will make worse."""
+    recommendation: Recommendation | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """One step of the diagnosis order, and what it found or ruled out."""
+
+    name: str
+    outcome: Literal["found", "clear", "cannot_tell"]
+    summary: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    verdict: str
+    findings: list[Finding]
+    """Costliest first. A healthy run has none."""
+    checks: list[Check]
+    metrics: dict[str, Any]
+    targets: dict[str, Any] | None
+    """Attainment, if any target was given."""
+    problems: list[str]
+    """Damage to the trace."""
+    cannot_tell: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,159 @@
+"""The views by name, and one run as they see it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from altair.utils.schemapi import debug_mode
+
+from tracekit.diagnosis.facts import PREDICTED, CheckId, Report
+from tracekit.diagnosis.targets import Targets
+from tracekit.errors import TracekitError
+from tracekit.present.diagnosis import worded, worded_check
+from tracekit.present.results import Check
+from tracekit.present.sentences import word
+from tracekit.present.views import baseline, engine, latency, request, sizing
+from tracekit.present.views.markup import badge, element
+from tracekit.present.views.page import Context, Page
+from tracekit.present.views.selection import Scope, Selection
+from tracekit.store.database import Connection, value
+
+
+class View(NamedTuple):
+    title: str
+    how_to_read: str
+    build: Callable[[Context], None]
+    check: CheckId | None = None
+
+
+VIEWS = {
+    "request": View(
+        "1. One request",
+        "Each lane is a phase of its life; a long bar outside decode and prefill is time it lost to something else.",
+        request.waterfall,
+        CheckId.ONE_REQUEST,
+    ),
+    "cohorts": View(
+        "2. Cohorts",
+        "A dark cell is a band of lengths that the average hides; click it to list its requests.",
+        latency.cohorts,
+        CheckId.COHORTS,
+    ),
+    "load": View(
+        "3. Quiet against loaded",
+        "If only the waits grow under load, the trouble is admission; if decode and prefill grow, it is the steps.",
+        latency.quiet_and_loaded,
+        CheckId.LOAD,
+    ),
+    "streams": View(
+        "4. Uneven streams",
+        "A wide, tall prefill bar is a step that every stream had to wait out.",
+        engine.streams,
+        CheckId.STREAMS,
+    ),
+    "kv": View(
+        "5. KV pressure",
+        "When use touches the pool's size, requests are refused blocks or preempted, and must compute again.",
+        engine.kv_cache,
+        CheckId.KV,
+    ),
+    "pools": View(
+        "6. Separate pools?",
+        "If some budget puts both curves under their targets, chunking is enough and pools are not needed.",
+        engine.pools,
+        CheckId.POOLS,
+    ),
+    "time": View(
+        "Where the time goes",
+        "Each bar is the request at that percentile; click it to open its waterfall.",
+        latency.percentiles,
+    ),
+    "capacity": View(
+        "Capacity",
+        "Prefill and decode share one engine, so the queue grows as their shares near 100% together.",
+        sizing.capacity,
+    ),
+    "roofline": View(
+        "Roofline",
+        "Near the slope a step is bound by bandwidth, near the flat by compute, and far below both by overhead.",
+        sizing.roofline,
+    ),
+    "compare": View(
+        "Against the baseline",
+        "Left of the line is less than in the baseline; a change counts only if it is clear of the line.",
+        baseline.comparison,
+    ),
+}
+
+
+def require_view(name: str) -> None:
+    if name not in VIEWS:
+        raise TracekitError(f"there is no view {name!r}; there are {', '.join(VIEWS)}")
+
+
+class DiagnosedRun:
+    """A run, its targets and its diagnosis. Selections come and go against it."""
+
+    def __init__(
+        self,
+        db: Connection,
+        baseline: Connection | None,
+        targets: Targets,
+        diagnose: Callable[[Targets], Report],
+        reopen: Callable[[Targets], "DiagnosedRun"],
+    ) -> None:
+        self._reopen = reopen
+        self.db = db
+        self.baseline = baseline
+        self.cohort_metric = next(iter(latency.COHORT_METRICS))
+        self._diagnose = diagnose
+        self.aim_at(targets)
+
+    def refreshed(self) -> "DiagnosedRun":
+        diagnosed = self._reopen(self.targets)
+        diagnosed.cohort_metric = self.cohort_metric
+        return diagnosed
+
+    def aim_at(self, targets: Targets) -> None:
+        self.targets = targets
+        self._report = self._diagnose(targets)
+        self.diagnosis = worded(self._report)
+
+    @property
+    def view_names(self) -> list[str]:
+        return [name for name in VIEWS if name != "compare" or self.baseline]
+
+    def check(self, name: str) -> Check | None:
+        return worded_check(self._report, check) if (check := VIEWS[name].check) else None
+
+    @cached_property
+    def has_several_instances(self) -> bool:
+        return bool(value(self.db, "SELECT count(*) > 1 FROM instances"))
+
+    def view_page(self, name: str, selection: Selection) -> Page:
+        def build(context: Context) -> None:
+            if self.diagnosis.metrics["predicted"]:
+                context.page.say(element("b", word(PREDICTED)))
+            if check := self.check(name):
+                context.page.say(badge(check.outcome), " ", check.summary)
+            context.page.say(VIEWS[name].how_to_read, css_class="tk-hint")
+            if self.has_several_instances and name in ("streams", "kv", "roofline"):
+                context.page.say(
+                    "Several engines are drawn together; use select(instance=...) for one.", css_class="tk-hint"
+                )
+            VIEWS[name].build(context)
+
+        return self.page(build, selection)
+
+    def page(self, build: Callable[[Context], None], selection: Selection) -> Page:
+        context = Context(
+            db=self.db,
+            scope=Scope.resolve(self.db, selection),
+            diagnosis=self.diagnosis,
+            targets=self.targets,
+            baseline=self.baseline,
+            cohort_metric=self.cohort_metric,
+        )
+        with debug_mode(False):  # Or Altair would validate each object as it is made.
+            build(context)
+        return context.page

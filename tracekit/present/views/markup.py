@@ -1,0 +1,46 @@
+"""HTML in which text stays text: whatever is not already `Markup` is escaped."""
+
+from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
+
+from tracekit.present.charts.style import PHASE_COLOURS
+
+OUTCOME_LABELS = {"found": "● found", "clear": "✓ clear", "cannot_tell": "? cannot tell"}
+
+
+def element(name: str, *children: object, css_class: str = "") -> Markup:
+    opening = Markup('<{} class="{}">').format(name, css_class) if css_class else Markup("<{}>").format(name)
+    return opening + Markup("").join(children) + Markup("</{}>").format(name)  # type: ignore[arg-type]
+
+
+def link(action: str, label: str) -> Markup:
+    return Markup('<button class="tk-link" data-action="{}">{}</button>').format(action, label)
+
+
+def request_link(request_no: int, request_id: str) -> Markup:
+    return link(f"request:{int(request_no)}", request_id)
+
+
+def phase_label(phase: str) -> Markup:
+    return Markup('<span class="tk-swatch" style="background:{}"></span>{}').format(PHASE_COLOURS[phase], phase)
+
+
+def badge(outcome: str) -> Markup:
+    return element("span", OUTCOME_LABELS[outcome], css_class=f"tk-badge tk-{outcome}")
+
+
+def bullets(items: Iterable[object]) -> Markup:
+    return element("ul", *(element("li", item) for item in items))
+
+
+def folded(summary: str, *children: object) -> Markup:
+    return element("details", element("summary", summary), *children)
+
+
+def table(headers: Sequence[str], body: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> Markup:
+    def line(cell_name: str, cells: Sequence[object]) -> Markup:
+        aligned = (element(cell_name, c, css_class="tk-left" if i in left else "") for i, c in enumerate(cells))
+        return element("tr", *aligned)
+
+    return element("table", line("th", headers), *(line("td", cells) for cells in body), css_class="tk-table")

@@ -1,0 +1,22 @@
+-- Reading attributes. A value of the wrong type reads as null, like a missing one.
+
+CREATE MACRO _text(attributes, name) AS attributes[name] ->> '$';
+CREATE MACRO _int(attributes, name) AS try_cast(attributes[name] AS BIGINT);
+CREATE MACRO _real(attributes, name) AS try_cast(attributes[name] AS DOUBLE);
+CREATE MACRO _flag(attributes, name) AS try_cast(attributes[name] AS BOOLEAN);
+CREATE MACRO _ints(attributes, name) AS try_cast(attributes[name] AS BIGINT[]);
+CREATE MACRO _texts(attributes, name) AS try_cast(attributes[name] AS VARCHAR[]);
+
+-- A writer is the resources that have one run name, one instance id and one host process.
+CREATE VIEW _writers AS
+SELECT
+    resource_id,
+    nullif(_text(attributes, 'tracekit.run.name'), '') AS given_run,
+    coalesce(_text(attributes, 'service.instance.id'), hex(resource_id)) AS given_id,
+    coalesce(
+        _text(attributes, 'tracekit.instance.life'),
+        concat_ws(' ', attributes['host.name'], attributes['k8s.pod.name'], attributes['process.pid'])
+    ) AS host_process,
+    md5_number_lower(to_json([given_run, given_id, host_process])::VARCHAR) AS writer_id,
+    attributes
+FROM store.resources;
