@@ -56,23 +56,18 @@ CREATE TEMP MACRO _reading(clock_ns, is_running, since_ns, at_ns) AS clock_ns + 
 -- Adds the clocks' readings to a table that has `instance`, `start_ns` and `end_ns`.
 CREATE TEMP MACRO _on_clocks(intervals) AS TABLE
 WITH
-    moments AS (SELECT DISTINCT instance, unnest([start_ns, end_ns]) AS at_ns FROM query_table(intervals)),
+    -- Two ASOF joins would hold every column twice, and two plain joins let the planner pair the readings first.
+    timed AS MATERIALIZED (SELECT row_number() OVER () AS interval_no, * FROM query_table(intervals)),
+    edges AS (SELECT interval_no, instance, unnest([start_ns, end_ns]) AS at_ns, unnest([-1, 1]) AS sign FROM timed),
     readings AS (
         SELECT
-            moments.*,
-            _reading(busy_ns, piece = 'step', start_ns, at_ns) AS busy_ns,
-            _reading(host_ns, piece IN ('pause', 'gap'), start_ns, at_ns) AS host_ns,
-            _reading(pause_ns, piece = 'pause', start_ns, at_ns) AS pause_ns,
-            _reading(unknown_ns, piece = 'unknown', start_ns, at_ns) AS unknown_ns
-        FROM moments ASOF JOIN _timeline AS piece_of ON moments.instance = piece_of.instance AND at_ns >= start_ns
+            interval_no,
+            min(_reading(busy_ns, piece = 'step', start_ns, at_ns)) FILTER (sign = -1) AS busy_start_ns,
+            min(_reading(busy_ns, piece = 'step', start_ns, at_ns)) FILTER (sign = 1) AS busy_end_ns,
+            sum(sign * _reading(host_ns, piece IN ('pause', 'gap'), start_ns, at_ns))::BIGINT AS host_ns,
+            sum(sign * _reading(pause_ns, piece = 'pause', start_ns, at_ns))::BIGINT AS pause_ns,
+            sum(sign * _reading(unknown_ns, piece = 'unknown', start_ns, at_ns))::BIGINT AS unknown_ns
+        FROM edges ASOF JOIN _timeline AS piece_of ON edges.instance = piece_of.instance AND at_ns >= start_ns
+        GROUP BY interval_no HAVING count(*) = 2
     )
-SELECT
-    i.*,
-    a.busy_ns AS busy_start_ns,
-    b.busy_ns AS busy_end_ns,
-    b.host_ns - a.host_ns AS host_ns,
-    b.pause_ns - a.pause_ns AS pause_ns,
-    b.unknown_ns - a.unknown_ns AS unknown_ns
-FROM query_table(intervals) AS i
-JOIN readings AS a ON i.instance = a.instance AND i.start_ns = a.at_ns
-JOIN readings AS b ON i.instance = b.instance AND i.end_ns = b.at_ns;
+SELECT * EXCLUDE interval_no FROM timed JOIN readings USING (interval_no);
