@@ -32,22 +32,31 @@ def main(against: str = "902cd61", rounds: int = 3) -> None:
     growth = {source: [today("diagnose", store) for store in stores] for source, stores in pairs.items()}
     culprit = json.loads(growth["tracekit"][1].output)["findings"][0]["culprits"][0]
     story = ("requests", wide, "--id", culprit)
+    vllm, untested = pairs["vllm"][0], "--no-test-advice"
+    # The release replayed no advice on traces this long, so the rows without it compare like with like.
     rows = {
-        "`diagnose`, 256 sequences a step": (growth["tracekit"][1], ("diagnose", wide)),
-        "`diagnose`, 16 sequences a step": (today("diagnose", narrow), ("diagnose", narrow)),
-        "`requests --id`, 256 sequences a step": (today(*story), story),
-        f"`diagnose`, {_FEW_REQUESTS:,} of vLLM's own spans": (growth["vllm"][0], ("diagnose", pairs["vllm"][0])),
+        "`diagnose`, 256 sequences a step": ("diagnose", wide, untested),
+        "`diagnose`, 16 sequences a step": ("diagnose", narrow, untested),
+        "`requests --id`, 256 sequences a step": story,
+        f"`diagnose`, {_FEW_REQUESTS:,} of vLLM's own spans": ("diagnose", vllm, untested),
     }
     body = [
-        _side_by_side(name, now, cost_of(TRACEKIT, *command, "--json", code=earlier))
-        for name, (now, command) in rows.items()
+        _side_by_side(name, today(*command), cost_of(TRACEKIT, *command, "--json", code=earlier))
+        for name, command in rows.items()
     ]
     print(markdown_table(["", "CPU s", f"{against}: CPU s", "times faster", "peak MB", f"{against}: peak MB"], body))
     body = [
-        [source, f"{sizes[source]:,}", f"{few.cpu_s:.1f}", f"{many.cpu_s:.1f}", f"{many.cpu_s / few.cpu_s:.1f}"]
+        [
+            source,
+            f"{sizes[source]:,}",
+            f"{few.cpu_s:.1f}",
+            f"{many.cpu_s:.1f}",
+            f"{many.cpu_s / few.cpu_s:.1f}",
+            f"{many.peak_mb:.0f}",
+        ]
         for source, (few, many) in growth.items()
     ]
-    print("\n" + markdown_table(["Source", "Requests", "CPU s", "Ten times as many: CPU s", "Ratio"], body))
+    print("\n" + markdown_table(["Source", "Requests", "CPU s", "Ten times as many: CPU s", "Ratio", "Peak MB"], body))
 
 
 def _side_by_side(name: str, now: Cost, before: Cost) -> list[str]:

@@ -75,7 +75,8 @@ def _workload(num_requests: int, seqs: int) -> list[Request]:
 
 def _serve(workload: list[Request]) -> Iterator[_Served]:
     """With no limits to keep, so that the cost follows steps and requests."""
-    edges_ns, ending, waiting = [EPOCH_NS], defaultdict(list), list(enumerate(workload))[::-1]
+    edges_ns, waiting = [EPOCH_NS], list(enumerate(workload))[::-1]
+    ending: defaultdict[int, list[tuple[int, Request, int]]] = defaultdict(list)
     while waiting or ending:
         step, prompt_tokens = len(edges_ns) - 1, 0
         while waiting and EPOCH_NS + waiting[-1][1].arrival_ns < edges_ns[-1]:

@@ -116,7 +116,8 @@ def key_of(request_id):
 
 def test_every_ledger_is_non_negative_sums_exactly_and_equals_the_slow_one(case):
     (prices,) = case.trace.sql("FROM cost_models").itertuples()
-    expected = slow_ledgers(case.simulation.records, prices)
+    alone_ns = dict(connection(case.trace).sql("SELECT step_id, base_ns FROM _steps").fetchall())
+    expected = slow_ledgers(case.simulation.records, prices, alone_ns)
     for request in rows(connection(case.trace), "FROM _request_reports"):
         phases, key = request["phases_ns"], key_of(request["request_id"])
         assert min(phases.values()) >= 0

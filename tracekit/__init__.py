@@ -3,6 +3,7 @@
 from tracekit.analysis.comparison import Change, Comparison
 from tracekit.diagnosis.facts import Recommendation
 from tracekit.errors import TracekitError
+from tracekit.prediction.plan import Plan
 from tracekit.prediction.sweep import Point, Sweep
 from tracekit.prediction.whatif import Prediction
 from tracekit.present.notebook import budget_sweep, kv_calculator, recorded_sweep, sweep_charts, whatif_sliders
@@ -17,6 +18,7 @@ __all__ = [
     "Diagnosis",
     "Evidence",
     "Finding",
+    "Plan",
     "Point",
     "Prediction",
     "Recommendation",

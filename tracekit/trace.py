@@ -1,9 +1,9 @@
 """`tracekit.open`, and the one object that it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,9 +19,12 @@ from tracekit.errors import TracekitError
 from tracekit.formats.sources import STANDARD_INPUT
 from tracekit.ledger.build import require_ledger
 from tracekit.ledger.scope import Scope, find_requests, require_requests
-from tracekit.model.step_cost import fit_instances
+from tracekit.model.step_fits import fit_instances
 from tracekit.prediction.advice import with_tested_advice
-from tracekit.prediction.incident import read_incident
+from tracekit.prediction.goodput import ATTAINMENT
+from tracekit.prediction.plan import Plan, plan
+from tracekit.prediction.reading import read_incident
+from tracekit.prediction.settings import checked_as_recorded
 from tracekit.prediction.sweep import Sweep, grid, predicted_sweep
 from tracekit.prediction.whatif import Prediction, Predictor
 from tracekit.present.diagnosis import worded
@@ -75,6 +78,7 @@ class Trace:
         self._path = path
         self._db = db
         self._scope = scope
+        self._predictors: dict[object, Predictor] = {}
         scope.apply(db)
 
     def select(
@@ -123,13 +127,31 @@ class Trace:
     ) -> Diagnosis:
         """The causes of slowness, costliest first, with evidence, culprits and what to change.
 
-        Advice is tried by replay if `test_advice` is true, or if it is None and the trace is short.
+        Advice is tried by replay, on samples of a long trace. `test_advice` true takes larger ones; false, none.
         """
         return worded(self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice))
 
-    def whatif(self, **settings: Any) -> Prediction:
-        """Predict this load under other settings, such as `token_budget=256` or `rate=2`. docs/whatif.md lists them."""
-        return self._predictor.predict(settings)
+    def whatif(self, *, recorded: Mapping[str, Any] | None = None, **settings: Any) -> Prediction:
+        """Predict this load under other settings, such as `token_budget=256` or `rate=2`. docs/whatif.md lists them.
+
+        `recorded` gives the settings that the engine ran with, where the trace lacks them.
+        """
+        return predictor(self, recorded).predict(settings)
+
+    def plan(
+        self,
+        *,
+        rate: float = 1,
+        slo_ttft_ms: float | None = None,
+        slo_tpot_ms: float | None = None,
+        slo_itl_ms: float | None = None,
+        within_target: float = ATTAINMENT,
+        recorded: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Plan:
+        """The fewest replicas, and their settings, that sustain `rate` times this load. Any given here are kept."""
+        targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
+        return plan(self._ledger, rate, targets, within_target, settings, checked_as_recorded(recorded or {}))
 
     def sweep(
         self,
@@ -137,12 +159,13 @@ class Trace:
         slo_ttft_ms: float | None = None,
         slo_tpot_ms: float | None = None,
         slo_itl_ms: float | None = None,
+        recorded: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Sweep:
         """Predict every combination of the settings given as lists or ranges. Single values apply throughout."""
         vary = {name: values for name, values in settings.items() if isinstance(values, list | tuple | range)}
         combinations = grid(vary, {name: setting for name, setting in settings.items() if name not in vary})
-        return predicted_sweep(self._predictor, combinations, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms))
+        return predicted_sweep(predictor(self, recorded), combinations, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms))
 
     def walk(
         self,
@@ -196,10 +219,6 @@ class Trace:
     def _ledger(self) -> Connection:
         return require_ledger(self._db)
 
-    @cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(self._db, read_incident(self._ledger))
-
     def _within(self, scope: Scope) -> "Trace":
         return Trace(self._db.cursor(), self._choice, scope, self._path)
 
@@ -234,9 +253,12 @@ def connection(trace: Trace) -> Connection:
     return trace._ledger
 
 
-def predictor(trace: Trace) -> Predictor:
+def predictor(trace: Trace, recorded: Mapping[str, Any] | None = None) -> Predictor:
     """Likewise."""
-    return trace._predictor
+    settings = checked_as_recorded(recorded or {})
+    if (key := frozenset(settings.items())) not in trace._predictors:
+        trace._predictors[key] = Predictor(trace._db, read_incident(trace._ledger, recorded=settings))
+    return trace._predictors[key]
 
 
 def only_request(trace: Trace, request_id: str) -> Trace:

@@ -6,12 +6,12 @@ from itertools import pairwise
 from instrumented_engine.records import Arrival, Departure, Pause, Step
 
 
-def slow_ledgers(records, prices):
-    """Key to phases. `prices` is a row of `cost_models`: only the fit is taken on trust."""
+def slow_ledgers(records, prices, alone_ns):
+    """Key to phases. Only the fit is taken on trust: a row of `cost_models`, and by step, its decodes' cost alone."""
     steps = [record for record in records if isinstance(record, Step)]
     pauses = [record for record in records if isinstance(record, Pause)]
     departures = {record.key: record for record in records if isinstance(record, Departure)}
-    own_shares = {step.step_id: _own_shares(step, pauses, prices) for step in steps}
+    own_shares = {step.step_id: _own_shares(step, pauses, prices, alone_ns.get(step.step_id)) for step in steps}
     return {
         record.key: _ledger(record, departures[record.key], steps, pauses, own_shares)
         for record in records
@@ -28,18 +28,17 @@ def slow_token_times(records):
     return times
 
 
-def _own_shares(step, pauses, prices):
+def _own_shares(step, pauses, prices, alone_ns):
     """Key to the share of the step's busy time that was that member's own."""
     paused_ns = sum(max(min(p.end_ns, step.end_ns) - max(p.start_ns, step.start_ns), 0) for p in pauses)
     busy_ns = step.end_ns - step.start_ns - paused_ns
     members = list(zip(step.keys, step.kinds, step.new_tokens, step.context_tokens, strict=True))
-    decodes = {key: context for key, kind, _, context in members if kind == "decode"}
+    decodes = [key for key, kind, *_ in members if kind == "decode"]
     work = {
         key: (prices.prompt_token_ns + 1e-6) * new + prices.prompt_pair_ns * new * (context + new / 2)
         for key, kind, new, context in members
         if kind != "decode"
     }
-    alone_ns = prices.step_ns + prices.decode_seq_ns * len(decodes) + prices.decode_context_ns * sum(decodes.values())
     decode_share = 0 if not decodes else 1 if not work else min(alone_ns / busy_ns, 1)
     prompt_shares = {key: (1 - decode_share) * own / sum(work.values()) for key, own in work.items()}
     return dict.fromkeys(decodes, decode_share) | prompt_shares

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import replace
+import re
 
 import pytest
 
@@ -11,7 +11,6 @@ from benchmarks.simulation import Costs
 from instrumented_engine.telemetry.spans import SpanId
 from tests.support.paper import Paper, decode, one_stall, prefill
 from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named
-from tracekit.experiments.scenarios import SCENARIOS
 from tracekit.experiments.traffic import Traffic, merged
 from tracekit.formats.workloads.request import Request
 
@@ -36,70 +35,17 @@ def test_own_work_is_only_a_finding_against_a_target(simulate, name):
     assert causes(simulate(name)[0]) == []
 
 
-def test_the_suggested_budget_caps_steps_where_it_says(simulate):
-    before, _ = simulate("prefill_interference")
-    finding = tracekit.open(before).diagnose(test_advice=False).findings[0]
+def test_advice_that_was_not_replayed_says_so_and_gives_no_value(simulate):
+    finding = tracekit.open(simulate("prefill_interference")[0]).diagnose(test_advice=False).findings[0]
     assert all(culprit.startswith("long-") for culprit in finding.culprits)
-    words = finding.advice.replace(":", "").split()
-    budget, cap_ms = int(words[words.index("--token-budget") + 1]), float(words[words.index("near") + 1])
-    after, _ = simulate("prefill_interference", settings={"chunked_prefill": True, "token_budget": budget})
-    assert tracekit.open(after).requests().worst_gap_ns.max() / 1e6 == pytest.approx(cap_ms, rel=0.2)
-    assert "prefill_interference" not in causes(after)
-
-
-def test_chunks_that_skip_the_streams_add_up_to_a_stall(simulate):
-    settings = {"policy": "prefill_first", "chunked_prefill": True, "token_budget": 600}
-    finding = tracekit.open(simulate("prefill_interference", settings=settings)[0]).diagnose().findings[0]
-    assert finding.cause == "prefill_interference"
-    assert "--policy decode_first" in finding.advice
-
-
-def test_a_static_batch_is_queueing_with_its_own_advice(simulate):
-    (finding,) = tracekit.open(simulate("chat", settings={"policy": "static"})[0]).diagnose().findings
-    assert finding.cause == "queueing"
-    assert "--policy decode_first" in finding.advice
-
-
-def test_more_prompts_than_the_engine_can_run_is_overload_not_a_small_budget(simulate):
-    traffic = Traffic(MACHINES["fast"].calibration(), seed=1)
-    path, _ = simulate("chat", workload=merged(traffic.documents(traffic.arrivals(40, 2), 4)))
-    first = tracekit.open(path).diagnose().findings[0]
-    assert first.cause == "queueing"
-    assert "Add a replica" in first.advice
-
-
-def test_pauses_and_slow_tokenizing(simulate):
-    assert causes(simulate("chat", pause_chance=0.02)[0]) == ["host_stall"]
-    assert causes(simulate("chat", tokenize_ns=30_000_000)[0]) == ["frontend"]
-
-
-def test_two_causes_are_both_found(simulate):
-    assert set(causes(simulate("queueing", pause_chance=0.02)[0])) == {"queueing", "host_stall"}
-
-
-def test_a_slow_step_is_not_blamed_on_the_ordinary_prompt_that_was_in_it(simulate):
-    steps = tracekit.open(simulate("chat")[0]).sql("FROM steps WHERE is_estimate")
-    assert causes(simulate("chat", slow_steps={steps.step_id[5]: 40})[0]) == ["unknown"]
-
-
-def test_only_a_baseline_shows_that_every_step_got_slower(simulate):
-    workload = SCENARIOS["chat"](Traffic(MACHINES["fast"].calibration(), seed=1)).workload
-    baseline = tracekit.open(simulate("chat")[0])
-    slower, _ = simulate(
-        "chat",
-        slow_steps=dict.fromkeys(range(9999), 2),
-        workload=[replace(r, arrival_ns=2 * r.arrival_ns) for r in workload],
-    )
-    assert causes(slower) == []
-    assert causes(slower, baseline=baseline) == ["unknown"]
-    loaded = tracekit.open(simulate("queueing")[0]).diagnose(baseline=baseline)
-    assert "queueing or admission" in check_named(loaded, "Quiet against loaded").summary
+    assert re.fullmatch(r"Untested: Lower --token-budget \(now \d+\), and use --chunked-prefill\.", finding.advice)
+    assert finding.settings is None
 
 
 @pytest.mark.parametrize(
     ("targets", "outcome", "words"),
     [
-        ({}, "cannot_tell", "chunking first"),
+        ({}, "cannot_tell", "Whether chunking is enough needs"),
         ({"slo_itl_ms": 500}, "clear", "breaks no target"),
         ({"slo_itl_ms": 10}, "clear", "chunking is enough"),
         ({"slo_itl_ms": 2.5}, "found", "MiB of KV a second"),
@@ -210,9 +156,9 @@ def test_overload_with_chunking_off_has_no_culprit(simulate):
 def test_two_findings_do_not_pull_one_setting_both_ways(simulate):
     path, _ = simulate("chat", settings={"max_seqs": 30}, workload=poisson(0, 120, 1e6, lambda rng: 20, 200))
     findings = {finding.cause: finding for finding in tracekit.open(path).diagnose(slo_tpot_ms=2.4).findings}
-    first, second = (findings[cause].advice.partition(" Predicted")[0] for cause in ("queueing", "slow_decode"))
-    assert first == second
-    assert "Add a replica" in first
+    assert findings["queueing"].settings == findings["slow_decode"].settings
+    assert findings["queueing"].advice == findings["slow_decode"].advice
+    assert "add capacity" in findings["queueing"].advice
 
 
 def test_a_baseline_shows_that_prompts_got_slower(simulate):

@@ -75,7 +75,10 @@ def test_interference_is_inferred_with_its_culprit_and_near_its_true_size(engine
 def test_a_queue_for_slots(engine, traced):
     finding = tracekit.open(traced(engine, "queueing")).diagnose().findings[0]
     assert finding.cause == "queueing"
-    assert f"If {ENGINES[engine][3]} is 4" in finding.advice
+    assert finding.advice.startswith(f"Use {ENGINES[engine][3]} ")
+    assert finding.settings["max_seqs"] > 4
+    untested = tracekit.open(traced(engine, "queueing")).diagnose(test_advice=False).findings[0]
+    assert f"If {ENGINES[engine][3]} is 4" in untested.advice
 
 
 def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
@@ -219,7 +222,7 @@ def test_every_view_draws_what_the_spans_hold_or_says_why_not(engine, undrawn, o
     assert [name for name, view in views.items() if not view.marks] == undrawn
     assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
     assert of_streams in views["streams"].words
-    assert "4,096-16,383 tokens" in views["cohorts"].words
+    assert "4,096-16,383" in str(views["cohorts"].marks)
     assert "cannot tell" in views["kv"].words
     assert "No clear change" in views["compare"].words
 

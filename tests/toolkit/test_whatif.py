@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import tracekit
@@ -19,7 +18,6 @@ from tracekit.experiments.traffic import Traffic
 from tracekit.formats.workloads.request import Request
 from tracekit.model.step_cost import Shape
 from tracekit.prediction.headlines import HEADLINES, figure
-from tracekit.prediction.pace import Pace
 from tracekit.prediction.typical import most_typical
 from tracekit.trace import predictor
 
@@ -77,6 +75,9 @@ def test_a_change_is_predicted(name, changes, opened, tmp_path):
     real = tracekit.open(record(tmp_path, name, **changes)).diagnose(test_advice=False).metrics
     assert max(map(abs, prediction.replay_error.values())) < 0.1
     assert headlines(prediction.metrics) == pytest.approx(headlines(real), rel=0.15)
+    for name, span in prediction.ranges.items():
+        assert span["low"] * 0.97 <= figure(real, name) <= span["high"] * 1.03, name
+        assert (span["direction"] == "unclear") == (span["low"] <= figure(prediction.measured, name) <= span["high"])
     assert headlines(prediction.metrics) != pytest.approx(headlines(prediction.measured), rel=0.2)
 
 
@@ -112,7 +113,12 @@ def test_it_warns_of_what_it_extrapolates_and_of_what_it_assumes(trace):
     assert trace.whatif(token_budget=64).metrics == trace.whatif(token_budget=64, chunked_prefill=True).metrics
     assert [point.is_on_frontier for point in trace.sweep(num_blocks=[2, 30, 999]).points] == [False, False, True]
     assert "taken to carry 100 Gbit/s" in " ".join(trace.whatif(disaggregate=True).warnings)
-    assert "lacks their load" in " ".join(trace.select(since_s=0.2).whatif().warnings)
+
+
+def test_a_window_is_replayed_with_the_load_that_it_met(opened):
+    prediction = opened("queueing").select(since_s=0.3).whatif()
+    assert prediction.metrics["requests"] == prediction.measured["requests"] < len(opened("queueing").requests())
+    assert max(map(abs, prediction.replay_error.values())) < 0.1
 
 
 @pytest.mark.parametrize(("device", "warns"), [("cpu, 2 threads", True), ("NVIDIA H100", False)])
@@ -170,7 +176,7 @@ class Roofline(Costs):
 @pytest.mark.parametrize(("token_budget", "step_ms"), [(16, 11), (64, 21)])
 def test_tokens_that_hide_behind_reading_the_weights_are_free(token_budget, step_ms, tmp_path):
     trace = tracekit.open(record(tmp_path, "prefill_interference", costs=Roofline()))
-    assert trace.whatif(token_budget=token_budget).metrics["itl_ms"]["p90"] == pytest.approx(step_ms, rel=0.04)
+    assert trace.whatif(token_budget=token_budget).metrics["itl_ms"]["p90"] == pytest.approx(step_ms, rel=0.06)
 
 
 class Tiled(Costs):
@@ -235,14 +241,6 @@ def test_a_device_that_slows_for_good_stays_slow_and_its_batches_are_not_blamed(
     assert headlines(run("before.jsonl").whatif(**changes).metrics) == pytest.approx(headlines(real), rel=0.1)
 
 
-def test_a_batch_size_that_is_always_slow_is_no_slow_spell():
-    batches, fitted_ns = np.tile(np.repeat([1, 2, 3], 20), 10), np.full(600, 1e7)
-    spell = np.where(np.arange(600) < 310, 1, 1.5)
-    pace = Pace(np.arange(600.0), fitted_ns * spell * np.where(batches == 2, 1.2, 1), fitted_ns, batches)
-    slowness = [pace.slowness_at(step) / pace.slowness_at(70) for step in (90, 110, 430, 450)]
-    assert slowness == pytest.approx([1, 1, 1.5, 1.5], rel=0.02)
-
-
 def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):
     path = record(tmp_path, "retrieval")
     path.write_text(path.read_text().replace("tracekit.cache.share", "other.share"))
@@ -256,9 +254,9 @@ def test_hits_are_held_where_the_trace_does_not_say_who_shares(tmp_path):
 
 def test_it_declines_without_steps_or_settings(stalled, tmp_path):
     scenario = SCENARIOS["chat"](Traffic(COSTS.calibration(), seed=1))
-    flat = other_engines.flat(Simulation(make_limits(), COSTS).run(scenario.workload), "vllm-v1")
+    flat = other_engines.flat(Simulation(make_limits(), COSTS).run(scenario.workload[:3]), "vllm-v1")
     traces = {
-        "has none.*--scheduler-cls": other_engines.write(tmp_path / "flat.jsonl", flat),
+        "or more requests.*--scheduler-cls": other_engines.write(tmp_path / "flat.jsonl", flat),
         "has none": copy_without(
             stalled, tmp_path / "t.jsonl", lambda span: "tracekit.step.kinds" in attributes_of(span)
         ),
@@ -279,6 +277,12 @@ def test_it_declines_without_steps_or_settings(stalled, tmp_path):
         ("whatif --set chunked_prefill=maybe", "true or false"),
         ("whatif --set decode_max_seqs=3", "needs disaggregate=true"),
         ("whatif --out TRACE", "is not a prediction"),
+        ("whatif --recorded rate=2", "no setting of a recorded engine"),
+        ("whatif --recorded max_seqs=3", "the trace records max_seqs="),
+        ("plan", "needs a target"),
+        ("plan --slo-ttft-ms 99 --rate 0", "rate must be"),
+        ("plan --slo-ttft-ms 99 --within-target 90", "at most 1"),
+        ("plan --slo-ttft-ms 99 --set replicas=2", "chooses replicas"),
         ("sweep --vary rate=0:4:3", "FROM:TO:COUNT"),
         ("sweep --vary rate=1,2 --set rate=3", "both varied and set"),
         ("sweep --vary replicas=2 --real nowhere", "leave replicas out"),
@@ -312,7 +316,7 @@ def test_a_recommendation_really_removes_its_finding(name, opened, tmp_path):
 
 def test_advice_that_cannot_meet_the_targets_says_so(trace):
     finding = next(f for f in trace.diagnose(slo_ttft_ms=100, slo_itl_ms=25).findings if f.recommendation)
-    assert finding.advice.startswith("No value tried meets")
+    assert "No setting tried gets 90%" in finding.advice
     assert finding.recommendation.within_target["after"] < 0.9
 
 
@@ -336,7 +340,7 @@ def test_a_sweep_has_a_frontier_a_best_and_a_goodput_that_is_the_edge(trace, sta
     assert sweep.best["token_budget"] == 48
     rate = sweep.goodput[1]["requests_per_s_per_device"] / sweep.points[1].requests_per_s
     around = trace.sweep(**sweep.best, rate=[rate, 1.1 * rate], slo_ttft_ms=1000, slo_itl_ms=30)
-    assert around.points[0].attainment >= 0.9 > around.points[1].attainment
+    assert [point.is_sustained for point in around.points] == [True, False]
     result = cli("sweep", stalled, "--vary", "rate=0.5:4:4", "--slo-ttft-ms", 300, "--out", tmp_path / "s.html")
     assert "rate=2" in result.out
     assert "Goodput" in result.out

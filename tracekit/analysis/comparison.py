@@ -8,6 +8,7 @@ import numpy as np
 from tracekit.analysis.bootstrap import PERCENTILES, Estimate, latency_percentiles_ms, throughput
 from tracekit.diagnosis.contrast import same_work_ratio
 from tracekit.diagnosis.problems import outside_failures
+from tracekit.model.closed_loop import find_closed_loop
 from tracekit.model.instances import is_predicted, kinds, viewpoint
 from tracekit.present.numbers import series
 from tracekit.present.sentences import word
@@ -46,6 +47,7 @@ _SHAPE = """
     FROM (SELECT *, start_ns - lag(start_ns) OVER (ORDER BY start_ns) AS gap_ns FROM requests)
 """
 _SHAPE_MARGINS = (0.5, 0.1)
+_TIMING = ("requests per second", "burstiness (spread of arrival gaps over their mean)")
 _SETTINGS = "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
 
 
@@ -157,6 +159,12 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
 def _workload_changes(before: Connection, after: Connection) -> list[str]:
     old, new = (row(db, _SHAPE) | row(db, _WORKLOAD) for db in (before, after))
     margins = dict(zip(old, _SHAPE_MARGINS, strict=False))
+    if all(clients := [_clients_of_closed_loop(db) for db in (before, after)]):
+        # Such clients send when they are answered, so their timing is the engine's doing.
+        old["number of clients"], new["number of clients"] = clients
+        old = {name: figure for name, figure in old.items() if name not in _TIMING}
+        if abs(_duration_ratio(before, after) - 1) <= _MIN_CHANGE:
+            del old["number of requests"]
     return [
         f"{name}: {old[name]:,.4g} to {new[name]:,.4g}"
         for name in old
@@ -164,6 +172,16 @@ def _workload_changes(before: Connection, after: Connection) -> list[str]:
         and new[name] is not None
         and abs(new[name] - old[name]) > max(_MIN_CHANGE * old[name], margins.get(name, 0))
     ]
+
+
+def _clients_of_closed_loop(db: Connection) -> int | None:
+    loop = find_closed_loop(*db.execute("SELECT list(start_ns), list(end_ns) FROM requests").fetchall()[0])
+    return loop.clients if loop else None
+
+
+def _duration_ratio(before: Connection, after: Connection) -> float:
+    old, new = (value(db, "SELECT greatest(max(start_ns) - min(start_ns), 1) FROM requests") for db in (before, after))
+    return float(new / old)
 
 
 def _engine_changes(before: Connection, after: Connection) -> list[str]:
@@ -199,7 +217,11 @@ def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str
             f"The same decode work took {ratio:.2f} times as long after as before. "
             "No scheduler setting does that: the machine or the model changed too."
         )
-    if not is_replay:
+    if all(clients := [_clients_of_closed_loop(db) for db in (before, after)]):
+        caveats.append(
+            "Both loads are closed loops ({:,} and {:,} clients), so the faster is sent more.".format(*clients)
+        )
+    elif not is_replay:
         caveats.append("The runs are not replays of one load, so luck in their arrivals is part of any difference.")
     return caveats
 

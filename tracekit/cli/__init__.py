@@ -6,7 +6,7 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, load, predicting, run, samples, serve, sizing, transport, viewing
+from tracekit.cli import analyse, demo, load, planning, predicting, run, samples, serve, sizing, transport, viewing
 from tracekit.cli.terminal import WarningHandler, warn
 from tracekit.errors import TracekitError
 
@@ -30,6 +30,7 @@ for command in (
     analyse.compare,
     predicting.whatif,
     predicting.sweep,
+    planning.plan,
     viewing.report,
     viewing.lab,
     sizing.capacity,

@@ -33,7 +33,9 @@ def diagnose(
     ] = False,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
-    test_advice: Annotated[bool | None, typer.Option(help="Try the advice by replay: if the trace is short.")] = None,
+    test_advice: Annotated[
+        bool | None, typer.Option(help="Replay ten times as much of a long trace to try the advice, or none of it.")
+    ] = None,
     run: Run = None,
     all_runs: AllRuns = False,
     instance: Instance = None,

@@ -37,6 +37,19 @@ TpotTarget = Annotated[float | None, typer.Option(help="For each request's mean 
 ItlTarget = Annotated[float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=TARGETS)]
 Baseline = Annotated[Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")]
 BaselineRun = Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="NAME=VALUE",
+        help="token_budget, chunked_prefill, policy, max_seqs, num_blocks, block_size, prefix_caching, rate (a "
+        "multiple), repeat, replicas, disaggregate or link_gbit_per_s. Repeatable.",
+    ),
+]
+Recorded = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="A setting that the engine ran with, if its spans lack it. Repeatable."),
+]
 Host = Annotated[str, typer.Option(help="The address to listen on.", rich_help_panel="Server")]
 Headers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Sent with each request. Repeatable.")]
 Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always has them all.")]

@@ -24,18 +24,10 @@ from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.present.numbers import amount, percent
+from tracekit.present.predictions import prediction_rows
 from tracekit.store.files import is_trace
 from tracekit.trace import predictor
 
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="NAME=VALUE",
-        help="token_budget, chunked_prefill, policy, max_seqs, num_blocks, prefix_caching, rate (a multiple), repeat, "
-        "replicas, disaggregate or link_gbit_per_s. Repeatable.",
-    ),
-]
 _REAL = "Real runs"
 _SWEEP_COLUMNS = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", "worst_gap_p99_ms")
 _RANGE = re.compile(r"(\d+\.?\d*):(\d+\.?\d*):(\d{1,3})")
@@ -43,7 +35,8 @@ _RANGE = re.compile(r"(\d+\.?\d*):(\d+\.?\d*):(\d{1,3})")
 
 def whatif(
     trace: options.TracePath,
-    settings: Settings = None,
+    settings: options.Settings = None,
+    recorded: options.Recorded = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the prediction as a trace.")] = None,
     run: options.Run = None,
     all_runs: options.AllRuns = False,
@@ -58,7 +51,9 @@ def whatif(
         ie.TraceConfig(out)
         _refuse_to_overwrite_a_recording(out)
     measured = options.open_selection(trace, run, all_runs, instance, since_s, until_s)
-    prediction = predictor(measured).predict(changes.given, will_save=out is not None)
+    prediction = predictor(measured, options.parse_settings(recorded, "--recorded")).predict(
+        changes.given, will_save=out is not None
+    )
     if out:
         prediction.save(out)
     if as_json:
@@ -68,22 +63,9 @@ def whatif(
     warnings = list(prediction.warnings)
     if "refused" in prediction.metrics["statuses"]:
         say(warnings.pop(0), "yellow")
-    body = (
-        (
-            label,
-            *(amount(name, figure(side, name)) for side in (prediction.measured, prediction.replayed)),
-            f"{prediction.replay_error[name]:+.0%}" if name in prediction.replay_error else "",
-            amount(name, figure(prediction.metrics, name)),
-            _change(figure(prediction.replayed, name), figure(prediction.metrics, name)),
-        )
-        for name, label in HEADLINES.items()
-    )
     source = "earlier prediction" if prediction.measured["predicted"] else "measured"
-    show_table(["", source, "replayed as it was", "its error", "predicted", "change"], body)
-    say(
-        "Expect a larger error than the replay's. Arrivals keep their times, however slow the answers.",
-        "dim",
-    )
+    show_table(["", source, "replay's error", "predicted", "range", ""], prediction_rows(prediction), left=(0, 5))
+    say("The replay's error is with nothing changed. A figure is better or worse only if its whole range is.", "dim")
     show_list("Read with care", warnings)
     if out:
         heading(f"Wrote {out}. Next:")
@@ -96,7 +78,8 @@ def sweep(
         list[str],
         typer.Option(metavar="NAME=VALUES", help="A list, as 32,64,128, or FROM:TO:COUNT in equal ratios. Repeatable."),
     ],
-    settings: Settings = None,
+    settings: options.Settings = None,
+    recorded: options.Recorded = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the frontier in this HTML file.")] = None,
     slo_ttft_ms: options.TtftTarget = None,
     slo_tpot_ms: options.TpotTarget = None,
@@ -119,7 +102,8 @@ def sweep(
     targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
     if out and out.is_file() and is_trace(out):
         raise TracekitError(f"{out} is a trace; the chart would overwrite it")
-    source = predictor(options.open_selection(trace, run, all_runs, instance, since_s, until_s))
+    selection = options.open_selection(trace, run, all_runs, instance, since_s, until_s)
+    source = predictor(selection, options.parse_settings(recorded, "--recorded"))
     if real:
         result = _run_all(source.incident, combinations, targets, real, model, device)
     else:
@@ -191,10 +175,6 @@ def _values(name: str, text: str) -> list[Any]:
     return list(dict.fromkeys(round(number) if is_whole else float(f"{number:.3g}") for number in spaced))
 
 
-def _change(before: float | None, after: float | None) -> str:
-    return f"{after / before - 1:+.0%}" if before and after is not None else ""
-
-
 def _show_sweep(result: tracekit.Sweep, varied: list[str], out: Path | None) -> None:
     say(sweeps.verdict(result), "bold")
     body = (
@@ -202,11 +182,13 @@ def _show_sweep(result: tracekit.Sweep, varied: list[str], out: Path | None) -> 
             spelled({name: point.settings[name] for name in varied}),
             *(amount(name, figure(point.metrics, name)) for name in _SWEEP_COLUMNS),
             "" if point.attainment is None else percent(point.attainment),
+            {True: "yes", False: "no", None: ""}[point.is_sustained],
             f"{refused:,} refused" if (refused := sweeps.refused(point)) else "frontier" * point.is_on_frontier,
         )
         for point in result.points
     )
-    headers = ["", *(HEADLINES[name] for name in _SWEEP_COLUMNS), "in target" * bool(result.targets_ms), ""]
+    judged = ["in target" * bool(result.targets_ms), "sustained" * (result.points[0].is_sustained is not None)]
+    headers = ["", *(HEADLINES[name] for name in _SWEEP_COLUMNS), *judged, ""]
     show_table(headers, body)
     if result.goodput:
         heading("Goodput: the most requests a second, per device, with 90% of them within target")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tracekit.analysis.comparison import Change, Comparison
-from tracekit.cli.terminal import heading, plain, say, show_list, show_table
-from tracekit.present.diagnosis import attainment_in_words
+from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
+from tracekit.present.diagnosis import attainment_in_words, before_and_after
 from tracekit.present.numbers import amount, count, duration, percent, period
 from tracekit.present.results import Diagnosis, Finding
 
@@ -31,7 +31,8 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     show_list("Problems with the trace", diagnosis.problems)
     for rank, finding in enumerate(diagnosis.findings, start=1):
         heading(f"{rank}. {finding.cause}: ~{duration(finding.cost_ns)} of request time")
-        show_finding(finding, with_summary=finding.summary not in diagnosis.verdict)
+        is_new = all(finding.recommendation != earlier.recommendation for earlier in diagnosis.findings[: rank - 1])
+        show_finding(finding, with_summary=finding.summary not in diagnosis.verdict, with_table=is_new)
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
     rate = ""
@@ -50,7 +51,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     show_list("This trace cannot tell", diagnosis.cannot_tell)
 
 
-def show_finding(finding: Finding, *, with_summary: bool) -> None:
+def show_finding(finding: Finding, *, with_summary: bool, with_table: bool = True) -> None:
     body = [("What", finding.summary)] if with_summary else []
     for evidence in finding.evidence:
         spans = f" [span {evidence.span_ids[0]}]" if evidence.span_ids else ""
@@ -58,7 +59,13 @@ def show_finding(finding: Finding, *, with_summary: bool) -> None:
     if finding.culprits:
         body.append(("Culprits", ", ".join(finding.culprits)))
     body += [("Next move", finding.advice), ("Its price", finding.trade_off)]
+    if finding.recommendation and with_table:
+        body += [("Caveat", warning) for warning in finding.recommendation.warnings]
     show_table(["", ""], ((plain(label, "dim"), text) for label, text in body), left=(0, 1))
+    if finding.recommendation and with_table:
+        say()
+        show_command(finding.recommendation.flags)
+        show_table(*before_and_after(finding.recommendation), left=(0, 4))
 
 
 def show_latencies(metrics: dict[str, Any]) -> None:

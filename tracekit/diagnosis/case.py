@@ -23,6 +23,8 @@ WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers;
 _OVERLOAD_SHARE = 0.85
 # A handful of prompts close together is a burst, and says nothing of a rate.
 _MIN_PROMPTS_FOR_LOAD = 20
+# So are any number that arrive within less than this many times what one takes to serve.
+BURST_SERVICES = 3
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,8 @@ class Case:
         return Observation(Fact("These requests lost most."), span_ids(self.victims), "estimated")
 
     def losses(self, wording: dict[Any, str]) -> list[Fact]:
-        """Each detail's cost, followed by its words."""
-        return [Fact("{lost_ns} " + wording[detail], lost_ns=ns) for detail, ns in self.details.items()]
+        """Each detail's share of the cost, followed by its words."""
+        return [Fact("{share} " + wording[detail], share=ns / self.cost_ns) for detail, ns in self.details.items()]
 
     @cached_property
     def overload_share(self) -> float | None:
@@ -128,13 +130,16 @@ class Case:
             """
             SELECT sum(fresh_ns + avoidable_ns) / (
                 SELECT nullif(max(start_ns) - min(start_ns) - _idle_ns($1), 0) FROM requests WHERE instance = $1
-            ) AS share, count(DISTINCT request_no) AS prompts
+            ) AS share, count(DISTINCT request_no) AS prompts, (
+                SELECT (max(start_ns) - min(start_ns)) / median(end_ns - first_step_ns)
+                FROM _selected WHERE instance = $1
+            ) AS services
             FROM _prompt_costs SEMI JOIN (FROM requests WHERE instance = $1) AS own USING (request_no)
             """,
             self.instance["instance"],
         )
-        is_overloaded = load["prompts"] >= _MIN_PROMPTS_FOR_LOAD and (load["share"] or 0) >= _OVERLOAD_SHARE
-        return float(load["share"]) if is_overloaded else None
+        has_rate = load["prompts"] >= _MIN_PROMPTS_FOR_LOAD and (load["services"] or 0) >= BURST_SERVICES
+        return float(load["share"]) if has_rate and (load["share"] or 0) >= _OVERLOAD_SHARE else None
 
     def outsized_culprits(self, cost: str) -> list[Row]:
         """Without steps: of the outsized prompts, those that cost the selection most, by the SQL expression `cost`."""

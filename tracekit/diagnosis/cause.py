@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracekit.diagnosis.case import Case
-from tracekit.diagnosis.facts import Explanation, Fact, Settings
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Explanation, Fact
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import Kind
@@ -32,7 +32,7 @@ class Cause:
     blind_spot: Callable[[Kind], Fact] | None = None
     """That line, if there is more to say than which ability is lacking."""
 
-    moves: Callable[[Trial], list[Settings] | Fact] | None = None
-    """Changes worth trying by replay, from the mildest to the boldest; or why none can be tried."""
-    judged_by: str = "ttft_p99_ms"
-    """The metric of prediction/headlines.py that they should cut."""
+    moves: Callable[[Trial], list[Ladder] | Fact] | None = None
+    """Settings worth trying by replay, or why none can be tried."""
+    judged_by: tuple[str, ...] = ("ttft_p99_ms", "ttft_p50_ms")
+    """The metrics of prediction/headlines.py that they should cut."""

@@ -141,7 +141,8 @@ WITH
         SELECT
             sum(length_ns) AS all_ns,
             sum(length_ns) FILTER (stage = 'ttft') AS all_ttft_ns,
-            nullif(sum(over_ns), 0) AS all_over_ns
+            sum(over_ns) FILTER (stage = 'ttft') AS ttft_over_ns,
+            sum(over_ns) FILTER (stage = 'stream') AS stream_over_ns
         FROM stages
     )
 SELECT
@@ -150,8 +151,14 @@ SELECT
     cost_ns,
     cost_ns / all_ns AS time_share,
     if(stage = 'ttft', cost_ns / all_ttft_ns, 0) AS ttft_share,
-    -- Its part of the overshoot, in proportion to its part of the charges.
-    coalesce(over_ns * cost_ns / sum(cost_ns) OVER (PARTITION BY request_no, stage) / all_over_ns, 0) AS overshoot_share,
+    stage,
+    -- Its part of its stage's overshoot, in proportion to its part of the charges. So a target on one stage hides no
+    -- cause of the other's misses.
+    coalesce(
+        over_ns * cost_ns / sum(cost_ns) OVER (PARTITION BY request_no, stage)
+            / nullif(if(stage = 'ttft', ttft_over_ns, stream_over_ns), 0),
+        0
+    ) AS overshoot_share,
     -- How many steps' worth of it the user would have noticed. Within a target, none.
     CASE
         WHEN has_target AND over_ns = 0 THEN 0

@@ -50,7 +50,11 @@ class Advice:
     price: Fact
     """What following it will make worse."""
     needs_replica: bool = False
-    """Any setting would only move the wait."""
+    """By estimate, any setting would only move the wait."""
+    is_setting: bool = True
+    """For a cause with `moves`: whether this is about an engine setting, and so stands or falls by a replay."""
+    otherwise: "Advice | None" = None
+    """What to do if no setting helps, where that is not to add replicas."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,17 @@ class Explanation:
 
 @dataclass(frozen=True, kw_only=True)
 class Recommendation:
-    """A change that was tried by replaying the trace. Every figure here is predicted."""
+    """A change that was tried by replaying the trace. Each `before` is measured, and the rest is predicted."""
 
     settings: Settings
     """As `whatif` takes them."""
     flags: str
     """As the engine takes them."""
     effects: dict[str, dict[str, float]]
-    """By metric, `before` and `after`."""
+    """By metric, `before` and `after`, which may lie from `low` to `high`."""
     better: list[str]
     worse: list[str]
-    """The metrics that move by a tenth or more."""
+    """The metrics that move by a tenth or more, and whose range leaves no doubt which way."""
     within_target: dict[str, float] | None
     """The share of requests, `before` and `after`, if any target was given."""
     warnings: list[str]

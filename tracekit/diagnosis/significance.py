@@ -17,7 +17,8 @@ _TOTALS = """
         sum(cost_ns)::BIGINT AS cost_ns,
         sum(time_share) AS time_share,
         sum(ttft_share) AS ttft_share,
-        sum(overshoot_share) AS overshoot_share,
+        greatest(sum(overshoot_share) FILTER (stage = 'ttft'), sum(overshoot_share) FILTER (stage = 'stream'), 0)
+            AS overshoot_share,
         count(DISTINCT request_no) FILTER (felt_steps >= ?) AS hurt,
         count(DISTINCT request_no) FILTER (felt_steps >= ?) AS badly_hurt
     FROM _harms GROUP BY cause ORDER BY 2 DESC, cause

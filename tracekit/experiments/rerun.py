@@ -10,6 +10,7 @@ from instrumented_engine.scheduling.limits import Limits
 from tracekit.errors import TracekitError
 from tracekit.experiments.replay import Outcome, Progress, replay
 from tracekit.prediction.incident import Incident
+from tracekit.prediction.loads import as_asked
 from tracekit.prediction.settings import Changes
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def rerun(
     """`workers` is what else the prefill and the decode worker get, such as a device or cores."""
     require_runnable(incident, settings)
     changes, (deployment,) = Changes(settings), incident.deployments
-    workload = [recorded.request for recorded in incident.paced(deployment.requests, changes.rate, changes.repeat)]
+    workload = [recorded.request for recorded in as_asked(incident, changes)[0].requests]
     configs = list(map(_as_settings, changes.applied_to(deployment.limits)))
     pools = None
     if len(configs) == 2:

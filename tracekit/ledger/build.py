@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tracekit.model.phases import PHASES
-from tracekit.model.step_cost import fit_instances
+from tracekit.model.step_fits import fit_instances
 from tracekit.store.database import Connection, all_or_nothing, explaining_shortage, run_script, value
 from tracekit.store.progress import working
 

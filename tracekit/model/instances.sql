@@ -115,7 +115,9 @@ FROM _digest_stretches JOIN _step_offsets USING (process_id);
 CREATE VIEW _all_pauses AS
 SELECT instance, span_id, start_ns, end_ns, reason FROM _digest_pauses JOIN _instances USING (process_id);
 
--- Filled by step_cost.py, an instance at a time.
+-- These two are filled by step_fits.py, an instance at a time.
+-- `base_ns` is what a step would have cost with no prompt in it, at the device's pace just then. The others are at its usual pace.
+CREATE TABLE _step_estimates (step_no BIGINT, base_ns BIGINT, usual_base_ns BIGINT, predicted_ns BIGINT);
 CREATE TABLE _step_fits (
     instance VARCHAR, step_ns DOUBLE, decode_seq_ns DOUBLE, decode_context_ns DOUBLE, prompt_token_ns DOUBLE,
     prompt_pair_ns DOUBLE, decode_only_steps BIGINT, decode_error DOUBLE, typical_step_ns BIGINT, typical_prompt_pairs DOUBLE

@@ -1,182 +1,163 @@
-"""Tries a diagnosis's advice by replay, and weighs separate pools against chunking."""
+"""Replaces each finding's advice with a change that was replayed and did no harm, or says why there is none."""
 
-import math
 from dataclasses import replace
+from itertools import combinations, pairwise
+from math import log
+from statistics import geometric_mean
 
-from tracekit.diagnosis.case import REPLICA_COST
+from tracekit.diagnosis.cause import Cause
 from tracekit.diagnosis.causes import CAUSES
 from tracekit.diagnosis.checks import pools
-from tracekit.diagnosis.facts import (
-    Advice,
-    CheckId,
-    Fact,
-    FoundCause,
-    Observation,
-    Recommendation,
-    Report,
-    Settings,
-    paragraph,
-)
+from tracekit.diagnosis.facts import CheckId, Fact, FoundCause, Report, Settings
 from tracekit.diagnosis.targets import Targets
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.errors import TracekitError
+from tracekit.prediction import recommending
 from tracekit.prediction.goodput import ATTAINMENT
-from tracekit.prediction.headlines import HEADLINES, figure
-from tracekit.prediction.incident import NoSteps, read_incident
+from tracekit.prediction.headlines import figure
 from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.pools import weigh_pools
-from tracekit.prediction.settings import spelled
-from tracekit.prediction.whatif import POOR_MATCH, Predictor
-from tracekit.sources import engine_named
+from tracekit.prediction.reading import CannotReplay
+from tracekit.prediction.rehearsal import Objection, Rehearsal
+from tracekit.prediction.search import Search, trial_of
 from tracekit.store.database import Connection, value
 from tracekit.store.progress import working
 
-# Beyond this, the replays would take longer than the rest of the diagnosis.
-_MAX_TOKENS_UNASKED = 20_000
+# In the sizes of sampling.py: about a thousand chat requests, or ten times that.
+_EFFORT, _ASKED_EFFORT = 2500, 25_000
+# Weighing pools takes dozens of replays, each several times the load.
+_MOST_TOKENS_FOR_POOLS = 20_000
 _MIN_CHANGE = 0.10
-# The mildest change that gets this much of the best gain is the one to make.
-_ENOUGH_OF_BEST = 0.95
-_REPLICAS = (2, 3, 4)
-_TOKENS_IN_STEPS = "SELECT sum(num_tokens) FROM _token_runs SEMI JOIN requests USING (request_no) WHERE step_no > 0"
+# A change is worth making if it brings this share of requests within target, or this share of those that miss.
+_GAINED_SHARE, _GAINED_SHARE_OF_MISSES, _LEAST_GAINED_SHARE = 0.03, 1 / 3, 0.015
+_MOST_VETTED = 5
+_REPLICAS = (2, 3, 4, 6, 8)
+_WORST_INSTANCE = "SELECT instance FROM _charges JOIN requests USING (request_no) GROUP BY 1 ORDER BY sum(ns) DESC, 1"
 
 
 @working("Trying the advice by replay")
 def with_tested_advice(db: Connection, report: Report, targets: Targets, is_asked: bool | None) -> Report:
-    names = frozenset(found.cause for found in report.causes)
-    if is_asked is False or not any(cause.moves and cause.name in names for cause in CAUSES):
-        return report
+    causes = {cause.name: cause for cause in CAUSES}
+    is_missing_targets = bool(report.attainment and report.attainment["violated"])
+    has_moves = any(causes[found.cause].moves for found in report.causes)
+    untested = [recommending.untested(found) if causes[found.cause].moves else found for found in report.causes]
+    if is_asked is False or not report.causes or not (has_moves or is_missing_targets):
+        return replace(report, causes=untested)
     try:
-        if not is_asked and (value(db, _TOKENS_IN_STEPS) or 0) > _MAX_TOKENS_UNASKED:
-            raise TracekitError("a trace this long is replayed only with --test-advice")
-        predictor = Predictor(db, read_incident(db))
-        deployment = predictor.incident.deployments[0]
-        trial = Trial(
-            db=db,
-            targets=targets,
-            workers=deployment.limits,
-            link_gbit_per_s=deployment.link_gbit_per_s,
-            knows_sharing=predictor.incident.knows_sharing,
-        )
-        causes, checks = [_tested(trial, predictor, found) for found in report.causes], dict(report.checks)
-        if pools.is_in_question(db, targets, names):
-            checks[CheckId.POOLS] = weigh_pools(predictor, trial.chunk_budgets(), targets, checks[CheckId.POOLS])
+        rehearsal = Rehearsal(db, report, targets, _ASKED_EFFORT if is_asked else _EFFORT)
+        trial = trial_of(db, rehearsal.incidents[0], rehearsal.replay({}), targets, value(db, _WORST_INSTANCE))
+        adviser = _Adviser(rehearsal, replace(trial, is_sample=len(rehearsal.samples) > 1))
+        # Against targets any setting may be the answer, whatever the cause, so the first finding tries them all.
+        tested = [
+            adviser.advise(causes[found.cause], found, trial.all_ladders() * (is_missing_targets and not rank))
+            for rank, found in enumerate(report.causes)
+        ]
+        checks, incident = dict(report.checks), rehearsal.incidents[-1]
+        is_short = len(rehearsal.samples) == 1 and rehearsal.replay({}).output_tokens <= _MOST_TOKENS_FOR_POOLS
+        names = frozenset(found.cause for found in report.causes)
+        if (
+            (is_asked or is_short)
+            and incident.has_steps
+            and not trial.has_pools
+            and pools.is_in_question(db, targets, names)
+        ):
+            checks[CheckId.POOLS] = weigh_pools(incident, trial.chunk_budgets(), targets, checks[CheckId.POOLS])
     except TracekitError as error:
-        limit = Fact("What the advice would gain: {why}.", why=error.why if isinstance(error, NoSteps) else str(error))
-        return replace(report, cannot_tell=[*report.cannot_tell, limit])
-    return replace(report, causes=causes, checks=checks)
+        why = error.why if isinstance(error, CannotReplay) else str(error)
+        limit = [Fact("What the advice would gain: {why}.", why=why)] * has_moves
+        return replace(report, causes=untested, cannot_tell=[*report.cannot_tell, *limit])
+    return replace(report, causes=tested, checks=checks)
 
 
-def _tested(trial: Trial, predictor: Predictor, found: FoundCause) -> FoundCause:
-    cause = next(cause for cause in CAUSES if cause.name == found.cause)
-    if cause.moves is None:
-        return found
-    name, targets, advice = cause.judged_by, trial.targets, found.explanation.advice
-    candidates = [{"replicas": number} for number in _REPLICAS] if advice.needs_replica else cause.moves(trial)
-    if isinstance(candidates, Fact):
-        return _noted(found, Fact("No change was tested: {why}.", why=candidates))
-    if not candidates or not (before := figure(predictor.unchanged.metrics, name)):
-        return found
-    if (error := abs(predictor.replay_error.get(name, math.inf))) >= POOR_MATCH:
-        missed = Fact("No change was tested: a replay misses {metric} by {share}.", metric=HEADLINES[name], share=error)
-        return _noted(found, missed)
-    tried = [(settings, predictor.replay(settings)) for settings in candidates]
-    tried = [(s, o) for s, o in tried if o.metrics["statuses"] == predictor.unchanged.metrics["statuses"]] or tried
-    gains = [1 - (figure(outcome.metrics, name) or before) / before for _, outcome in tried]
-    if targets.given:  # No gain is worth putting more requests out of target.
-        shares = [outcome.attainment(targets) for _, outcome in tried]
-        floor = max(*shares, predictor.unchanged.attainment(targets))
-        gains = [gain if share >= floor else 0 for gain, share in zip(gains, shares, strict=True)]
-    if max(gains) < _MIN_CHANGE:
-        within = " without more requests missing a target" * bool(targets.given)
-        template = "In replays, none of these cut {metric} by a tenth" + within + ": {listing}."
-        return _noted(found, Fact(template, metric=HEADLINES[name], listing="; ".join(map(spelled, candidates))))
-    settings, outcome = next(
-        one for one, gain in zip(tried, gains, strict=True) if gain >= _ENOUGH_OF_BEST * max(gains)
-    )
-    advised = _recommendation(trial, settings, predictor.unchanged, outcome)
-    tested = Advice(_move(advice, advised), _price(advised), advice.needs_replica)
-    return replace(found, explanation=replace(found.explanation, advice=tested), recommendation=advised)
+class _Adviser:
+    """Each finding's change is tried on top of those before it, so that they can all be followed together."""
 
+    def __init__(self, rehearsal: Rehearsal, trial: Trial) -> None:
+        self._rehearsal, self._trial = rehearsal, trial
+        self._advised: Settings = {}
 
-def _recommendation(trial: Trial, settings: Settings, before: Outcome, after: Outcome) -> Recommendation:
-    effects = {
-        metric: {"before": old, "after": new}
-        for metric in HEADLINES
-        if (old := figure(before.metrics, metric)) and (new := figure(after.metrics, metric))
-    }
-    moved = [metric for metric, effect in effects.items() if abs(effect["after"] / effect["before"] - 1) >= _MIN_CHANGE]
-    worse = [m for m in moved if (effects[m]["after"] > effects[m]["before"]) == m.endswith("_ms")]
-    targets = trial.targets
-    shares = {"before": before.attainment(targets), "after": after.attainment(targets)} if targets.given else None
-    return Recommendation(
-        settings=settings,
-        flags=_as_flags(trial.db, settings),
-        effects=effects,
-        better=[metric for metric in moved if metric not in worse],
-        worse=worse,
-        within_target=shares,
-        warnings=after.warnings,
-    )
+    def advise(self, cause: Cause, found: FoundCause, other_ladders: list[Ladder]) -> FoundCause:
+        rehearsal = self._rehearsal
+        own = cause.moves(self._trial) if cause.moves else []
+        if isinstance(own, Fact):
+            found, own = recommending.untested(found, own), []
+        has_moves = bool(cause.moves) and found.explanation.advice.is_setting
+        if not (has_moves or own or other_ladders):
+            return found
+        if missed := rehearsal.mismatch():
+            why = Fact("with nothing changed, a replay misses {what} by {share}", what=missed[0], share=missed[1])
+            return recommending.untested(found, why) if has_moves else found
 
+        searches = [(self._for_metrics(cause.judged_by), own)]
+        if self._trial.targets.given:
+            searches.insert(0, (self._for_targets(), own + [one for one in other_ladders if one not in own]))
+        dropped: recommending.Dropped = []
+        for search, ladders in searches:
+            if settings := self._vetted(search, ladders, dropped):
+                self._advised = settings
+                return recommending.recommended(self._trial.db, rehearsal, found, settings, dropped, is_own=has_moves)
+        if not has_moves:
+            return found
+        if any(search.gain({}, self._advised) >= search.least_gain for search, _ in searches):
+            return recommending.recommended(self._trial.db, rehearsal, found, self._advised, dropped, is_own=True)
+        tried = [settings for search, _ in searches for settings, _ in search.tried]
+        is_moot = found.explanation.advice.otherwise or not rehearsal.incidents[0].has_steps
+        replicas = None if is_moot else self._replicas([search for search, _ in searches])
+        return recommending.without_a_setting(self._trial.db, rehearsal, found, tried, dropped, replicas)
 
-def _move(untested: Advice, advised: Recommendation) -> Fact:
-    values = {"flags": advised.flags, "gains": _listed(advised, advised.better), "why": untested.move}
-    template = "Use {flags}. Predicted by replay: {gains}."
-    if untested.needs_replica:
-        template = "{why} Predicted by replay for {flags}: {gains}."
-    if (within := advised.within_target) is None:
-        return Fact(template, **values)
-    shares = Fact(
-        "requests within target go from {old_share} to {share}", old_share=within["before"], share=within["after"]
-    )
-    if within["after"] >= ATTAINMENT or untested.needs_replica:
-        return Fact(template + " With that, {within}.", **values, within=shares)
-    return Fact(
-        "No value tried meets the targets for {share} of requests, so add capacity or relax them. The best is {flags}: "
-        "by replay, {within}, with {gains}.",
-        **values,
-        share=ATTAINMENT,
-        within=shares,
-    )
+    def _vetted(self, search: Search, ladders: list[Ladder], dropped: recommending.Dropped) -> Settings | None:
+        """The best that the search finds, or if there is an objection to that, the next best."""
+        start = self._advised
+        candidates = [search.climb(start, ladders)]
+        candidates += (settings for settings, _ in sorted(search.tried, key=lambda pair: (len(pair[0]), -pair[1])))
+        while candidates:
+            settings = candidates.pop(0)
+            builds_on_dropped = any(one.items() <= settings.items() for one, _ in dropped)
+            if builds_on_dropped or len(dropped) >= _MOST_VETTED or search.gain(start, settings) < search.least_gain:
+                continue
+            if not (objection := self._rehearsal.objection(settings)):
+                return settings
+            dropped.append((settings, objection))
+            if objection is Objection.LOSES_REQUESTS:  # Then a bolder value would too.
+                bolder = [
+                    rung for ladder in ladders for one, rung in combinations(ladder.rungs, 2) if start | one == settings
+                ]
+                candidates = [one for one in candidates if not any(rung.items() <= one.items() for rung in bolder)]
+            else:  # A limit that is enough for the recording may not be for ever.
+                steps = (pair for ladder in ladders if ladder.relieves for pair in pairwise(ladder.rungs))
+                candidates[:0] = (settings | higher for rung, higher in steps if rung.items() <= settings.items())
+        return None
 
+    def _for_targets(self) -> Search:
+        rehearsal = self._rehearsal
+        missing = 1 - rehearsal.guarded_share(rehearsal.replay(self._advised))
+        least_gain = max(min(_GAINED_SHARE, _GAINED_SHARE_OF_MISSES * missing), _LEAST_GAINED_SHARE)
+        return Search(rehearsal.replay, rehearsal.guarded_share, least_gain)
 
-def _price(advised: Recommendation) -> Fact:
-    template = "Predicted to get worse: {losses}." if advised.worse else "No metric is predicted to worsen by a tenth."
-    takes_blocks = any(setting.endswith("num_blocks") for setting in advised.settings)
-    return paragraph(
-        Fact(template, losses=_listed(advised, advised.worse)),
-        Fact("The blocks take device memory.") if takes_blocks else None,
-        REPLICA_COST if "replicas" in advised.settings else None,
-        *(Fact("{warning}", warning=warning) for warning in advised.warnings),
-    )
+    def _for_metrics(self, metrics: tuple[str, ...]) -> Search:
+        """Cuts the finding's own metrics, as far as that does no harm. While many miss a target, only that counts."""
+        rehearsal, targets = self._rehearsal, self._trial.targets
+        share = rehearsal.guarded_share(rehearsal.replay(self._advised))
 
+        def size(outcome: Outcome) -> float:
+            if targets.given and share < ATTAINMENT:
+                return outcome.latencies.overshoot(targets) + _LEAST_GAINED_SHARE
+            return geometric_mean([figure(outcome.metrics, name) or 1 for name in metrics])
 
-def _as_flags(db: Connection, settings: Settings) -> str:
-    flags, words = engine_named(value(db, "SELECT mode(engine) FROM instances")).flags, []
-    for name, setting in settings.items():
-        if name.startswith(("prefill_", "decode_")):
-            words.append("--{} {}={}".format(*name.split("_", 1), setting))
-        elif name == "replicas":
-            words.append(f"{setting} replicas")
-        elif isinstance(setting, bool | str):
-            words.append(flags[name])
-        elif " " in flags.get(name, " "):
-            what = f"a pool of {setting:,} blocks ({flags[name]})" if name in flags else f"a link of {setting:g} Gbit/s"
-            words.append(what)
-        else:
-            words.append(f"{flags[name]} {setting}")
-    return " ".join(words)
+        def score(outcome: Outcome) -> float:
+            is_below = targets.given and rehearsal.guarded_share(outcome) < share - _LEAST_GAINED_SHARE / 3
+            return (
+                -_MIN_CHANGE
+                if is_below or rehearsal.does_harm(outcome)
+                else log(size(rehearsal.replay({})) / size(outcome))
+            )
 
+        return Search(rehearsal.replay, score, _MIN_CHANGE)
 
-def _listed(advised: Recommendation, metrics: list[str]) -> list[Fact]:
-    def change(metric: str, before: float, after: float) -> Fact:
-        if metric.endswith("_ms"):
-            return Fact("{name} {old_ns} to {new_ns}", name=HEADLINES[metric], old_ns=before * 1e6, new_ns=after * 1e6)
-        return Fact("{name} {old:,.1f} tok/s to {new:,.1f} tok/s", name=HEADLINES[metric], old=before, new=after)
-
-    return [change(metric, **advised.effects[metric]) for metric in metrics]
-
-
-def _noted(found: FoundCause, note: Fact) -> FoundCause:
-    evidence = [*found.explanation.evidence, Observation(note, basis="estimated")]
-    return replace(found, explanation=replace(found.explanation, evidence=evidence))
+    def _replicas(self, searches: list[Search]) -> Settings | None:
+        """The fewest copies that clearly help and keep up."""
+        for settings in ({"replicas": number} for number in _REPLICAS[: None if self._trial.targets.given else 2]):
+            helps = any(search.gain({}, settings) >= search.least_gain for search in searches)
+            if helps and not self._rehearsal.objection(settings):
+                return settings
+        return None

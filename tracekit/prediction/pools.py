@@ -6,18 +6,16 @@ from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.diagnosis.targets import Targets
 from tracekit.prediction.goodput import Goodput, predicted_goodput
 from tracekit.prediction.headlines import figure
-from tracekit.prediction.outcome import DEFAULT_LINK_GBIT_PER_S
-from tracekit.prediction.whatif import Predictor
+from tracekit.prediction.incident import Incident
+from tracekit.prediction.outcome import DEFAULT_LINK_GBIT_PER_S, Outcome
+from tracekit.prediction.settings import Changes
 
 # Less than this is within a prediction's error, and pools are more to run.
 _WORTH_IT = 1.2
-# There are dozens of replays here, inside a diagnosis.
-_MAX_OUTPUT_TOKENS = 40_000
 
 
-def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_rule: Answer) -> Answer:
+def weigh_pools(incident: Incident, budgets: list[int], targets: Targets, by_rule: Answer) -> Answer:
     """Without goodput to compare, the outcome stays that of `by_rule`."""
-    incident = predictor.incident
     deployment = incident.deployments[0]
     common = {"chunked_prefill": True, "policy": "decode_first"}
     whole = max(*(request.input_tokens or 0 for request in incident.requests), deployment.limits[-1].max_seqs)
@@ -26,13 +24,11 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_r
         for budget in [whole, *(budget for budget in budgets if budget < whole)]
     ]
     separate = {**common, "disaggregate": True, "token_budget": whole}
-    costs = _costs(predictor)
-    goodputs = []
-    if targets.ttft_ms and targets.stream_ns:
-        found = (predicted_goodput(predictor, one, targets, _MAX_OUTPUT_TOKENS) for one in (*chunked, separate))
-        goodputs = [goodput for goodput in found if goodput]
-    if not goodputs:
-        sides = [_tails(predictor.replay({**settings, "rate": 2}).metrics) for settings in (chunked[-1], separate)]
+    costs = _costs(incident)
+    if not (targets.ttft_ms and targets.stream_ns and (of_pools := predicted_goodput(incident, separate, targets))):
+        sides = [
+            _tails(Outcome(incident, Changes({**settings, "rate": 2})).metrics) for settings in (chunked[-1], separate)
+        ]
         tails = Fact(
             "Predicted for two devices at twice the rate: replicas at a budget of {budget} give {chunked}; separate "
             "pools give {separate}.",
@@ -42,8 +38,7 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_r
         )
         lacking = Fact("To compare their goodput needs a rate, and targets on both TTFT and streams.")
         return Answer(by_rule.outcome, paragraph(by_rule.summary, tails, costs, lacking))
-    *of_chunked, of_pools = goodputs
-    best, settings = max(zip(of_chunked, chunked, strict=True), key=lambda pair: pair[0])
+    best, settings = _best_chunked(incident, chunked, targets)
     rates = Fact(
         "Predicted goodput on two devices, in requests a second for each, is {chunked} with the best budget, {budget}, "
         "and {separate} with separate pools.",
@@ -60,6 +55,18 @@ def weigh_pools(predictor: Predictor, budgets: list[int], targets: Targets, by_r
     return Answer("clear", paragraph(Fact("Not worth it" + why), rates, costs))
 
 
+def _best_chunked(
+    incident: Incident, largest_first: list[dict[str, Any]], targets: Targets
+) -> tuple[Goodput, dict[str, Any]]:
+    """Goodput has one peak over the budgets, so the search ends at its first fall."""
+    found: list[tuple[Goodput, dict[str, Any]]] = []
+    for settings in largest_first:
+        found.append((predicted_goodput(incident, settings, targets) or Goodput(0, False), settings))
+        if len(found) > 1 and found[-1][0] < found[-2][0]:
+            break
+    return max(found, key=lambda pair: pair[0])
+
+
 def _tails(metrics: dict[str, Any]) -> Fact:
     ttft_ms, gap_ms = figure(metrics, "ttft_p99_ms"), figure(metrics, "worst_gap_p99_ms")
     template = "TTFT p99 {ttft_ns} and worst gap p99 {gap_ns}"
@@ -70,8 +77,8 @@ def _rate(goodput: Goodput) -> Fact:
     return Fact("at least " * goodput.is_at_least + "{rate:.3g}", rate=goodput.requests_per_s_per_device)
 
 
-def _costs(predictor: Predictor) -> Fact:
-    deployment = predictor.incident.deployments[0]
+def _costs(incident: Incident) -> Fact:
+    deployment = incident.deployments[0]
     token_bytes, weight_bytes = (
         deployment.facts.get(f"tracekit.model.{n}") for n in ("kv_bytes_per_token", "weight_bytes")
     )
@@ -79,7 +86,7 @@ def _costs(predictor: Predictor) -> Fact:
     if not token_bytes:
         uncounted = ". Transfers are not counted, as the trace lacks the size of a token's KV."
         return Fact(weights + uncounted, weight_bytes=weight_bytes)
-    requests, link = predictor.incident.requests, deployment.link_gbit_per_s
+    requests, link = incident.requests, deployment.link_gbit_per_s
     rate = "the measured {link:.3g}" if link else "an assumed {link:g}"
     return Fact(
         weights + "; pools also move {mean_bytes} of KV a request, at " + rate + " Gbit/s.",

@@ -11,8 +11,9 @@ from tracekit.errors import TracekitError
 
 ENGINE_SETTINGS = ("token_budget", "chunked_prefill", "policy", "max_seqs", "num_blocks", "prefix_caching")
 ROLES: tuple[Role, Role] = ("prefill", "decode")
-_MOST = {"rate": 1e4, "link_gbit_per_s": 1e6, "replicas": 1024, "repeat": 100_000, "num_blocks": 50_000_000}
-_NAMES = (*ENGINE_SETTINGS, "rate", "repeat", "replicas", "disaggregate", "link_gbit_per_s")
+MOST_REPLICAS = 1024
+_MOST = {"rate": 1e4, "link_gbit_per_s": 1e6, "replicas": MOST_REPLICAS, "repeat": 100_000, "num_blocks": 50_000_000}
+_NAMES = (*ENGINE_SETTINGS, "block_size", "rate", "repeat", "replicas", "disaggregate", "link_gbit_per_s")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,18 @@ class Changes:
             own.setdefault("token_budget", limits.max_context_tokens + limits.max_seqs)
         if own.get("token_budget", limits.token_budget) < limits.token_budget:  # Or it would refuse long prompts.
             own.setdefault("chunked_prefill", True)
+        if block_size := self.given.get("block_size"):  # The pool stays as many tokens.
+            own["block_size"] = block_size
+            own.setdefault("num_blocks", max(limits.num_blocks * limits.block_size // block_size, 1))
         return replace(limits, role=role, **own)
+
+
+def checked_as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's word for what the engine ran with."""
+    known = (*ENGINE_SETTINGS, "block_size")
+    if stray := [name for name in settings if name not in known]:
+        raise TracekitError(f"{stray[0]!r} is no setting of a recorded engine; those are {', '.join(known)}")
+    return dict(Changes(settings).given)
 
 
 def spelled(settings: Mapping[str, Any]) -> str:
@@ -74,7 +86,7 @@ def _check(name: str, setting: Any) -> None:
     if name in ("chunked_prefill", "prefix_caching", "disaggregate"):
         if not isinstance(setting, bool):
             raise TracekitError(f"{name} must be true or false, not {setting!r}")
-    elif name in ENGINE_SETTINGS:
+    elif name in (*ENGINE_SETTINGS, "block_size"):
         try:
             EngineConfig(**{name: setting})
         except EngineError as error:

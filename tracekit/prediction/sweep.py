@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.prediction.goodput import ATTAINMENT, predicted_goodput
+from tracekit.prediction.goodput import ATTAINMENT, predicted_goodput, sustains
 from tracekit.prediction.headlines import figure
+from tracekit.prediction.outcome import Outcome
 from tracekit.prediction.settings import Changes, spelled
 from tracekit.prediction.whatif import Predictor
 from tracekit.store.progress import working
@@ -26,6 +28,8 @@ class Point:
     """On offer."""
     attainment: float | None
     """The share of requests within every target, if any was given."""
+    is_sustained: bool | None = None
+    """Whether 90% would stay within them if the load went on. None without targets, or for a real run."""
     is_on_frontier: bool = False
     """Whether it refused nothing, and no other point at its rate has both a lower p99 TTFT and a lower p99 ITL."""
 
@@ -36,7 +40,7 @@ class Sweep:
     points: list[Point]
     targets_ms: dict[str, float]
     best: dict[str, Any] | None
-    """The settings within targets that serve most per device, and of those, have the lowest p99 TTFT."""
+    """The settings that sustain the targets and serve most per device, and of those, have the lowest p99 TTFT."""
     goodput: list[dict[str, Any]]
     """For each choice of settings but the rate: `settings`, `requests_per_s_per_device` and `is_at_least`."""
     warnings: list[str]
@@ -62,12 +66,14 @@ def grid(vary: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any]) -> list[di
 @working("Searching for the highest rate within target")
 def predicted_sweep(predictor: Predictor, combinations: Sequence[dict[str, Any]], targets: Targets) -> Sweep:
     points, warnings, recorded_rate = [], list(predictor.doubts), predictor.incident.requests_per_s
+    warned: defaultdict[str, list[str]] = defaultdict(list)
     for number, settings in enumerate(combinations, 1):
         with working(f"Replaying setting {number} of {len(combinations)}"):
-            outcome = predictor.replay(settings)
-        warnings += [
-            w if w in predictor.incident.warnings else f"With {spelled(settings)}: {w}" for w in outcome.warnings
-        ]
+            outcome, is_sustained = predictor.replay(settings), None
+            if targets.given and recorded_rate:
+                is_sustained = sustains(Outcome(predictor.incident, Changes(settings), is_kept_up=True), targets)
+        for warning in outcome.warnings:
+            warned[warning].append(spelled(settings))
         points.append(
             Point(
                 settings=settings,
@@ -75,12 +81,14 @@ def predicted_sweep(predictor: Predictor, combinations: Sequence[dict[str, Any]]
                 devices=outcome.devices,
                 requests_per_s=recorded_rate and recorded_rate * Changes(settings).rate,
                 attainment=outcome.attainment(targets) if targets.given else None,
+                is_sustained=is_sustained,
             )
         )
+    warnings += [text if len(at) == len(points) else f"With {'; '.join(at)}: {text}" for text, at in warned.items()]
     goodput = [
         {"settings": settings, **found._asdict()}
         for settings, _ in _by_configuration(points)
-        if targets.given and (found := predicted_goodput(predictor, settings, targets))
+        if targets.given and (found := predicted_goodput(predictor.incident, settings, targets))
     ]
     return replace(sweep_of(points, targets, list(dict.fromkeys(warnings))), goodput=goodput)
 
@@ -88,7 +96,7 @@ def predicted_sweep(predictor: Predictor, combinations: Sequence[dict[str, Any]]
 def sweep_of(points: list[Point], targets: Targets, warnings: list[str]) -> Sweep:
     """Goodput is read off the rates that were run."""
     points = [replace(point, is_on_frontier=_is_on_frontier(point, points)) for point in points]
-    within = [point for point in points if (point.attainment or 0) >= ATTAINMENT]
+    within = [point for point in points if (point.attainment or 0) >= ATTAINMENT and point.is_sustained is not False]
     best = min(within, key=lambda p: (-round(_per_device(p), 2), p.devices, _tails(p)), default=None)
     goodput = []
     for settings, own in _by_configuration(points):
@@ -114,6 +122,10 @@ def verdict(sweep: Sweep) -> str:
     basis = "Predicted, not measured." if sweep.predicted else "Measured."
     if not sweep.targets_ms:
         return f"{basis} To pick among these, give targets."
+    if sweep.best is None and any((point.attainment or 0) >= ATTAINMENT for point in sweep.points):
+        return (
+            f"{basis} Some of these meet the targets for as long as the recording, but none would if the load went on."
+        )
     if sweep.best is None:
         return f"{basis} With none of these do {ATTAINMENT:.0%} of requests meet the targets."
     return f"{basis} The best that keeps {ATTAINMENT:.0%} of requests within target: {spelled(sweep.best) or 'this'}."

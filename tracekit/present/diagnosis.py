@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from tracekit.diagnosis.facts import CheckId, FoundCause, Report
-from tracekit.present.numbers import percent
+from tracekit.diagnosis.facts import CheckId, FoundCause, Recommendation, Report
+from tracekit.prediction.headlines import HEADLINES
+from tracekit.present.numbers import amount, percent
 from tracekit.present.results import Check, Diagnosis, Evidence, Finding
 from tracekit.present.sentences import word, word_each
 
+_BEYOND_THE_ENGINE = frozenset({"replicas", "link_gbit_per_s"})
+_ALWAYS_SHOWN, _MOST_GAINS_SHOWN = ("ttft_p50_ms", "ttft_p99_ms", "e2e_p50_ms"), 4
 _CHECK_TITLES = {
     CheckId.WHOLE_TRACE: "Whole trace",
     CheckId.INSIDE_ENGINE: "Inside the engine",
@@ -44,8 +47,27 @@ def attainment_in_words(attainment: dict[str, Any]) -> str:
     return "unknown" if undecided == total else f"{least} to {most}" if undecided else least
 
 
+def before_and_after(advised: Recommendation) -> tuple[list[str], list[list[str]]]:
+    """A small table's headers and rows: the figures that move, and the medians and tails that people ask about."""
+    shown = {*_ALWAYS_SHOWN, *advised.better[:_MOST_GAINS_SHOWN], *advised.worse}
+    body = [
+        [
+            HEADLINES[name],
+            amount(name, effect["before"]),
+            f"~{amount(name, effect['after'])}",
+            f"{amount(name, effect['low'])} to {amount(name, effect['high'])}",
+            "better" if name in advised.better else "worse" if name in advised.worse else "",
+        ]
+        for name, effect in advised.effects.items()
+        if name in shown
+    ]
+    if shares := advised.within_target:
+        body.insert(0, ["within target", percent(shares["before"]), f"~{shares['after']:.0%}", "", ""])
+    return ["", "measured", "predicted", "range", ""], body
+
+
 def _finding(found: FoundCause) -> Finding:
-    explanation = found.explanation
+    explanation, advised = found.explanation, found.recommendation
     return Finding(
         cause=found.cause,
         summary=word(explanation.summary),
@@ -54,5 +76,6 @@ def _finding(found: FoundCause) -> Finding:
         culprits=explanation.culprits,
         advice=word(explanation.advice.move),
         trade_off=word(explanation.advice.price),
-        recommendation=found.recommendation,
+        recommendation=advised,
+        settings=advised.settings if advised and _BEYOND_THE_ENGINE.isdisjoint(advised.settings) else None,
     )

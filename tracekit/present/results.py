@@ -26,6 +26,9 @@ class Finding:
     trade_off: str
     """What following the advice will make worse."""
     recommendation: Recommendation | None = None
+    """The change that was replayed, and what it did."""
+    settings: dict[str, Any] | None = None
+    """The engine settings that the advice changes, as `whatif` takes them. Each has been replayed."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class Engine:
     """Where else it shows KV use and preemptions."""
     see_more: str = ""
     """How to record the steps and token times that its own spans leave out."""
+    budget_covers_slots: bool = False
+    """Whether it refuses to start with a token budget below its limit on sequences."""
 
     def flag(self, setting: str) -> str:
         return self.flags.get(setting, setting)

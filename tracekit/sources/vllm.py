@@ -49,6 +49,7 @@ SOURCE = Source(
             "prefix_caching": "--enable-prefix-caching",
             "prompt_share": "--long-prefill-token-threshold",
         },
+        budget_covers_slots=True,
         kv_gauges="vllm:kv_cache_usage_perc and vllm:num_preemptions_total on its /metrics",
         see_more="Start vLLM with --scheduler-cls instrumented_engine.vllm_plugin.TracedScheduler to record them.",
     ),

@@ -1,9 +1,9 @@
 """Preemption and recomputation, or admission waiting for blocks."""
 
-from tracekit.diagnosis.case import MAX_CULPRITS, Case, Row, request_ids, span_ids
+from tracekit.diagnosis.case import CULPRIT_SHARE, MAX_CULPRITS, Case, Row, request_ids, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import Kind
@@ -19,7 +19,11 @@ _LOSSES = {
 
 
 def _explain(case: Case) -> Explanation:
-    summary = Fact("The KV pool ran out: requests spent {losses}.", losses=case.losses(_LOSSES))
+    summary = Fact(
+        "The KV pool ran out, which cost requests {cost_ns}: {losses}.",
+        cost_ns=case.cost_ns,
+        losses=case.losses(_LOSSES),
+    )
     longest = case.rows("""
         SELECT *, end_ns - start_ns AS out_ns, count(*) OVER () AS total FROM preemptions
         ORDER BY out_ns DESC, request_no LIMIT 3
@@ -42,7 +46,7 @@ def _explain(case: Case) -> Explanation:
         ),
         Fact("More blocks take device memory and allow larger, slower steps; fewer slots move the wait to the queue."),
     )
-    culprits = _displacers(case) or _largest_holders(case)
+    culprits = _restarted_prompts(case) or _displacers(case) or _largest_holders(case)
     return Explanation(summary, _pool_use(case) + _preemptions(case, longest), request_ids(culprits), advice)
 
 
@@ -78,6 +82,27 @@ def _preemptions(case: Case, longest: list[Row]) -> list[Observation]:
         by=Fact("its own growth") if by == worst["request_id"] else by,
     )
     return [Observation(seen, span_ids(longest))]
+
+
+def _restarted_prompts(case: Case) -> list[Row]:
+    """Those that were preempted before their first token, if they threw away most of the work that was lost.
+
+    Such a prompt was let in without room to finish. Whoever happened to need the next block is not at fault.
+    """
+    return case.rows(
+        """
+        WITH lost AS (
+            SELECT request_no, sum(discarded_tokens) FILTER (p.start_ns < coalesce(first_token_ns, p.end_ns)) AS tokens,
+                sum(sum(discarded_tokens)) OVER () AS all_tokens
+            FROM preemptions AS p JOIN _requests USING (request_no) GROUP BY request_no
+        )
+        SELECT request_id FROM lost JOIN _requests USING (request_no)
+        QUALIFY _is_most_of(sum(tokens) OVER (), all_tokens) AND tokens >= ? * max(tokens) OVER ()
+        ORDER BY tokens DESC, request_no LIMIT ?
+        """,
+        CULPRIT_SHARE,
+        MAX_CULPRITS,
+    )
 
 
 def _displacers(case: Case) -> list[Row]:
@@ -129,8 +154,8 @@ def _blind_spot(kind: Kind) -> Fact:
     )
 
 
-def _moves(trial: Trial) -> list[Settings]:
-    return [{trial.on("decode", "num_blocks"): blocks} for blocks in trial.larger_pools()]
+def _moves(trial: Trial) -> list[Ladder]:
+    return [trial.more_blocks(), trial.fewer_slots()]
 
 
 CAUSE = Cause(
@@ -140,5 +165,5 @@ CAUSE = Cause(
     needs=frozenset({Ability.KV_USE, Ability.PREEMPTIONS}),
     blind_spot=_blind_spot,
     moves=_moves,
-    judged_by="e2e_p99_ms",
+    judged_by=("ttft_p99_ms", "worst_gap_p99_ms", "e2e_p99_ms"),
 )

@@ -2,8 +2,8 @@
 
 from tracekit.diagnosis.case import Case, request_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 
@@ -44,12 +44,12 @@ def _with_the_wait_for_room(case: Case) -> Explanation:
     )
 
 
-def _moves(trial: Trial) -> list[Settings]:
+def _moves(trial: Trial) -> list[Ladder]:
     if not trial.has_pools or not trial.link_gbit_per_s:
         return []
-    return [{"link_gbit_per_s": float(f"{trial.link_gbit_per_s * times:.2g}")} for times in (2, 4, 10, 25)]
+    return [Ladder([{"link_gbit_per_s": float(f"{trial.link_gbit_per_s * times:.2g}")} for times in (2, 4, 10, 25)])]
 
 
 CAUSE = Cause(
-    name="kv_transfer", claims=(Claim(Delay.KV_COPY),), explain=_explain, moves=_moves, judged_by="worst_gap_p99_ms"
+    name="kv_transfer", claims=(Claim(Delay.KV_COPY),), explain=_explain, moves=_moves, judged_by=("worst_gap_p99_ms",)
 )

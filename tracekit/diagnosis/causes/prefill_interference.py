@@ -12,9 +12,8 @@ from tracekit.diagnosis.case import (
 )
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.causes.small_token_budget import no_budget_fits
-from tracekit.diagnosis.chunk_size import PROMPT_STEPS_PER_ROUND, plan_chunks
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 
@@ -43,22 +42,21 @@ def _from_steps(case: Case, streams: Row) -> Explanation:
         Observation(Fact(longest, **step, step_ns=case.instance["typical_step_ns"]), span_ids(steps))
         for step in steps[:1]
     ]
-    if streams["lost_ns"]:
-        lost = Fact("Streams lost {lost_ns} to prompts, {lost_share} of their time.", **streams)
+    if streams["lost_share"]:
+        lost = Fact("Prompts took {lost_share} of the streams' time, ordinary ones included.", **streams)
         evidence += [
             Observation(Fact("The worst gap between tokens was {worst_gap_ns}; p99 was {p99_ns}.", **streams)),
             Observation(lost, span_ids(culprits), "estimated"),
         ]
-    advice = _advise(case, culprits)
+    advice = _advise(case)
     if culprits and (culprits[0]["is_outsized"] or culprits[0]["blame_share"] >= CULPRIT_SHARE):
         return Explanation(_accuse(case, culprits[0]), evidence, request_ids(culprits), advice)
     summary = "Prompts that are not in the trace, or that ran before the selected requests arrived, held them up."
     if culprits:
         summary = (
-            "Many prompts, none of them unusual, held streams up for {lost_ns} in all; the worst gap was "
-            "{worst_gap_ns}."
+            "Many prompts, none of them unusual, held others up for {cost_ns} in all; the worst gap was {worst_gap_ns}."
         )
-    return Explanation(Fact(summary, **streams), evidence, [], advice)
+    return Explanation(Fact(summary, **streams, cost_ns=case.cost_ns), evidence, [], advice)
 
 
 def _culprits(case: Case) -> list[Row]:
@@ -107,55 +105,31 @@ def _stalled_streams(case: Case, culprit: Row) -> Row:
 def _accuse(case: Case, culprit: Row) -> Fact:
     who = with_length(culprit)
     if not culprit["interference_ns"]:
-        return Fact("Request {who} kept others in the queue for {queue_delay_ns} in all.", who=who, **culprit)
+        return Fact("Request {who} kept others waiting in the queue.", who=who)
     stalls = _stalled_streams(case, culprit)
     harm = "froze {streams:stream} for {longest_ns}"
     if (stalls["num_steps"] or 0) > 1:
         harm = "held up {streams:stream} for as much as {longest_ns} over {num_steps} steps"
-    return Fact("Request {who} " + harm + ", {all_ns} in all.", who=who, all_ns=culprit["interference_ns"], **stalls)
+    return Fact("Request {who} " + harm + ".", who=who, **stalls)
 
 
-def _advise(case: Case, culprits: list[Row]) -> Advice:
+def _advise(case: Case) -> Advice:
     instance = case.instance
     if share := case.overload_share:
-        why = (
-            "Prompts alone need an estimated {share} of the engine's time, so smaller chunks would only move the wait "
-            "to the queue. Add a replica, or limit the arrival rate."
-        )
+        why = "Prompts alone need an estimated {share} of the engine's time. Add a replica, or limit the arrival rate."
         return add_replica(Fact(why, share=share))
-    plan = plan_chunks(case.db, instance["instance"], case.targets.stream_ns)
-    if plan is None:
-        move = (
-            "No token budget leaves room for prompts beside the decodes: lower {slots}, or run prompts on another "
-            "replica."
-        )
-        price = Fact("Fewer slots mean more queueing; another replica costs a device.")
-        return Advice(Fact(move, slots=case.setting("max_seqs")), price)
     if case.targets.stream_ns and "small_token_budget" in case.all_causes and instance["policy"] == "decode_first":
         return no_budget_fits(case)
     flags = [case.flag("policy")] if instance["policy"] in ("prefill_first", "static") else []
     if instance["chunked_prefill"] is False:
         flags.append(case.flag("chunked_prefill"))
-    if instance["token_budget"] is None or plan.token_budget < instance["token_budget"]:
-        flags.append(f"{case.flag('token_budget')} {plan.token_budget}")
-    if not flags:
-        move = (
-            "{budget} is already about as small as is useful. Send less prompt work to this engine: add a replica, or "
-            "reuse prefixes."
-        )
-        return Advice(Fact(move, budget=case.setting("token_budget")), Fact("Another replica costs a device."))
-    example = None
-    if culprits and culprits[0]["input_tokens"]:
-        tokens = culprits[0]["input_tokens"] - (culprits[0]["cached_tokens"] or 0)
-        template = "A prompt of {tokens:,} tokens would need an estimated {prefill_ns}."
-        example = Fact(template, tokens=tokens, prefill_ns=plan.prefill_ns(tokens))
-    use = Fact("Use {flags}: by estimate, that caps a step near {step_ns}.", flags=tuple(flags), step_ns=plan.step_ns)
-    return Advice(use, paragraph(_MORE_STEPS, example))
+    template = "Lower {budget}, and use {flags}." if flags else "Lower {budget}."
+    return Advice(Fact(template, budget=case.setting("token_budget"), flags=tuple(flags)), _MORE_STEPS)
 
 
 def _from_overlaps(case: Case, streams: Row) -> Explanation:
     culprits = case.outsized_culprits("interference_ns + queue_delay_ns")
-    slower = Fact("Streams were slower by {lost_ns} in all while others' prompts ran.", **streams)
+    slower = Fact("Others' prompts took about {lost_share} of the streams' time.", **streams)
     evidence = [Observation(slower, span_ids(culprits), "estimated")]
     if streams["worst_gap_ns"] is not None:
         evidence.append(Observation(Fact("The worst gap between tokens was {worst_gap_ns}.", **streams)))
@@ -171,46 +145,24 @@ def _from_overlaps(case: Case, streams: Row) -> Explanation:
         "Many prompts, none of them unusual, held others up for about {cost_ns} in all.", cost_ns=case.cost_ns
     )
     for top in culprits[:1]:
-        harms = {"interference_ns": "{streams:stream} about {interference_ns}"}
-        harms["queue_delay_ns"] = "those waiting to start about {queue_delay_ns}"
-        costs = [Fact(harm, **top, **_stalled_streams(case, top)) for name, harm in harms.items() if top[name]]
-        template = "Request {who} ran its prompt for about {prefill_ns}, which cost {costs}."
+        harms = {"interference_ns": "{streams:stream}", "queue_delay_ns": "those waiting to start"}
+        costs = [Fact(harm, **_stalled_streams(case, top)) for name, harm in harms.items() if top[name]]
+        template = "Request {who} ran its prompt for about {prefill_ns}, which held up {costs}."
         summary = Fact(template, who=with_length(top), prefill_ns=top["prefill_ns"], costs=costs)
-    return Explanation(summary, evidence, request_ids(culprits), Advice(_lower_the_budget(case, culprits), _MORE_STEPS))
+    return Explanation(summary, evidence, request_ids(culprits), Advice(_lower_the_budget(case), _MORE_STEPS))
 
 
-def _lower_the_budget(case: Case, culprits: list[Row]) -> Fact:
-    tokens, template = _rough_budget(case, culprits), "Lower {budget}"
-    if tokens:
-        template += " to about {tokens} (an estimate)"
+def _lower_the_budget(case: Case) -> Fact:
+    template = "Lower {budget}"
     if not case.rows("FROM _chunking WHERE instance = ?", case.instance["instance"]):
         template += ", with {chunking}"
     if "small_token_budget" in case.all_causes:
         template += ", but only if streams matter more than the prompts that already queue behind chunks"
-    return Fact(template + ".", budget=case.flag("token_budget"), tokens=tokens, chunking=case.flag("chunked_prefill"))
+    return Fact(template + ".", budget=case.flag("token_budget"), chunking=case.flag("chunked_prefill"))
 
 
-def _rough_budget(case: Case, culprits: list[Row]) -> int | None:
-    """A power of two, since without steps a token's cost is known only roughly."""
-    priced = [c for c in culprits if c["input_tokens"] and c["prefill_ns"]]
-    step_ns = case.instance["typical_step_ns"]
-    room_ns = min(PROMPT_STEPS_PER_ROUND * step_ns, (case.targets.stream_ns or float("inf")) - step_ns)
-    if not priced or room_ns <= 0:
-        return None
-    token_ns = max(c["prefill_ns"] / max(c["input_tokens"] - (c["cached_tokens"] or 0), 1) for c in priced)
-    streams = case.value(
-        "SELECT quantile_disc(streams, 0.9) FROM _pieces WHERE instance = ?", case.instance["instance"]
-    )
-    return 1 << max(int(room_ns / token_ns + (streams or 0)).bit_length() - 1, 4)
-
-
-def _moves(trial: Trial) -> list[Settings]:
-    if trial.has_pools:
-        return []
-    (engine,) = trial.workers
-    common: Settings = trial.decode_first | ({} if engine.chunked_prefill else {"chunked_prefill": True})
-    lower = [budget for budget in trial.chunk_budgets() if budget < engine.token_budget]
-    return [{**common, "token_budget": budget} for budget in lower] or [common] * bool(common)
+def _moves(trial: Trial) -> list[Ladder]:
+    return [trial.smaller_budgets()]
 
 
 CAUSE = Cause(
@@ -222,5 +174,5 @@ CAUSE = Cause(
         "Exactly whose prompt held up whom: that is inferred from where requests overlap in time."
     ),
     moves=_moves,
-    judged_by="worst_gap_p99_ms",
+    judged_by=("worst_gap_p99_ms",),
 )

@@ -2,8 +2,8 @@
 
 from tracekit.diagnosis.case import MAX_CULPRITS, Case, Row, request_ids, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.trial import Ladder, Trial, scaled
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import Kind
@@ -12,8 +12,8 @@ from tracekit.store.database import Connection, rows, value
 _BY_REASON = {
     "evicted": (
         "their prefixes had been evicted",
-        "Raise {blocks}, or route requests that share a prefix to one replica.",
-        "More blocks take device memory; routing by prefix balances load less evenly.",
+        "Route requests that share a prefix to one replica, or if the prefixes outgrow the pool, raise {blocks}.",
+        "Routing by prefix balances load less evenly; more blocks take device memory.",
     ),
     "diverged": (
         "they differ {where}, ahead of a long shared part",
@@ -35,6 +35,17 @@ _BY_REASON = {
         "Lower {block_size}.",
         "Smaller blocks make block tables longer and attention a little slower.",
     ),
+}
+_OTHERWISE = {
+    "evicted": Advice(
+        Fact(
+            "Route requests that share a prefix to one replica. Check that the engine's cache has no smaller limit of "
+            "its own, and that this model can resume from a cached prefix."
+        ),
+        Fact("Routing by prefix balances load less evenly."),
+    ),
+    "short": Advice(Fact("Put all that prompts share at their start."), Fact("That can change the model's answers.")),
+    "disabled": None,
 }
 _NOT_SHOWN = (
     "of something that this selection does not show",
@@ -84,9 +95,10 @@ def _explain(case: Case) -> Explanation:
     }
     why, move, price = (Fact(template, **values) for template in _BY_REASON.get(main["reason"] or "", _NOT_SHOWN))
     summary = "Prompts missed the prefix cache because {why}, which cost requests {cost_ns}."
-    return Explanation(
-        Fact(summary, why=why, cost_ns=case.cost_ns), evidence, request_ids(culprits), Advice(move, price)
+    advice = Advice(
+        move, price, is_setting=main["reason"] in _OTHERWISE, otherwise=_OTHERWISE.get(main["reason"] or "")
     )
+    return Explanation(Fact(summary, why=why, cost_ns=case.cost_ns), evidence, request_ids(culprits), advice)
 
 
 def _blind_spot(kind: Kind) -> Fact:
@@ -96,13 +108,17 @@ def _blind_spot(kind: Kind) -> Fact:
     )
 
 
-def _moves(trial: Trial) -> list[Settings] | Fact:
-    if not trial.knows_sharing:
+def _moves(trial: Trial) -> list[Ladder] | Fact:
+    if not value(trial.db, "SELECT count(shared_tokens) FROM _selected"):
         return Fact("the trace does not record who shares a prefix")
-    if not trial.workers[0].prefix_caching:
-        return [{"prefix_caching": True}]
-    was_evicted = value(trial.db, "SELECT bool_or(miss_reason = 'evicted') FROM requests")
-    return [{"num_blocks": blocks} for blocks in trial.larger_pools() if was_evicted and not trial.has_pools]
+    if not trial.replays_cache:  # A sample starts with an empty cache. Otherwise, the pool does not explain the misses.
+        return Fact("a replay of part of the trace does not give its cache hits") if trial.is_sample else []
+    engine, reasons = trial.workers[0], {miss["reason"] for miss in misses_by_reason(trial.db)}
+    if not engine.prefix_caching:
+        return [Ladder([{"prefix_caching": True}])]
+    sizes = [size for size in (256, 64, 16) if size < engine.block_size and "short" in reasons]
+    pools = scaled(engine.num_blocks, (1.25, 1.5, 2, 3, 4)) if "evicted" in reasons and not trial.has_pools else []
+    return [Ladder([{"num_blocks": blocks} for blocks in pools]), Ladder([{"block_size": size} for size in sizes])]
 
 
 CAUSE = Cause(
@@ -112,5 +128,5 @@ CAUSE = Cause(
     needs=frozenset({Ability.MISS_REASONS}),
     blind_spot=_blind_spot,
     moves=_moves,
-    judged_by="ttft_p50_ms",
+    judged_by=("ttft_p50_ms",),
 )

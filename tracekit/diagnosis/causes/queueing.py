@@ -4,8 +4,8 @@ from tracekit.diagnosis.case import Case, add_replica, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.causes.slow_decode import no_batch_size_fits
 from tracekit.diagnosis.causes.unknown import slow_streams
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
-from tracekit.diagnosis.trial import Trial, scaled
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, paragraph
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 
@@ -47,23 +47,22 @@ def _by_reason(case: Case) -> Explanation:
 
 
 def _advise(case: Case, reason: str) -> Advice:
-    if reason == "policy":
+    if reason == "policy" and case.instance["policy"] != "decode_first":
         return Advice(
             Fact("Use {policy}, so that requests join a running batch.", policy=case.flag("policy")),
             Fact("Streams will share steps with new prompts, which lengthens some gaps between tokens."),
         )
     if share := case.overload_share:
-        why = (
-            "Prompts alone need an estimated {share} of the engine's time, so no setting keeps up. Add a replica, or "
-            "limit the arrival rate."
-        )
+        why = "Prompts alone need an estimated {share} of the engine's time. Add a replica, or limit the arrival rate."
         return add_replica(Fact(why, share=share))
+    if reason == "token_budget":
+        move = Fact("Raise {budget}, spread the arrivals, or add a replica.", budget=case.setting("token_budget"))
+        return Advice(move, Fact("A larger budget lengthens the gaps between tokens; another replica costs a device."))
     if reason != "max_seqs":
-        why = (
-            "Prompts queue behind each other when they arrive close together. Those steps are already mostly prompt "
-            "work, so a larger {budget} gains little: spread the arrivals, or add a replica."
+        move = Fact(
+            "The engine gives its reason as {reason}. Raise its own limit for that, or see its log.", reason=reason
         )
-        return add_replica(Fact(why, budget=case.setting("token_budget")))
+        return Advice(move, Fact("That depends on the limit."), is_setting=False)
     if "slow_decode" in case.all_causes:
         return no_batch_size_fits(case)
     peak = case.value("SELECT max(kv_blocks_used) FROM _met_steps WHERE instance = ?", case.instance["instance"])
@@ -98,7 +97,7 @@ def _by_crowding(case: Case) -> Explanation:
     share = case.value("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) FROM ledger")
     evidence = [Observation(Fact("The queue is {share} of all request time.", share=share), span_ids(case.victims))]
     if usual[0]["share"] >= _AT_LIMIT_SHARE and usual[0]["running"]:
-        seen = Fact("For {share} of the time that anyone waited, exactly {running} were running.", **values)
+        seen = Fact("For {share} of the time that anyone waited, the number running was exactly {running}.", **values)
         summary, price = waited + ", while {running} ran at a time.", _SLOWER_STEPS
         move = (
             "If {max_seqs} is {running}, raise it or add a replica. If it is higher, the KV pool may hold only that "
@@ -121,10 +120,8 @@ def _by_crowding(case: Case) -> Explanation:
     return Explanation(Fact(summary, **values), evidence, [], Advice(Fact(move, **values), price))
 
 
-def _moves(trial: Trial) -> list[Settings]:
-    slots = scaled(trial.workers[-1].max_seqs, (1.5, 2, 3, 4, 8))
-    joining: list[Settings] = [trial.decode_first] * (trial.workers[0].policy == "static")
-    return joining + [{**trial.decode_first, trial.on("decode", "max_seqs"): number} for number in slots]
+def _moves(trial: Trial) -> list[Ladder]:
+    return [trial.joining(), trial.more_slots(), trial.larger_budgets(), trial.more_blocks()]
 
 
 CAUSE = Cause(name="queueing", claims=(Claim(Delay.QUEUE),), explain=_explain, moves=_moves)

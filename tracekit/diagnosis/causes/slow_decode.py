@@ -3,19 +3,18 @@
 from tracekit.diagnosis.case import WORSE_ANSWERS, Case, Row, add_replica, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.device_use import device_use
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings, paragraph
-from tracekit.diagnosis.trial import Trial, scaled
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, paragraph
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
-from tracekit.store.database import value
 
 _FASTER_STEPS = Fact("Use a narrower dtype, a smaller model or a faster device.")
 
 
 def no_batch_size_fits(case: Case) -> Advice:
     why = (
-        "No value of {slots} serves this load within target: more slots slow the streams, and fewer lengthen the "
-        "queue. Add a replica, or limit the arrival rate."
+        "By estimate, no value of {slots} serves this load within target: more slots slow the streams, and fewer "
+        "lengthen the queue. Add a replica, or limit the arrival rate."
     )
     return add_replica(Fact(why, slots=case.setting("max_seqs")))
 
@@ -45,7 +44,7 @@ def _explain(case: Case) -> Explanation:
         evidence.append(Observation(use.summary))
         if use.starved_advice:
             move = paragraph(Fact("A faster device would not help."), use.starved_advice)
-            advice = Advice(move, Fact("Graphs and compilation lengthen start-up and take memory."))
+            advice = Advice(move, Fact("Graphs and compilation lengthen start-up and take memory."), is_setting=False)
     summary = "Decoding alone puts {victims:stream} past the target of {target_ns} a token."
     return Explanation(Fact(summary, victims=case.num_victims, target_ns=target_ns), evidence, [], advice)
 
@@ -57,11 +56,10 @@ def _advise(case: Case, slow: Row, target_ns: float) -> Advice:
     if fitting_seqs >= 1 and "queueing" in case.all_causes:
         return no_batch_size_fits(case)
     if 1 <= fitting_seqs < (slow["seqs"] or 0):
-        move = "Lower {slots} to {seqs}, the most that by estimate fit the target."
-        price = Fact("Throughput falls, and the extra requests queue.")
-        return Advice(Fact(move, slots=case.setting("max_seqs"), seqs=fitting_seqs), price)
+        move = Fact("Lower {slots}, or add a replica.", slots=case.setting("max_seqs"))
+        return Advice(move, Fact("Throughput falls, and the extra requests queue."))
     price = Fact("Narrower types and smaller models can give worse answers; a faster device costs more.")
-    return Advice(paragraph(Fact("A smaller batch would not help."), _FASTER_STEPS), price)
+    return Advice(paragraph(Fact("A smaller batch would not help."), _FASTER_STEPS), price, is_setting=False)
 
 
 def _with_whatever_hides_in_decode(case: Case) -> Explanation:
@@ -71,24 +69,22 @@ def _with_whatever_hides_in_decode(case: Case) -> Explanation:
         cost_ns=case.cost_ns,
     )
     batch = case.value("SELECT sum(streams * length_ns) / sum(length_ns) FROM _met_pieces WHERE streams > 0")
-    advice = Advice(_FASTER_STEPS, WORSE_ANSWERS)
+    advice = Advice(_FASTER_STEPS, WORSE_ANSWERS, is_setting=False)
     if (batch or 0) >= 2:
         also = Fact(
             "With {batch:.0f} streams at a time, a lower {slots} may also help.",
             batch=batch,
             slots=case.flag("max_seqs"),
         )
-        advice = Advice(
-            paragraph(_FASTER_STEPS, also), paragraph(WORSE_ANSWERS, Fact("Fewer slots lengthen the queue."))
-        )
+        price = paragraph(WORSE_ANSWERS, Fact("Fewer slots lengthen the queue."))
+        advice = Advice(paragraph(_FASTER_STEPS, also), price, otherwise=advice)
     return Explanation(summary, [case.victims_as_evidence], [], advice)
 
 
-def _moves(trial: Trial) -> list[Settings]:
-    batch = value(trial.db, "SELECT max(decode_seqs) FROM steps")
-    return [{trial.on("decode", "max_seqs"): number} for number in scaled(batch, (0.75, 0.5, 0.25, 0.1))]
+def _moves(trial: Trial) -> list[Ladder]:
+    return [trial.fewer_slots()]
 
 
 CAUSE = Cause(
-    name="slow_decode", claims=(Claim(Delay.OWN_DECODE),), explain=_explain, moves=_moves, judged_by="itl_p50_ms"
+    name="slow_decode", claims=(Claim(Delay.OWN_DECODE),), explain=_explain, moves=_moves, judged_by=("itl_p50_ms",)
 )

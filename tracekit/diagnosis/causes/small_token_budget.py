@@ -2,14 +2,13 @@
 
 from tracekit.diagnosis.case import MAX_CULPRITS, Case, add_replica, request_ids, span_ids, with_length
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.chunk_size import plan_chunks
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Settings
-from tracekit.diagnosis.trial import Trial
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 
 _LOSSES = {
-    Delay.ROUNDS: "to the fixed cost of their extra rounds",
+    Delay.ROUNDS: "in the fixed cost of their extra rounds",
     Delay.BEHIND_ROUNDS: "queued behind those rounds",
     Delay.BEHIND_LONG_PROMPT: "queued behind a long prompt's chunks",
 }
@@ -17,8 +16,8 @@ _LOSSES = {
 
 def no_budget_fits(case: Case) -> Advice:
     why = (
-        "No value of {budget} suits both sides: a larger one breaks the target on streams, and a smaller one starves "
-        "prompts. Relax that target, add a replica, or run prompts on a pool of their own."
+        "By estimate, no value of {budget} suits both sides: a larger one breaks the TPOT or ITL target, and a "
+        "smaller one starves prompts. Relax that target, add a replica, or run prompts on a pool of their own."
     )
     return add_replica(Fact(why, budget=case.setting("token_budget")))
 
@@ -49,40 +48,27 @@ def _explain(case: Case) -> Explanation:
         seen = "{steps:step} ran out of budget; {fixed_share} of their time was decoding and overhead, not prompt work."
         evidence.append(Observation(Fact(seen, **rounds), basis="estimated"))
     summary = Fact(
-        "The token budget splits prompts over many steps: requests lost {losses}.", losses=case.losses(_LOSSES)
+        "The token budget splits prompts over many steps, which cost requests {cost_ns}: {losses}.",
+        cost_ns=case.cost_ns,
+        losses=case.losses(_LOSSES),
     )
-    return Explanation(summary, evidence, request_ids(culprits), _advise(case, rounds["fixed_share"] or 0))
+    return Explanation(summary, evidence, request_ids(culprits), _advise(case))
 
 
-def _advise(case: Case, fixed_share: float) -> Advice:
-    plan = plan_chunks(case.db, case.instance["instance"], case.targets.stream_ns)
-    budget = case.setting("token_budget")
+def _advise(case: Case) -> Advice:
+    budget, price = case.setting("token_budget"), Fact("A larger budget lengthens the gaps between tokens.")
     if case.main_detail != Delay.BEHIND_LONG_PROMPT:
-        if plan and plan.token_budget > (case.instance["token_budget"] or 0):
-            price = (
-                "Streams that share a step with a prompt will see gaps of an estimated {step_ns}, against "
-                "{overhead_ns} without one."
-            )
-            move = Fact("Raise {budget} to about {tokens}.", budget=budget, tokens=plan.token_budget)
-            return Advice(move, Fact(price, **plan._asdict()))
-        if case.targets.stream_ns:
-            return no_budget_fits(case)
-    move = Fact(
-        "Raising {budget} can save at most an estimated {share} of this time. To save more, send long prompts to "
-        "another replica.",
-        budget=budget,
-        share=fixed_share,
+        return Advice(Fact("Raise {budget}.", budget=budget), price)
+    apart = Advice(Fact("Send long prompts to a replica of their own."), Fact("Another replica costs a device."))
+    return Advice(
+        Fact("Raise {budget}, or send long prompts to another replica.", budget=budget), price, otherwise=apart
     )
-    return Advice(move, Fact("A larger budget lengthens the gaps between tokens; another replica costs a device."))
 
 
 def _from_overlaps(case: Case) -> Explanation:
     culprits = case.outsized_culprits("queue_delay_ns")
-    seen = "Requests queued for {queued_ns} in all while {who} ran in chunks."
-    evidence = [
-        Observation(Fact(seen, queued_ns=top["queue_delay_ns"], who=with_length(top)), span_ids(culprits), "estimated")
-        for top in culprits[:1]
-    ]
+    seen = "Most of all, requests queued while {who} ran in chunks."
+    evidence = [Observation(Fact(seen, who=with_length(top)), span_ids(culprits), "estimated") for top in culprits[:1]]
     move = "Raise {budget}, or send long prompts to another replica."
     if cap := case.engine.flags.get("prompt_share"):
         move = "Set {cap} below {budget}, so that a long prompt leaves room for short ones."
@@ -97,9 +83,8 @@ def _from_overlaps(case: Case) -> Explanation:
     )
 
 
-def _moves(trial: Trial) -> list[Settings]:
-    budgets = trial.chunk_budgets()[::-1][: 3 if trial.targets.given else 2]
-    return [{trial.on("prefill", "token_budget"): b} for b in budgets if b > trial.workers[0].token_budget]
+def _moves(trial: Trial) -> list[Ladder]:
+    return [trial.larger_budgets()]
 
 
 CAUSE = Cause(name="small_token_budget", claims=tuple(map(Claim, _LOSSES)), explain=_explain, moves=_moves)

@@ -5,6 +5,8 @@ from tracekit.diagnosis.facts import Answer, Fact
 from tracekit.store.database import row, rows
 
 _COHORT_RATIO = 3
+# Fewer are single requests, which step 1 is for.
+_MIN_REQUESTS = 5
 _METRICS = {"ttft_p50_ms": "TTFT", "tpot_p50_ms": "TPOT"}
 
 
@@ -20,10 +22,15 @@ def check(inquiry: Inquiry) -> Answer:
     ]
     if not ratios:
         return Answer("cannot_tell", Fact("No request has both its lengths and a token time."))
+    ratios = [entry for entry in ratios if entry[2]["requests"] >= _MIN_REQUESTS]
+    if not ratios:
+        return Answer("cannot_tell", Fact("No cohort by length has {least} requests.", least=_MIN_REQUESTS))
     ratio, metric, group = max(ratios, key=lambda entry: entry[0])
     if ratio < _COHORT_RATIO:
-        template = "No cohort by length (of {cohorts}) has a median TTFT or TPOT three times the overall."
-        return Answer("clear", Fact(template, cohorts=len(groups)))
+        template = (
+            "No cohort by length, of {least} requests or more, has a median TTFT or TPOT three times the overall."
+        )
+        return Answer("clear", Fact(template, least=_MIN_REQUESTS))
     template = (
         "With prompts of {input_from:,}-{input_to:,} tokens and outputs of {output_from:,}-{output_to:,} "
         "({requests:request}), median {metric} is {median_ns}, {ratio:.1f} times the overall."

@@ -5,9 +5,10 @@ from tracekit.diagnosis.checks.inquiry import NEEDS_SERVER, Inquiry
 from tracekit.diagnosis.chunk_size import ChunkPlan, plan_chunks
 from tracekit.diagnosis.facts import Answer, Fact
 from tracekit.diagnosis.targets import Targets
-from tracekit.sources import engine_named
 from tracekit.store.database import Connection, row, value
 
+# Prompts that take this much of the streams' time hold them up, even if none is long enough to be a finding.
+_MOST_OF_STREAMS = 1 / 3
 _WORST_INSTANCE = """
     SELECT instance FROM _charges JOIN _selected USING (request_no) JOIN _overshoots USING (request_no)
     WHERE violates AND method = 'steps' AND cause IN ('prefill_interference', 'small_token_budget')
@@ -23,8 +24,7 @@ _LOAD = """
         sum(input_tokens) * 1e9 / (FROM window_ns) * any_value(kv_bytes_per_token) AS kv_bytes,
         coalesce(max(input_tokens - coalesce(cached_tokens, 0)), 0) AS longest_tokens,
         any_value(token_budget) AS token_budget,
-        any_value(typical_step_ns) AS step_ns,
-        any_value(engine) AS engine
+        any_value(typical_step_ns) AS step_ns
     FROM requests JOIN instances USING (instance) WHERE instance = $1
 """
 
@@ -35,10 +35,15 @@ def check(inquiry: Inquiry) -> Answer:
 
 def is_in_question(db: Connection, targets: Targets, causes: frozenset[str]) -> bool:
     """Prompts hold streams up, or chunking has already traded that for a missed TTFT target."""
-    if "prefill_interference" in causes:
+    if "prefill_interference" in causes or _prompts_share(db) >= _MOST_OF_STREAMS:
         return True
     is_chunked_for_streams = "small_token_budget" in causes and targets.stream_ns is not None
     return is_chunked_for_streams and bool(value(db, "SELECT bool_or(ttft_over_ns > 0) FROM _overshoots"))
+
+
+def _prompts_share(db: Connection) -> float:
+    query = "SELECT sum(ns) FILTER (phase = 'interference') / sum(ns) FROM ledger WHERE stage = 'stream'"
+    return float(value(db, query) or 0)
 
 
 def _from_steps(inquiry: Inquiry) -> Answer:
@@ -46,11 +51,15 @@ def _from_steps(inquiry: Inquiry) -> Answer:
     if value(db, "SELECT bool_or(role = 'decode') FROM instances"):
         return Answer("clear", Fact("It has separate pools already. To weigh them: whatif --set disaggregate=false."))
     if not is_in_question(db, inquiry.targets, inquiry.causes):
-        return Answer("clear", Fact("Prompts are not what holds streams up, so separate pools would not help."))
-    if target_ns is None:
-        return Answer(
-            "cannot_tell", Fact("Try chunking first. Whether it is enough needs --slo-itl-ms or --slo-tpot-ms.")
+        template = (
+            "Prompts take {share} of the streams' time and stall none for long, so separate pools would gain little."
         )
+        return Answer("clear", Fact(template, share=_prompts_share(db)))
+    if target_ns is None:
+        template = (
+            "Prompts take {share} of the streams' time. Whether chunking is enough needs --slo-itl-ms or --slo-tpot-ms."
+        )
+        return Answer("cannot_tell", Fact(template, share=_prompts_share(db)))
     if (instance := value(db, _WORST_INSTANCE)) is None:
         return Answer("clear", Fact("Interference breaks no target."))
     load = row(db, _LOAD, instance)
@@ -59,9 +68,7 @@ def _from_steps(inquiry: Inquiry) -> Answer:
     plan = plan_chunks(db, instance, target_ns)
     obstacle = _obstacle(inquiry, plan, load) if plan else Fact("No chunk fits beside the decodes within the target")
     if plan and not obstacle:
-        flag = engine_named(load["engine"]).flag("token_budget")
-        template = "By estimate, chunking is enough: try {flag} {tokens} first."
-        return Answer("clear", Fact(template, flag=flag, tokens=plan.token_budget))
+        return Answer("clear", Fact("By estimate, chunking is enough."))
     traffic = "the KV of {tokens_per_s:,.0f} tokens a second (the trace does not record a token's size)."
     if load["kv_bytes"]:
         traffic = "{kv_bytes} of KV a second."
@@ -89,7 +96,10 @@ def _obstacle(inquiry: Inquiry, plan: ChunkPlan, load: Row) -> Fact | None:
 
 
 def _from_overlaps(inquiry: Inquiry) -> Answer:
-    if inquiry.causes & {"prefill_interference", "small_token_budget"}:
+    if (
+        inquiry.causes & {"prefill_interference", "small_token_budget"}
+        or _prompts_share(inquiry.db) >= _MOST_OF_STREAMS
+    ):
         return Answer("cannot_tell", Fact("Try chunking first. Weighing pools against it needs each step's work."))
     if not value(inquiry.db, "SELECT count(tpot_ns) > 0 AND EXISTS (FROM _prompt_windows) FROM requests"):
         return Answer("cannot_tell", Fact("That needs to know when prompts ran, and streams beside them."))

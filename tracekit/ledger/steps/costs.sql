@@ -11,10 +11,10 @@ SELECT
             AND decode_seqs + prompt_seqs > 0,
         busy_ns - predicted_ns, 0
     ) AS surprise_ns,
-    if(prompt_seqs = 0, busy_ns - surprise_ns, base_ns) AS overhead_ns,
+    CASE WHEN prompt_seqs = 0 THEN busy_ns - surprise_ns WHEN surprise_ns > 0 THEN usual_base_ns ELSE base_ns END AS overhead_ns,
     busy_ns - surprise_ns - overhead_ns AS work_ns,
     _tolerated_prompt_ns(greatest(base_ns, typical_step_ns)) AS tolerated_ns
-FROM _steps JOIN _step_fits USING (instance);
+FROM _steps JOIN _step_fits USING (instance) LEFT JOIN (SELECT step_no, usual_base_ns FROM _step_estimates) USING (step_no);
 
 -- Each prompt's work in each step: repeated after preemption, avoidable by reuse, or fresh.
 INSERT INTO _prompt_costs

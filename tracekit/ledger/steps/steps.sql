@@ -37,7 +37,6 @@ WHERE first_step_no <= last_no AND last_step_no >= first_no;
 
 INSERT INTO _typical_steps SELECT instance, typical_step_ns FROM _step_fits SEMI JOIN _step_instances USING (instance);
 
--- The formula is that of model/step_cost.py.
 INSERT INTO _steps BY NAME
 WITH clocked AS (
     SELECT
@@ -52,14 +51,13 @@ priced AS (
         step.*,
         busy_end_ns,
         gap_ns,
-        step_ns + decode_seq_ns * decode_seqs + decode_context_ns * decode_context_tokens AS fitted_base_ns,
-        round(fitted_base_ns + prompt_token_ns * prompt_tokens + prompt_pair_ns * prompt_pairs)::BIGINT AS predicted_ns,
-        least(busy_ns, round(coalesce(fitted_base_ns, 0)))::BIGINT AS base_ns,
-        CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN decode_seqs = 0 THEN 0 ELSE base_ns END AS decode_ns
-    FROM _all_steps AS step JOIN clocked USING (step_no) LEFT JOIN _step_fits USING (instance)
+        predicted_ns,
+        coalesce(estimate.base_ns, 0) AS base_ns,
+        CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN decode_seqs = 0 THEN 0 ELSE coalesce(estimate.base_ns, 0) END AS decode_ns
+    FROM _all_steps AS step JOIN clocked USING (step_no) LEFT JOIN _step_estimates AS estimate USING (step_no)
 )
 SELECT
-    * EXCLUDE fitted_base_ns,
+    *,
     busy_ns - decode_ns AS prompt_ns,
     prompt_seqs > 0 AND decode_seqs + prompt_seqs > 1 OR (SELECT bool_or(is_predicted) FROM _instances) AS is_estimate,
     busy_end_ns - busy_ns AS busy_start_ns

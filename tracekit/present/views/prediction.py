@@ -9,6 +9,7 @@ from tracekit.prediction.sweep import Sweep, configuration, goodput_rows, verdic
 from tracekit.prediction.whatif import Prediction
 from tracekit.present.charts import prediction as charts
 from tracekit.present.numbers import amount
+from tracekit.present.predictions import prediction_rows
 from tracekit.present.views.markup import bullets, element, table
 from tracekit.present.views.page import Page
 
@@ -35,7 +36,9 @@ def prediction_page(prediction: Prediction) -> Page:
         if (number := figure(metrics, name))
     ]
     page.draw(charts.beside_measured(pd.DataFrame(bars)))
-    page.say("Expect the third bar to be off by more than the first two differ.", css_class="tk-hint")
+    page.add(
+        table(["", "measured", "replay's error", "predicted", "range", ""], prediction_rows(prediction), left=(0, 5))
+    )
     return page
 
 

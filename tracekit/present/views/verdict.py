@@ -3,7 +3,7 @@
 from markupsafe import Markup
 
 from tracekit.present.charts import timeline
-from tracekit.present.diagnosis import attainment_in_words
+from tracekit.present.diagnosis import attainment_in_words, before_and_after
 from tracekit.present.numbers import count, duration
 from tracekit.present.results import Finding
 from tracekit.present.views.markup import bullets, element, folded, request_link, table
@@ -65,11 +65,19 @@ def _card(context: Context, finding: Finding) -> Markup:
         links = (request_link(_request_no(context, culprit), culprit) for culprit in finding.culprits)
         lines.append(("Culprits", Markup(", ").join(links)))
     lines += [("Next move", element("b", finding.advice)), ("Its price", Markup.escape(finding.trade_off))]
+    replayed = []
+    if advised := finding.recommendation:
+        replayed = [
+            element("code", advised.flags),
+            table(*before_and_after(advised), left=(0, 4)),
+            bullets(advised.warnings),
+        ]
     evidence = ((item.basis, item.text, ", ".join(item.span_ids[:2])) for item in finding.evidence)
     return element(
         "div",
         element("div", element("b", finding.cause), f" cost requests about {duration(finding.cost_ns)}"),
         element("dl", *(element("dt", name) + element("dd", text) for name, text in lines)),
+        *replayed,
         folded("Evidence", table(["basis", "", "spans"], evidence, left=(0, 1, 2))),
         css_class="tk-card",
     )

@@ -1,0 +1,94 @@
+"""Each instance's step cost, fitted to its steps and kept in tables for the ledger."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+
+from tracekit.model.cost_fit import Fit, fit_prices, fit_steps
+from tracekit.model.step_cost import Arithmetic, Floats, Shape
+from tracekit.store.database import Connection, row
+
+_SUMMARY_STEPS = 2000
+_ARITHMETIC = """
+    SELECT
+        if(layer_parameters > 0, greatest(head_parameters, 0) / layer_parameters, 0) AS head_tokens,
+        if(layer_parameters > 0, 2.0 * greatest(attention_width, 0) / layer_parameters, 0) AS pair_tokens
+    FROM _instances WHERE instance = ?
+"""
+
+
+class FittedSteps(NamedTuple):
+    """Every step that did work, in order of time."""
+
+    step_nos: Floats
+    middles_ns: Floats
+    busy_ns: Floats
+    shapes: Floats
+    fit: Fit
+
+    @property
+    def work(self) -> Shape:
+        return Shape(*self.shapes.T)
+
+
+def fitted_steps(db: Connection, instances: list[str], origin_ns: int = 0) -> FittedSteps | None:
+    """Of all their steps, so that the fit is the same in every selection. None if they have none."""
+    query = f"""
+        SELECT step_no, start_ns - ? + busy_ns / 2 AS middle_ns, busy_ns, {", ".join(Shape._fields)} FROM _all_steps
+        WHERE instance IN (SELECT unnest(?)) AND busy_ns > 0 AND decode_seqs + prompt_seqs > 0
+        ORDER BY middle_ns, step_no
+    """
+    columns = db.execute(query, [origin_ns, instances]).fetchnumpy().values()
+    step_nos, middles_ns, busy_ns, *work = (np.asarray(column, dtype=np.float64) for column in columns)
+    if not len(step_nos):
+        return None
+    shapes, arithmetic = np.column_stack(work), Arithmetic(**row(db, _ARITHMETIC, instances[0]))
+    return FittedSteps(step_nos, middles_ns, busy_ns, shapes, fit_steps(shapes, busy_ns, arithmetic))
+
+
+def fit_instances(db: Connection, instances: str) -> None:
+    """Adds to `_step_fits` and `_step_estimates` those in the table `instances` that are not there yet."""
+    unfitted = (
+        f"FROM _step_offsets SEMI JOIN {instances} AS wanted USING (instance) ANTI JOIN _step_fits USING (instance)"
+    )
+    for instance, *_ in db.execute(unfitted).fetchall():
+        if steps := fitted_steps(db, [instance]):
+            _store(db, instance, steps)
+
+
+def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
+    work, (cost, pace), busy_ns = steps.work, steps.fit, steps.busy_ns
+    usual_ns, usual_base_ns = cost.ns(work), cost.ns(work.without_prompts)
+    base_ns = np.minimum(usual_base_ns * pace, busy_ns)
+    # As text, since DuckDB takes a list parameter one Python object at a time.
+    columns = (np.minimum(column, 2**62) for column in (steps.step_nos, base_ns, usual_base_ns, usual_ns))
+    texts = [json.dumps(column.round().astype(np.int64).tolist()) for column in columns]
+    db.execute(f"INSERT INTO _step_estimates SELECT {', '.join(['unnest(?::VARCHAR::BIGINT[])'] * 4)}", texts)
+
+    errors = np.abs(usual_ns / busy_ns - 1)[work.prompt_seqs == 0]
+    decode_parts_ns = np.minimum(usual_base_ns, busy_ns)
+    typical_ns = _median(decode_parts_ns[work.decode_seqs > 0]) or _median(decode_parts_ns) or busy_ns.min()
+    typical_pairs = _median(work.prompt_pairs[work.prompt_seqs > 0]) or 0
+    lines = (
+        *_line([np.ones(len(busy_ns)), work.decode_seqs, work.decode_context_tokens], usual_base_ns),
+        *_line([work.prompt_tokens, work.prompt_pairs], (usual_ns - usual_base_ns) * (work.prompt_seqs > 0)),
+    )
+    summary = [instance, *lines, len(errors), _median(errors), round(typical_ns), typical_pairs]
+    db.execute(f"INSERT INTO _step_fits VALUES ({', '.join('?' * len(summary))})", summary)
+
+
+def _line(features: list[Floats], fitted_ns: Floats) -> list[float]:
+    """The straight line nearest to a part of the cost. Where the steps cannot tell, the first feature takes it all."""
+    chosen = np.flatnonzero(fitted_ns >= 1)
+    if not len(chosen):
+        return [0.0] * len(features)
+    chosen = chosen[:: len(chosen) // _SUMMARY_STEPS + 1]
+    table, fitted_ns = np.column_stack(features)[chosen], fitted_ns[chosen]
+    ties = np.diag((table / fitted_ns[:, None]).max(axis=0))[1:]
+    prices: list[float] = fit_prices(table, fitted_ns, np.zeros(len(chosen), dtype=bool), ties).tolist()
+    return prices
+
+
+def _median(values: Floats) -> float | None:
+    return float(np.median(values)) if len(values) else None
