@@ -77,7 +77,8 @@ def test_behind_a_buffering_proxy_no_token_arrives_before_the_engine_has_made_th
 def test_the_clients_own_backlog_is_recorded_as_its_delay_in_sending(load_and_join, server):
     trace = load_and_join(server.url, "late", "--max-in-flight", 1, number=4, gap_s=0)
     query = """
-        SELECT send_delay_ns >= sum(last_token_ns - start_ns) OVER (ORDER BY start_ns) - (last_token_ns - start_ns)
+        SELECT clients.send_delay_ns
+            >= sum(last_token_ns - start_ns) OVER (ORDER BY start_ns) - (last_token_ns - start_ns)
         FROM clients JOIN _requests USING (request_no)
     """
     assert list(trace.sql(query).iloc[:, 0]) == [True] * 4

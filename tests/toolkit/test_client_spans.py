@@ -41,7 +41,7 @@ def test_alone_they_give_metrics_and_cohorts_and_rule_nothing_out(tmp_path):
     assert diagnosis.findings == []
     assert diagnosis.problems == []
     assert "none is ruled out" in diagnosis.verdict
-    assert {check.name for check in diagnosis.checks if check.outcome == "clear"} == {"Whole trace", "Cohorts"}
+    assert {check.name for check in diagnosis.checks if check.outcome == "clear"} == {"Whole trace"}
     requests = trace.requests()
     assert list(requests.unexplained_ns) == list(requests.e2e_ns)
     assert requests.queue_ns.isna().all()

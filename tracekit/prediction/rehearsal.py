@@ -150,8 +150,8 @@ class Rehearsal:
         if self.targets.given:
             # Those who miss a target anyway, and latencies that have none, may not be thrown away either.
             old, new = change(lambda latencies: latencies.overshoot(self.targets))
-            is_further_off = lost > -_LUCK and new > _ABOUT_AS_LONG * old + _LUCK
-            return lost > _LUCK or is_further_off or ratio("e2e") > _FAR_LONGER
+            is_further_off = new > _ABOUT_AS_LONG * old + _LUCK or ratio("e2e") > _ABOUT_AS_LONG
+            return lost > _LUCK or (is_further_off and lost > -_LUCK) or ratio("e2e") > _FAR_LONGER
         # Streams that were fast only because others were kept waiting are no standard to hold.
         is_no_slower = ratio("e2e") <= _FAR_SOONER or (
             ratio("e2e") <= _ABOUT_AS_LONG and ratio("tpot") <= _STAND_IN_ROOM["tpot"]
