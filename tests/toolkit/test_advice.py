@@ -171,9 +171,11 @@ def test_a_target_that_everyone_misses_is_not_missed_by_more(simulate):
 
 def test_a_target_on_streams_is_not_met_by_starving_everyone_else(tmp_path):
     burst = [Request(arrival_ns=n * MS, input_tokens=20, output_tokens=100) for n in range(30)]
-    findings = run(tmp_path / "t.jsonl", burst).diagnose(slo_tpot_ms=10.7).findings
-    assert findings[0].cause == "slow_decode"
-    assert [finding.settings for finding in findings if finding.settings] == []
+    before = run(tmp_path / "t.jsonl", burst)
+    finding = before.diagnose(slo_tpot_ms=10.7).findings[0]
+    after = run(tmp_path / "after.jsonl", burst, **finding.settings or {})
+    assert finding.cause == "slow_decode"
+    assert after.requests().e2e_ns.mean() < 1.2 * before.requests().e2e_ns.mean()
 
 
 def test_a_plan_names_its_own_limits_as_its_own(light):

@@ -158,7 +158,7 @@ def test_two_findings_do_not_pull_one_setting_both_ways(simulate):
     findings = {finding.cause: finding for finding in tracekit.open(path).diagnose(slo_tpot_ms=2.4).findings}
     assert findings["queueing"].settings == findings["slow_decode"].settings
     assert findings["queueing"].advice == findings["slow_decode"].advice
-    assert "add capacity" in findings["queueing"].advice
+    assert "Add a replica" in findings["queueing"].advice
 
 
 def test_a_baseline_shows_that_prompts_got_slower(simulate):
