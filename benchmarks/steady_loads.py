@@ -4,13 +4,14 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.foreign_spans import Span, span
 from benchmarks.simulation import EPOCH_NS, Costs, Simulation, make_limits
 from instrumented_engine.scheduling.plan import Member
-from tracekit.formats.flat_spans import attributes_of, request_of
+from tracekit.formats.flat_spans import request_of
 from tracekit.formats.workloads.request import Request
 
 STEP_NS = 10_000_000
@@ -18,8 +19,6 @@ _MEAN_OUTPUT_TOKENS = 300
 _PROMPT_TOKEN_NS = 10_000
 _LONG_PROMPT_TOKENS, _LONG_PROMPT_CHANCE = 8000, 0.005
 _SPANS_PER_LINE = 500
-
-Span = dict[str, Any]
 
 
 class _Served(NamedTuple):
@@ -56,10 +55,10 @@ def write_load(path: Path, source: str, num_requests: int, seqs: int = 256) -> P
             max_seqs=seqs + seqs // 8, num_blocks=200 * seqs, chunked_prefill=False, prefix_caching=False
         )
         return Simulation(limits, _FlatCosts(step_ns=STEP_NS)).run(_workload(num_requests, seqs)).write(path)
-    spans = (span for served in _serve(_workload(num_requests, seqs)) for span in OTHER_SOURCES[source](served))
+    spans = (one for served in _serve(_workload(num_requests, seqs)) for one in OTHER_SOURCES[source](served))
     with path.open("w") as file:
         while some := list(islice(spans, _SPANS_PER_LINE)):
-            file.write(json.dumps(request_of(({}, None, span) for span in some), separators=(",", ":")) + "\n")
+            file.write(json.dumps(request_of(({}, None, one) for one in some), separators=(",", ":")) + "\n")
     return path
 
 
@@ -88,21 +87,6 @@ def _serve(workload: list[Request]) -> Iterator[_Served]:
             yield _Served(request, f"req-{number}", edges_ns[first_step + 1 :], edges_ns[first_step])
 
 
-_ids = count(1)
-
-
-def _span(name: str, start_ns: int, end_ns: int, attributes: dict[str, Any], parent: Span | None = None) -> Span:
-    return {
-        "traceId": parent["traceId"] if parent else f"{next(_ids):032x}",
-        "spanId": f"{next(_ids):016x}",
-        "parentSpanId": parent["spanId"] if parent else "",
-        "name": name,
-        "startTimeUnixNano": start_ns,
-        "endTimeUnixNano": end_ns,
-        "attributes": attributes_of(attributes),
-    }
-
-
 def _root(name: str, served: _Served, others: dict[str, Any], **latencies_ns: int) -> Span:
     first_ns, last_ns = served.token_times_ns[0], served.token_times_ns[-1]
     latencies_ns |= {"time_to_first_token": first_ns - served.arrival_ns, "e2e": last_ns - served.arrival_ns}
@@ -112,7 +96,7 @@ def _root(name: str, served: _Served, others: dict[str, Any], **latencies_ns: in
         "gen_ai.usage.completion_tokens": served.request.output_tokens,
         **{f"gen_ai.latency.{what}": ns / 1e9 for what, ns in latencies_ns.items()},
     }
-    return _span(name, served.arrival_ns, last_ns, attributes | others)
+    return span(name, served.arrival_ns, last_ns, attributes | others)
 
 
 def _vllm(served: _Served) -> list[Span]:
@@ -137,15 +121,15 @@ def _sglang(served: _Served) -> list[Span]:
     first_ns, last_ns = served.token_times_ns[0], served.token_times_ns[-1]
     root = _root(f" Req {served.request_id}", served, {"rid": served.request_id})
     labels = {"thread_label": "Scheduler", "host_id": "a1b2c3d4", "pid": 1}
-    thread = _span("Scheduler(host:a1b2c3d4 | pid:1)", served.arrival_ns, last_ns, labels, root)
-    prefill = _span("prefill_forward", served.scheduled_ns, first_ns, {}, thread)
-    return [root, thread, prefill, _span("decode_forward", first_ns, last_ns, {}, thread)]
+    thread = span("Scheduler(host:a1b2c3d4 | pid:1)", served.arrival_ns, last_ns, labels, root)
+    prefill = span("prefill_forward", served.scheduled_ns, first_ns, {}, thread)
+    return [root, thread, prefill, span("decode_forward", first_ns, last_ns, {}, thread)]
 
 
 def _client(served: _Served) -> list[Span]:
     offsets_ns = [time_ns - served.arrival_ns for time_ns in served.token_times_ns]
     attributes = {"gen_ai.response.id": served.request_id, "tracekit.client.token_offsets_ns": offsets_ns}
-    return [_span("client_request", served.arrival_ns, served.token_times_ns[-1], attributes)]
+    return [span("client_request", served.arrival_ns, served.token_times_ns[-1], attributes)]
 
 
 OTHER_SOURCES: dict[str, Callable[[_Served], Iterable[Span]]] = {

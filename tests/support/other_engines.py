@@ -4,23 +4,9 @@ import itertools
 import json
 from collections import defaultdict
 
+from benchmarks.foreign_spans import span
 from instrumented_engine.records import Arrival, Departure
-from tracekit.formats.flat_spans import attributes_of, request_of
-
-_ids = itertools.count(1)
-
-
-def span(name, start_ns, end_ns, attributes=(), parent=None, events=()):
-    return {
-        "traceId": parent["traceId"] if parent else f"{next(_ids):032x}",
-        "spanId": f"{next(_ids):016x}",
-        "parentSpanId": parent["spanId"] if parent else "",
-        "name": name,
-        "startTimeUnixNano": start_ns,
-        "endTimeUnixNano": end_ns,
-        "attributes": attributes_of(dict(attributes)),
-        "events": [{"timeUnixNano": ns, "name": what, "attributes": attributes_of(more)} for ns, what, more in events],
-    }
+from tracekit.formats.flat_spans import request_of
 
 
 def write(path, spans):

@@ -94,8 +94,9 @@ def compare(before: Connection, after: Connection) -> Comparison:
             changes.append(_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, good_sign=-1))
     rates = throughput(before, before_seed), throughput(after, after_seed)
     changes.append(_change("output_tokens_per_s", "throughput", *rates, good_sign=1))
-    workload_changes = _workload_changes(before, after)
-    caveats = _caveats(before, after, is_replay)
+    clients = [_clients_of_closed_loop(db) for db in (before, after)]
+    workload_changes = _workload_changes(before, after, clients)
+    caveats = _caveats(before, after, is_replay, clients)
     warnings = (
         ["The workload changed, so these differences are not the engine's alone."] if workload_changes else caveats
     )
@@ -156,10 +157,10 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
     return {old["phase"]: {"before": old["ns"], "after": new["ns"]} for old, new in sides if old["ns"] or new["ns"]}
 
 
-def _workload_changes(before: Connection, after: Connection) -> list[str]:
+def _workload_changes(before: Connection, after: Connection, clients: list[int | None]) -> list[str]:
     old, new = (row(db, _SHAPE) | row(db, _WORKLOAD) for db in (before, after))
     margins = dict(zip(old, _SHAPE_MARGINS, strict=False))
-    if all(clients := [_clients_of_closed_loop(db) for db in (before, after)]):
+    if all(clients):
         # Such clients send when they are answered, so their timing is the engine's doing.
         old["number of clients"], new["number of clients"] = clients
         old = {name: figure for name, figure in old.items() if name not in _TIMING}
@@ -193,7 +194,7 @@ def _engine_changes(before: Connection, after: Connection) -> list[str]:
     return [f"{name}: {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
 
 
-def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str]:
+def _caveats(before: Connection, after: Connection, is_replay: bool, clients: list[int | None]) -> list[str]:
     """The gravest first."""
     caveats = []
     if (sources := (viewpoint(before), viewpoint(after)))[0] != sources[1]:
@@ -217,7 +218,7 @@ def _caveats(before: Connection, after: Connection, is_replay: bool) -> list[str
             f"The same decode work took {ratio:.2f} times as long after as before. "
             "No scheduler setting does that: the machine or the model changed too."
         )
-    if all(clients := [_clients_of_closed_loop(db) for db in (before, after)]):
+    if all(clients):
         caveats.append(
             "Both loads are closed loops ({:,} and {:,} clients), so the faster is sent more.".format(*clients)
         )

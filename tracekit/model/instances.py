@@ -41,6 +41,11 @@ def viewpoint(db: Connection) -> str:
     return "engine" if value(db, "SELECT count(engine) FROM _instances") else "client"
 
 
+def main_engine(db: Connection) -> str:
+    """That of most of the selected instances."""
+    return str(value(db, "SELECT mode(engine) FROM _selected_instances"))
+
+
 def is_predicted(db: Connection) -> bool:
     return bool(value(db, "SELECT bool_or(is_predicted) FROM _instances"))
 

@@ -8,6 +8,7 @@ from tracekit.diagnosis.facts import Settings
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.ledger.metrics import metrics
+from tracekit.model.instances import main_engine
 from tracekit.prediction.goodput import highest_passing, sustains
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.outcome import Outcome
@@ -61,7 +62,7 @@ def plan(
     """`fixed` has the settings that the search must leave as they are given."""
     _check(rate, targets, share, fixed)
     window = busiest(db, _EFFORT)
-    incident, _ = checked_cache(read_incident(db, window, recorded, is_pooled=True))
+    incident, unchanged = checked_cache(read_incident(db, window, recorded, is_pooled=True))
     if incident.requests_per_s is None:
         raise TracekitError("a plan needs a rate of arrivals, and all of these requests came at once")
     planner = _Planner(db, incident, rate, targets, share)
@@ -85,12 +86,12 @@ def plan(
     if window:
         warnings.append(f"The load is that of the trace's busiest {incident.period_ns / 1e9:,.0f} s.")
     elif value(db, "SELECT count(DISTINCT instance) = 1 FROM requests"):
-        warnings += doubts_of(replay_errors(metrics(db), Outcome(incident, Changes({})).metrics))
+        warnings += doubts_of(replay_errors(metrics(db), unchanged.metrics))
     return Plan(
         replicas=replicas,
         devices=replicas and outcome.devices,
         settings=settings,
-        flags=as_flags(value(db, "SELECT mode(engine) FROM instances"), settings),
+        flags=as_flags(main_engine(db), settings),
         rate=rate,
         requests_per_s=rate * incident.requests_per_s,
         within_target=outcome.attainment(targets),

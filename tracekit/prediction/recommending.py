@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tracekit.diagnosis.case import REPLICA_COST
 from tracekit.diagnosis.facts import Advice, Fact, FoundCause, Observation, Recommendation, Settings, paragraph
+from tracekit.model.instances import main_engine
 from tracekit.prediction.goodput import ATTAINMENT
 from tracekit.prediction.headlines import HEADLINES
 from tracekit.prediction.ranges import direction
@@ -105,7 +106,7 @@ def _recommendation(db: Connection, rehearsal: Rehearsal, settings: Settings) ->
         for name, effect in effects.items()
         if abs(effect["after"] / effect["before"] - 1) >= _MIN_CHANGE
     }
-    flags = as_flags(value(db, "SELECT mode(engine) FROM instances"), settings)
+    flags = as_flags(main_engine(db), settings)
     if times := settings.get("replicas"):
         is_one = value(db, "SELECT count(DISTINCT instance) = 1 FROM requests")
         flags = f"{times} replicas" if is_one else f"{times} replicas for each one now"

@@ -8,11 +8,12 @@ import numpy as np
 from tracekit.diagnosis.facts import Settings
 from tracekit.diagnosis.targets import Targets
 from tracekit.diagnosis.trial import Ladder, Trial
+from tracekit.model.instances import main_engine
 from tracekit.model.step_cost import Shape
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.outcome import Outcome
 from tracekit.sources import engine_named
-from tracekit.store.database import Connection, value
+from tracekit.store.database import Connection
 
 _MOST_REPLAYS = 24
 _MOST_SETTINGS = 3
@@ -86,7 +87,7 @@ def trial_of(db: Connection, incident: Incident, unchanged: Outcome, targets: Ta
         workers=deployment.limits,
         link_gbit_per_s=deployment.link_gbit_per_s,
         replays_cache=incident.knows_sharing,
-        budget_covers_slots=engine_named(value(db, "SELECT mode(engine) FROM instances")).budget_covers_slots,
+        budget_covers_slots=engine_named(main_engine(db)).budget_covers_slots,
         most_running=unchanged.most_running,
         decode_step_ns=cost.ns(Shape(batch, batch * context_tokens, 0, 0, 0)),
         budget_for=budget_for,
