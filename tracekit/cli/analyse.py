@@ -7,6 +7,7 @@ import typer
 
 import tracekit
 from tracekit.cli import options, reports
+from tracekit.cli.diagnosis_report import show_diagnosis
 from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.diagnosis.facts import GET_SERVER_SPANS, PREDICTED
@@ -56,7 +57,7 @@ def diagnose(
     if as_json:
         show_json(diagnosis.to_dict())
     else:
-        reports.show_diagnosis(diagnosis)
+        show_diagnosis(diagnosis)
     # A gate must not pass on a trace that cannot show a single request within target.
     if fail_on_violation and diagnosis.targets and (diagnosis.targets["violated"] or not diagnosis.targets["met"]):
         raise typer.Exit(1)

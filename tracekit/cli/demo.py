@@ -10,7 +10,7 @@ import instrumented_engine as ie
 import tracekit
 from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
 from instrumented_engine.errors import ModelUnavailable
-from tracekit.cli import reports
+from tracekit.cli.diagnosis_report import show_finding
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
 from tracekit.cli.run import INTERRUPTED, as_flags
 from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, show_table, warn
@@ -118,7 +118,7 @@ def _show_verdict(diagnosis: tracekit.Diagnosis) -> None:
         return
     first, *others = diagnosis.findings
     say(f"Verdict: {first.cause}. {first.summary}", "yellow")
-    reports.show_finding(first, with_summary=False)
+    show_finding(first, with_summary=False)
     for finding in others:
         say(f"Also {finding.cause}: {finding.summary}")
 

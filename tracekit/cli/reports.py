@@ -1,12 +1,10 @@
-"""Diagnoses, ledgers and comparisons as terminal text. A ~ marks an estimate."""
+"""Ledgers and comparisons as terminal text. A ~ marks an estimate."""
 
 from typing import Any
 
 from tracekit.analysis.comparison import Change, Comparison
-from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
-from tracekit.present.diagnosis import attainment_in_words, before_and_after
-from tracekit.present.numbers import amount, count, duration, percent, period
-from tracekit.present.results import Diagnosis, Finding
+from tracekit.cli.terminal import heading, plain, say, show_list, show_table
+from tracekit.present.numbers import amount, duration, percent
 
 _LATENCIES = {
     "ttft_ms": "TTFT",
@@ -15,57 +13,8 @@ _LATENCIES = {
     "worst_gap_ms": "worst gap",
     "e2e_ms": "end-to-end",
 }
-_STYLES = {
-    "found": "yellow",
-    "clear": "green",
-    "cannot_tell": "dim",
-    "better": "green",
-    "worse": "red",
-    "unclear": "dim",
-}
+_STYLES = {"better": "green", "worse": "red", "unclear": "dim"}
 _LARGEST_PHASES = 3
-
-
-def show_diagnosis(diagnosis: Diagnosis) -> None:
-    say(diagnosis.verdict, "bold")
-    show_list("Problems with the trace", diagnosis.problems)
-    for rank, finding in enumerate(diagnosis.findings, start=1):
-        heading(f"{rank}. {finding.cause}: ~{duration(finding.cost_ns)} of request time")
-        is_new = all(finding.recommendation != earlier.recommendation for earlier in diagnosis.findings[: rank - 1])
-        show_finding(finding, with_summary=finding.summary not in diagnosis.verdict, with_table=is_new)
-    metrics = diagnosis.metrics
-    statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-    rate = ""
-    if metrics["output_tokens_per_s"] is not None:
-        rate = (
-            f", {metrics['output_tokens_per_s']:,.1f} output tokens/s {period(metrics['period_s'], metrics['idle_s'])}"
-        )
-    basis = "as predicted" if metrics["predicted"] else f"as the {metrics['source']} saw them"
-    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, {basis}")
-    show_latencies(metrics)
-    if diagnosis.targets:
-        _show_targets(diagnosis.targets)
-    heading("What was checked")
-    checks = ((c.name, plain(c.outcome.replace("_", " "), _STYLES[c.outcome]), c.summary) for c in diagnosis.checks)
-    show_table(["", "", ""], checks, left=(0, 1, 2))
-    show_list("This trace cannot tell", diagnosis.cannot_tell)
-
-
-def show_finding(finding: Finding, *, with_summary: bool, with_table: bool = True) -> None:
-    body = [("What", finding.summary)] if with_summary else []
-    for evidence in finding.evidence:
-        spans = f" [span {evidence.span_ids[0]}]" if evidence.span_ids else ""
-        body.append((evidence.basis.capitalize(), evidence.text + spans))
-    if finding.culprits:
-        body.append(("Culprits", ", ".join(finding.culprits)))
-    body += [("Next move", finding.advice), ("Its price", finding.trade_off)]
-    if finding.recommendation and with_table:
-        body += [("Caveat", warning) for warning in finding.recommendation.warnings]
-    show_table(["", ""], ((plain(label, "dim"), text) for label, text in body), left=(0, 1))
-    if finding.recommendation and with_table:
-        say()
-        show_command(finding.recommendation.flags)
-        show_table(*before_and_after(finding.recommendation), left=(0, 4))
 
 
 def show_latencies(metrics: dict[str, Any]) -> None:
@@ -75,28 +24,6 @@ def show_latencies(metrics: dict[str, Any]) -> None:
         if name in metrics
     )
     show_table(["", "p50", "p90", "p99"], body)
-
-
-def _show_targets(report: dict[str, Any]) -> None:
-    rate = report["requests_per_s_within_target"]
-    others = f" of which {report['unserved']:,} unserved" if report["unserved"] else ""
-    others += f", {report['undecided']:,} undecided" if report["undecided"] else ""
-    heading(
-        f"Within target: {attainment_in_words(report)} "
-        f"({report['met']:,} met, {report['violated']:,} missed{others})"
-        + ("" if rate is None else f", {rate:,.2f} requests/s")
-    )
-    body = (
-        (name.upper(), duration(one["target_ms"] * 1e6), f"{one['violated']:,}", _shares(one["violators_phases_ns"]))
-        for name in ("ttft", "tpot", "itl")
-        if (one := report.get(name))
-    )
-    show_table(["", "target", "missed", "where their time went"], body, left=(0, 3))
-
-
-def _shares(phases_ns: dict[str, int]) -> str:
-    largest = sorted(phases_ns.items(), key=lambda phase: -phase[1])[:_LARGEST_PHASES]
-    return ", ".join(f"{phase} {percent(ns / sum(phases_ns.values()))}" for phase, ns in largest)
 
 
 def show_requests(requests: list[dict[str, Any]], top: int) -> None:

@@ -14,8 +14,9 @@ class Fact:
 
         Fact("{streams:stream} lost {lost_ns}, {lost_share} of their time.", streams=3, lost_ns=1.5e9, lost_share=0.2)
 
-    reads "3 streams lost 1.50 s, 20% of their time." A name may also end in `_bytes`. A list reads "a, b and c", and a
-    value may be another fact. Text from a trace is only ever a value, never part of the template.
+    reads "3 streams lost 1.50 s, 20% of their time." A name may also end in `_bytes`, or in `_at_ns` for a time since
+    the epoch. A list reads "a, b and c", and a value may be another fact or a `Period`. Text from a trace is only ever
+    a value, never part of the template.
     """
 
     def __init__(self, template: str, /, **values: Any) -> None:
@@ -30,6 +31,14 @@ class Fact:
 
     def __hash__(self) -> int:
         return hash(self.template)
+
+
+@dataclass(frozen=True)
+class Period:
+    """Since the epoch. It reads "14:02:10 to 14:02:41 UTC"."""
+
+    start_ns: int
+    end_ns: int
 
 
 def paragraph(*facts: Fact | None) -> Fact:

@@ -4,10 +4,11 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tracekit.diagnosis.facts import Fact
+from tracekit.diagnosis.facts import Fact, Period
+from tracekit.present.clock import clock_range, clock_time
 from tracekit.present.numbers import count, duration, percent, series, size
 
-_BY_ENDING = {"_ns": duration, "share": percent, "_bytes": size}
+_BY_ENDING = {"_at_ns": clock_time, "_ns": duration, "share": percent, "_bytes": size}
 
 
 class _Wording(string.Formatter):
@@ -19,6 +20,8 @@ class _Wording(string.Formatter):
         match value:
             case Fact():
                 return word(value)
+            case Period():
+                return clock_range(value.start_ns, value.end_ns)
             case list():
                 return series(self.format_field(item, "") for item in value)
             case tuple():

@@ -22,7 +22,7 @@ def read_run(db: Connection, trace_name: str, choice: RunChoice) -> list[str]:
     for script in ("processes", "schema"):
         run_script(db, "tracekit.model", script)
     _fill_model(db, value(db, "SELECT flatten(list(sources)) FROM _runs WHERE list_contains(?, run)", runs))
-    for script in ("requests", "instances", "tokens"):
+    for script in ("requests", "instances", "tokens", "labels"):
         run_script(db, "tracekit.model", script)
     if not value(db, "SELECT count(*) FROM _all_requests"):
         raise TracekitError(f"{trace_name} holds no LLM requests that have valid times")

@@ -42,7 +42,8 @@ WITH stages AS (
 )
 SELECT
     instance,
-    request.* EXCLUDE (process_id, is_closed, caller_span_id, frontend_ns) REPLACE (
+    request.* EXCLUDE (process_id, is_closed, caller_span_id, frontend_ns, prefix_lengths, prefix_hashes, labels)
+    REPLACE (
         coalesce(request_id, 'key-' || key) AS request_id,
         greatest(start_ns, if(is_closed, end_ns, last_ns)) AS end_ns
     ),

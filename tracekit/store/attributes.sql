@@ -7,6 +7,16 @@ CREATE MACRO _flag(attributes, name) AS try_cast(attributes[name] AS BOOLEAN);
 CREATE MACRO _ints(attributes, name) AS try_cast(attributes[name] AS BIGINT[]);
 CREATE MACRO _texts(attributes, name) AS try_cast(attributes[name] AS VARCHAR[]);
 
+-- The attributes that describe a request, as text. Those that identify or measure it are read elsewhere.
+CREATE MACRO _labels_of(attributes) AS [
+    {'attribute': entry.key, 'value': entry.value ->> '$'} FOR entry IN map_entries(attributes)
+    IF entry.value ->> '$' IS NOT NULL AND NOT regexp_matches(
+        entry.key,
+        '^(gen_ai\.(usage\.|latency\.|re(sponse|quest)\.id$|response\.finish_reasons$)'
+            || '|tracekit\.(cache\.|client\.|request\.(key|status|frontend_ns)$))'
+    )
+];
+
 -- A writer is the resources that have one run name, one instance id and one host process.
 CREATE VIEW _writers AS
 SELECT

@@ -10,7 +10,7 @@ from tracekit.store.database import Connection, run_script, value
 from tracekit.store.progress import working
 
 # Raise it whenever the SQL in this folder gives other rows or columns.
-_VERSION = 1
+_VERSION = 2
 _TABLES = ("requests", "request_children", "token_spans", "pauses", "steps", "stretches", "processes")
 _SPAN_COUNTS = """
     SELECT writer_id, sum(spans)::BIGINT AS spans

@@ -23,7 +23,10 @@ WITH typed AS (
         _int(attributes, 'tracekit.cache.lost_tokens') AS lost_tokens,
         _int(attributes, 'tracekit.cache.diverged_at') AS diverged_at,
         _int(attributes, 'tracekit.cache.shares_with') AS shares_with_key,
-        _int(attributes, 'tracekit.cache.shared_tokens') AS shared_tokens
+        _int(attributes, 'tracekit.cache.shared_tokens') AS shared_tokens,
+        _ints(attributes, 'tracekit.cache.prefix_lengths') AS prefix_lengths,
+        _ints(attributes, 'tracekit.cache.prefix_hashes') AS prefix_hashes,
+        _labels_of(attributes) AS labels
     FROM changed_spans AS span
     WHERE name IN ('request', 'request_arrived') AND key IS NOT NULL
 )
