@@ -1,7 +1,7 @@
 """Find out why an LLM request was slow, and which request made it so."""
 
 from tracekit.analysis.comparison import Change, Comparison
-from tracekit.diagnosis.facts import Recommendation
+from tracekit.diagnosis.facts import Group, Recommendation
 from tracekit.errors import TracekitError
 from tracekit.prediction.plan import Plan
 from tracekit.prediction.sweep import Point, Sweep
@@ -18,6 +18,7 @@ __all__ = [
     "Diagnosis",
     "Evidence",
     "Finding",
+    "Group",
     "Plan",
     "Point",
     "Prediction",

@@ -1,10 +1,11 @@
 """What a cause is handed when it is asked to explain itself, and the questions that several of them ask."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from tracekit.diagnosis.facts import Advice, Fact, Observation
+from tracekit.diagnosis.facts import Advice, Blame, Fact, Observation
+from tracekit.diagnosis.scene import Scene
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
 from tracekit.sources import engine_named
@@ -20,6 +21,16 @@ CULPRIT_SHARE = 0.1
 REPLICA_COST = Fact("Another replica costs a device; a rate limit turns waiting into refusals.")
 WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers; a faster device costs more.")
 
+PROMPT_TOKENS = Blame(
+    "SELECT request_no, input_tokens - coalesce(cached_tokens, 0) AS weight FROM _suspects",
+    "sent {share} of the prompt tokens",
+)
+SLOT_TIME = Blame(
+    "SELECT request_no, end_ns - admitted_ns AS weight FROM _suspects JOIN _admissions USING (request_no)",
+    "held {share} of the slots",
+)
+
+_MOST_NAMED = 3
 _OVERLOAD_SHARE = 0.85
 # A handful of prompts close together is a burst, and says nothing of a rate.
 _MIN_PROMPTS_FOR_LOAD = 20
@@ -29,7 +40,8 @@ BURST_SERVICES = 3
 
 @dataclass(frozen=True)
 class Case:
-    """One cause in one selection. Its queries may use the public views, `_met_steps`, and the tables of charges.sql."""
+    """One cause in one selection. Its queries may use the public views, `_met_steps`, the tables of charges.sql,
+    and the views of case.sql, which hold only the place and time of the case that was made last."""
 
     db: Connection
     targets: Targets
@@ -37,6 +49,15 @@ class Case:
     cost_ns: int
     all_causes: frozenset[str]
     """Every cause found, so that two findings do not pull one setting both ways."""
+    scene: Scene
+
+    def __post_init__(self) -> None:
+        for name, setting in {
+            "cause": self.cause,
+            "instances": self.scene.instances,
+            **asdict(self.scene.period),
+        }.items():
+            self.db.execute(f"SET VARIABLE case_{name} = ?", [setting])
 
     def row(self, query: str, *parameters: object) -> Row:
         return database.row(self.db, query, *parameters)
@@ -63,19 +84,19 @@ class Case:
     @cached_property
     def instance(self) -> Row:
         """The one that lost most time to this cause: its columns in the views `instances` and `cost_models`."""
-        return self.row(
-            """
-            FROM _instances LEFT JOIN _typical_steps USING (instance) LEFT JOIN cost_models USING (instance)
-            WHERE instance = (
-                SELECT if(stage = 'ttft', instance, last_instance) AS host
-                FROM _charges JOIN _requests USING (request_no) JOIN (
-                    SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays GROUP BY request_no
-                ) USING (request_no)
-                WHERE cause = ? GROUP BY host ORDER BY sum(ns) DESC, host LIMIT 1
-            )
-            """,
-            self.cause,
-        )
+        query = """
+            FROM _instances JOIN _instance_names USING (instance) LEFT JOIN _typical_steps USING (instance)
+            LEFT JOIN cost_models USING (instance) WHERE instance = ?
+        """
+        return self.row(query, self.scene.instances[0])
+
+    def names(self, instances: list[str]) -> list[str | Fact]:
+        """What an operator calls them, or the first few of many."""
+        query = "SELECT list(name ORDER BY list_position($1, instance)) FROM _instance_names WHERE list_contains($1, instance)"
+        names = self.value(query, instances)
+        if len(names) <= _MOST_NAMED + 1:
+            return list(names)
+        return [*names[:_MOST_NAMED], Fact("{number:,} more", number=len(names) - _MOST_NAMED)]
 
     def can(self, ability: Ability) -> bool:
         """Of that instance."""
@@ -103,10 +124,9 @@ class Case:
             """
             SELECT request.*, lost_ns
             FROM _requests AS request
-            JOIN (SELECT request_no, sum(ns) AS lost_ns FROM _charges WHERE cause = ? GROUP BY ALL) USING (request_no)
+            JOIN (SELECT request_no, sum(ns) AS lost_ns FROM _case_charges GROUP BY ALL) USING (request_no)
             ORDER BY lost_ns DESC, request_no LIMIT ?
             """,
-            self.cause,
             MAX_CULPRITS,
         )
 
@@ -147,6 +167,7 @@ class Case:
             f"""
             FROM _overlap_harm('_selected', 0, 9223372036854775807) JOIN _requests USING (request_no)
             JOIN (SELECT request_no, ns AS prefill_ns FROM _ledger WHERE phase = 'prefill') USING (request_no)
+            SEMI JOIN _suspects USING (request_no)
             WHERE request_no IN (SELECT request_no FROM _piece_shares WHERE sort = 'outsized')
             QUALIFY {cost} >= ? * max({cost}) OVER () ORDER BY {cost} DESC, request_no LIMIT ?
             """,

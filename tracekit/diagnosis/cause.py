@@ -20,12 +20,28 @@ class Claim(NamedTuple):
     """SQL over `stage`, the queue's `reason`, and the request's columns in model/schema.sql."""
 
 
+class Takeover(NamedTuple):
+    """Time that other causes claim, but that is only a symptom of this one."""
+
+    delays: tuple[Delay, ...]
+    shares: str
+    """SQL over `_symptoms`, which has the charges for those delays. It gives `request_no`, `delay` and the `share` taken."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cause:
     name: str
     claims: tuple[Claim, ...]
     explain: Callable[[Case], Explanation]
     """Called only if the time that it claimed is enough to report."""
+
+    takes_over: tuple[Takeover, ...] = ()
+    """Causes take over in the order of `CAUSES`, and never from each other."""
+    is_a_comparison: bool = False
+    """Whether it is found only where work took clearly longer than like work elsewhere. It is then reported however
+    small a part of the selection it touched."""
+    builds_up: bool = False
+    """Whether requests pile up before it costs them anything. Its onset is then when they began to."""
 
     needs: frozenset[Ability] = frozenset()
     """To be ruled out. An instance that lacks any of these gets a line under `cannot_tell`."""

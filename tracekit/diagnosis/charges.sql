@@ -51,7 +51,7 @@ SELECT
     request.status IN ('refused', 'failed') OR coalesce(client.status IN ('refused', 'failed'), false) AS is_unserved,
     is_unserved OR seen_ttft_over_ns + tpot_over_ns + itl_over_ns > 0 AS violates,
     -- Missing steps can hide a violation, and a request that gave up early proves nothing.
-    request.status = 'ok' AND NOT violates AND NOT lacks_tokens
+    request.status = 'ok' AND client.status IS DISTINCT FROM 'aborted' AND NOT violates AND NOT lacks_tokens
         AND (_target('ttft') IS NULL OR request.ttft_ns IS NOT NULL)
         AND (_target('tpot') IS NULL OR tpot_ns IS NOT NULL OR output_tokens < 2 IS TRUE)
         AND (_target('itl') IS NULL OR request.worst_gap_ns IS NOT NULL OR output_tokens < 2 IS TRUE) AS is_good
@@ -70,7 +70,8 @@ WITH
             stage,
             sum(excess_ns) AS excess_ns,
             sum(ordinary_ns) AS ordinary_ns,
-            sum(excess_ns) FILTER (delay = 'slow_step') AS surprise_ns
+            sum(excess_ns) FILTER (delay IN ('slow_step', 'slow_period', 'slow_instance', 'past_cliff', 'rejected_drafts'))
+                AS wasted_ns
         FROM _delays
         GROUP BY ALL
     )
@@ -87,7 +88,7 @@ SELECT
         stage = 'ttft',
         own_ns - _target('ttft'),
         greatest(
-            decode_ns - coalesce(surprise_ns, 0) - least(_target('tpot'), _target('itl')) * (seen_tokens - 1),
+            decode_ns - coalesce(wasted_ns, 0) - least(_target('tpot'), _target('itl')) * (seen_tokens - 1),
             itl_decode_over_ns
         )
     ), 0)) AS own_over_ns,
@@ -100,70 +101,34 @@ JOIN _requests USING (request_no);
 
 CREATE OR REPLACE TEMP TABLE _charges AS
 WITH
-    charges AS (
+    waits AS (
         SELECT request_no, stage, delay, reason, excess_ns + ordinary_ns * uncovered_ns / greatest(stage_ordinary_ns, 1) AS ns
         FROM _delays JOIN _stages USING (request_no, stage)
         UNION ALL
         SELECT request_no, stage, if(stage = 'ttft', 'own_prefill', 'own_decode'), NULL, own_over_ns FROM _stages
+    ),
+    -- What is left of a stream beyond the fixed cost of its steps grows with the company that it keeps.
+    crowding AS (
+        SELECT
+            request_no, stage, 'crowding' AS delay, NULL AS reason,
+            routed_excess * (length_ns - stage_excess_ns - own_over_ns - uncovered_ns - fixed_ns * (seen_tokens - 1)) AS ns
+        FROM _stages JOIN _balance USING (request_no) JOIN _requests USING (request_no) JOIN _fixed_costs USING (instance)
+        WHERE stage = 'stream' AND ns > 0
+    ),
+    -- Once its client has gone, a request's time is all one waste, whatever it was waiting for.
+    gone AS (
+        SELECT
+            request_no, stage, length_ns,
+            least(if(stage = 'ttft', coalesce(first_token_ns, request.end_ns), request.end_ns) - left_ns, length_ns) AS gone_ns
+        FROM _hang_ups JOIN _stages USING (request_no) JOIN _requests AS request USING (request_no) WHERE gone_ns > 0
+    ),
+    charges AS (
+        SELECT request_no, stage, delay, reason, ns * coalesce(1 - gone_ns / length_ns, 1) AS ns
+        FROM (FROM waits UNION ALL FROM crowding) LEFT JOIN gone USING (request_no, stage)
+        UNION ALL
+        SELECT request_no, stage, 'abandoned', NULL, gone_ns FROM gone
         UNION ALL
         SELECT request_no, stage, delay, NULL, excess_ns FROM _outside_delays SEMI JOIN _selected USING (request_no)
     ),
     whole AS (SELECT * REPLACE (floor(ns)::BIGINT AS ns) FROM charges WHERE ns >= 1)
-FROM _claimed('whole');
-
--- A wait for the first token is felt if it is half of that stage, and one in a stream if it is a quarter.
-CREATE OR REPLACE TEMP MACRO _is_felt(stage, cost_ns, length_ns) AS if(stage = 'ttft', 2, 4) * cost_ns >= length_ns;
--- Where prompts are long, so is any wait behind one, and that is no news.
-CREATE OR REPLACE TEMP MACRO _unremarkable_wait_ns(typical_prefill_ns) AS typical_prefill_ns / 3;
-
--- What the bars in significance.py are applied to.
-CREATE OR REPLACE TEMP TABLE _harms AS
-WITH
-    prefills AS (SELECT _unremarkable_wait_ns(median(own_ns)) FROM _stages WHERE stage = 'ttft'),
-    stages AS (
-        SELECT
-            request_no,
-            stage,
-            length_ns + coalesce(outside.excess_ns, 0) AS length_ns,
-            if(stage = 'ttft', seen_ttft_over_ns, over_ns) AS over_ns,
-            greatest(typical_step_ns, if(stage = 'ttft', (FROM prefills), 0)) AS unit_ns,
-            if(stage = 'ttft', _target('ttft'), coalesce(_target('tpot'), _target('itl'))) IS NOT NULL AS has_target,
-            worst_gap_ns,
-            longest_stall_ns
-        FROM _stages
-        JOIN _overshoots USING (request_no)
-        LEFT JOIN _outside_delays AS outside USING (request_no, stage)
-        JOIN _requests USING (request_no)
-        LEFT JOIN _typical_steps USING (instance)
-    ),
-    costs AS (SELECT request_no, stage, cause, sum(ns) AS cost_ns FROM _charges GROUP BY ALL),
-    totals AS (
-        SELECT
-            sum(length_ns) AS all_ns,
-            sum(length_ns) FILTER (stage = 'ttft') AS all_ttft_ns,
-            sum(over_ns) FILTER (stage = 'ttft') AS ttft_over_ns,
-            sum(over_ns) FILTER (stage = 'stream') AS stream_over_ns
-        FROM stages
-    )
-SELECT
-    request_no,
-    cause,
-    cost_ns,
-    cost_ns / all_ns AS time_share,
-    if(stage = 'ttft', cost_ns / all_ttft_ns, 0) AS ttft_share,
-    stage,
-    -- Its part of its stage's overshoot, in proportion to its part of the charges. So a target on one stage hides no
-    -- cause of the other's misses.
-    coalesce(
-        over_ns * cost_ns / sum(cost_ns) OVER (PARTITION BY request_no, stage)
-            / nullif(if(stage = 'ttft', ttft_over_ns, stream_over_ns), 0),
-        0
-    ) AS overshoot_share,
-    -- How many steps' worth of it the user would have noticed. Within a target, none.
-    CASE
-        WHEN has_target AND over_ns = 0 THEN 0
-        WHEN _is_felt(stage, cost_ns, length_ns) THEN cost_ns
-        WHEN stage = 'ttft' THEN 0
-        ELSE least(cost_ns, coalesce(worst_gap_ns, longest_stall_ns, 0))
-    END / nullif(unit_ns, 0) AS felt_steps
-FROM costs JOIN stages USING (request_no, stage) CROSS JOIN totals;
+SELECT *, false AS is_symptom FROM _claimed('whole');

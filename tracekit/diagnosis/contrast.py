@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tracekit.diagnosis.causes.unknown import PROFILE_THE_DEVICE
 from tracekit.diagnosis.facts import Explanation, Fact, FoundCause, Observation
+from tracekit.diagnosis.scene import selected_period
+from tracekit.diagnosis.slow_steps import PROFILE_THE_DEVICE
 from tracekit.store.database import Connection, row, rows, value
 
 STEP_SLOWDOWN = 1.5
@@ -92,7 +93,11 @@ def slowdown(db: Connection, contrast: Contrast | None) -> FoundCause | None:
         PROFILE_THE_DEVICE,
     )
     cost_ns = int(sum(value(db, own_ns, stage) * (1 - 1 / ratio) for stage, ratio in slower.items()))
-    return FoundCause("unknown", cost_ns, explanation)
+    instances = value(
+        db,
+        "SELECT list(instance ORDER BY ns DESC, instance) FROM (SELECT instance, sum(e2e_ns) AS ns FROM requests GROUP BY ALL)",
+    )
+    return FoundCause("unknown", cost_ns, explanation, instances, selected_period(db))
 
 
 def _ttft_phases(db: Connection, sides: str) -> dict[str, dict[str, float]]:

@@ -67,6 +67,31 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Blame:
+    """How a cause's blame is shared among requests, so that their labels can be weighed."""
+
+    weights: str
+    """SQL that gives `request_no` and `weight`. `_suspects` has the requests of the finding's place and time."""
+    deed: str
+    """What a label with a `{share}` of that weight did, such as "sent {share} of the prompt tokens"."""
+    is_of_instances: bool = False
+    """Whether the labels to weigh are those of the requests' instances, such as a version."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The requests that have one value of a label."""
+
+    attribute: str
+    value: str | None
+    """None stands for those that lack the label."""
+    share: float
+    """Of the finding's blame, or of its loss."""
+    usual_share: float
+    """Of the requests at other times, or if there are too few of those, of all."""
+
+
+@dataclass(frozen=True)
 class Explanation:
     """What a cause has to say for itself."""
 
@@ -75,6 +100,7 @@ class Explanation:
     culprits: list[str]
     """Request ids, worst first. Empty when no request is more at fault than another."""
     advice: Advice
+    blame: Blame | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +126,11 @@ class FoundCause:
     cause: str
     cost_ns: int
     explanation: Explanation
+    instances: list[str]
+    """Worst first."""
+    period: Period
+    culprit_groups: list[Group] = field(default_factory=list)
+    victim_groups: list[Group] = field(default_factory=list)
     recommendation: Recommendation | None = None
 
 
@@ -132,6 +163,7 @@ class Report:
     """Costliest first."""
     checks: dict[CheckId, Answer]
     metrics: dict[str, Any]
+    instances: list[dict[str, Any]]
     attainment: dict[str, Any] | None
     problems: list[Fact]
     cannot_tell: list[Fact]

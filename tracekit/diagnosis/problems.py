@@ -18,6 +18,16 @@ _IN_SPANS = """
     WHERE instance IN (SELECT instance FROM _instances EXCEPT SELECT instance FROM _scoped_instances) IS NOT TRUE
     GROUP BY noun, description ORDER BY min(rowid)
 """
+_STEPLESS = """
+    SELECT name, count(*) AS requests FROM _selected SEMI JOIN _stepless_instances USING (instance)
+    JOIN _instance_names USING (instance) GROUP BY name ORDER BY name
+"""
+# A client's first token is early if it beat the engine's by a step and a tenth, which no clock's error explains.
+_FALSE_FIRST_TOKENS = """
+    SELECT count(*) AS number, median(client.ttft_ns) AS client_ns, median(request.ttft_ns) AS engine_ns
+    FROM clients AS client JOIN requests AS request USING (request_no) JOIN _typical_steps USING (instance)
+    WHERE -network_ttft_ns > greatest(typical_step_ns, request.ttft_ns / 10)
+"""
 _BESIDE_STEPS = {
     ("unfinished request", "with no request span, counted up to the instance's last record"): (
         "SELECT count(*) FROM requests WHERE status = 'unfinished'"
@@ -57,8 +67,19 @@ def problems(db: Connection) -> list[Fact]:
     return [
         *(Fact("{line}", line=line) for line in lines),
         *clocks.problems(db),
+        *(Fact("{name} has {requests:request} and no engine_step span.", **one) for one in rows(db, _STEPLESS)),
+        *filter(None, [false_first_tokens(db)]),
         *(Fact("{n:{noun}} {what}.", n=n, noun=noun, what=what) for noun, what, n in counts if n),
     ]
+
+
+def false_first_tokens(db: Connection) -> Fact | None:
+    early = row(db, _FALSE_FIRST_TOKENS)
+    template = (
+        "{number:client} saw a first token before the engine made it, typically at {client_ns} against {engine_ns}. "
+        "They may count a chunk with no text, so their TTFT is too low."
+    )
+    return Fact(template, **early) if early["number"] else None
 
 
 def outside_failures(db: Connection) -> Fact | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tracekit.model.peers import compare_peers
 from tracekit.model.phases import PHASES
 from tracekit.model.step_fits import fit_instances
 from tracekit.store.database import Connection, all_or_nothing, explaining_shortage, run_script, value
@@ -12,7 +13,7 @@ _BOOKING = {
     "overlap": ("pieces", "phases", "blame", "waterfall"),
     "client": ("phases",),
 }
-_DELAYS = {"steps": ("costs", "delays"), "overlap": ("delays",), "client": ("delays",)}
+_DELAYS = {"steps": ("reuse", "waste", "costs", "delays"), "overlap": ("delays",), "client": ("delays",)}
 
 
 @explaining_shortage()
@@ -38,8 +39,9 @@ def require_delays(db: Connection) -> Connection:
     """The ledger, and what each request waited for."""
     if not _has_table(require_ledger(db), "_delays"):
         with working("Finding what each request waited for"), all_or_nothing(db):
+            compare_peers(db, "_scoped_instances")
             scripts = (f"{method}/{name}" for method in _methods(db) for name in _DELAYS[method])
-            _run(db, ("delays_schema", *scripts, "outside_delays"))
+            _run(db, ("delays_schema", "traffic", *scripts, "outside_delays"))
     return db
 
 

@@ -6,17 +6,23 @@ CREATE TEMP TABLE _delays (
     request_no BIGINT, stage VARCHAR, delay VARCHAR, reason VARCHAR, excess_ns BIGINT, ordinary_ns BIGINT
 );
 
--- Only the method for steps fills these two: see steps/costs.sql.
+-- Only the method for steps fills these three: see steps/costs.sql and steps/reuse.sql.
 CREATE TEMP TABLE _step_parts (
     step_no BIGINT, overhead_ns BIGINT, surprise_ns BIGINT, work_ns BIGINT, recompute_ns BIGINT, avoidable_ns BIGINT,
     fresh_ns BIGINT, stall_ns BIGINT, cuts_prompt BOOLEAN, has_outsized_prompt BOOLEAN, skips_streams BOOLEAN,
-    is_starved BOOLEAN
+    is_starved BOOLEAN, slow_period_ns BIGINT, slow_instance_ns BIGINT, cliff_ns BIGINT, rejected_ns BIGINT
 );
 
 CREATE TEMP TABLE _prompt_costs (
     step_no BIGINT, request_no BIGINT, kind VARCHAR, new_tokens BIGINT, is_cut_short BOOLEAN, is_outsized BOOLEAN,
     recompute_ns BIGINT, avoidable_ns BIGINT, fresh_ns BIGINT
 );
+
+-- Prompt tokens that the cache could have supplied. `reason` is the request's `miss_reason`, or `routing`.
+CREATE TEMP TABLE _misses (request_no BIGINT, reason VARCHAR, tokens BIGINT);
+
+-- When a delay struck running streams, where that is known more closely than by when those streams ran.
+CREATE TEMP TABLE _strikes (instance VARCHAR, delay VARCHAR, start_ns BIGINT, end_ns BIGINT, ns BIGINT);
 
 CREATE TEMP VIEW _step_costs AS FROM _steps JOIN _step_parts USING (step_no);
 CREATE TEMP VIEW _met_costs AS FROM _met_steps JOIN _step_parts USING (step_no);

@@ -10,6 +10,14 @@ CREATE TEMP MACRO _is_outsized(size, typical_size) AS size >= 4 * typical_size;
 CREATE TEMP MACRO _is_surprise(busy_ns, predicted_ns) AS busy_ns > 2 * predicted_ns;
 -- The cost model is not trusted for a step with more attention than this.
 CREATE TEMP MACRO _is_usual_work(pairs, typical_pairs) AS pairs <= 4 * typical_pairs;
+-- If every step has drafts, what they cost cannot be fitted. Each draft of a sequence is then taken to add a fifth of a step.
+CREATE TEMP MACRO _assumed_draft_cost(drafts_per_seq) AS 1 + 0.2 * drafts_per_seq;
+-- Fuller than this, a pool may have been what stopped admission.
+CREATE TEMP MACRO _is_full_pool(used_blocks, num_blocks) AS used_blocks >= 0.9 * num_blocks;
+-- An engine needs a few steps to notice that a client has gone.
+CREATE TEMP MACRO _ordinary_abort_ns(decode_step_ns) AS 10 * decode_step_ns;
+-- A router that picks at random leaves an instance about this many requests where the mean is `mean`.
+CREATE TEMP MACRO _fair_at_most(mean) AS mean + 1 + sqrt(mean);
 -- One part of a client's lag that explains the whole.
 CREATE TEMP MACRO _is_most_of(part_ns, whole_ns) AS 2 * part_ns >= whole_ns;
 

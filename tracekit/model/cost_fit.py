@@ -29,6 +29,11 @@ _PACE_STEPS = 15
 # A smaller change of pace is noise, or a bend that the curves have yet to follow. Likewise for a jump.
 _CLEAR_LOG_RATIO = 0.15
 _MIN_CROSSINGS = 3
+# A jump this large is believed on fewer crossings, since a batch that has grown past it may never shrink again.
+CLIFF_RATIO = 1.5
+_NEAR_STEPS = 5
+MIN_PLAIN_STEPS = 8
+"""Of steps that decode without drafts. With fewer, what drafts cost cannot be told from the rest."""
 
 
 class Fit(NamedTuple):
@@ -109,6 +114,7 @@ def _by_neighbours(work: Shape, busy_ns: Floats, jumps: list[float]) -> Floats:
     """Each step's time by straight lines, fitted only to how it differs from the step before, which had its pace."""
     has_prompt = work.prompt_seqs > 0
     columns = [np.ones(len(busy_ns)), *work, has_prompt, work.decode_context_tokens * has_prompt]
+    columns.append((work.draft_tokens > 0) & (work.draft_tokens == 0).any())
     features = np.column_stack([*columns, *(work.seqs > size for size in jumps)])
     relative = features / busy_ns[:, None]
     changed = np.flatnonzero((np.diff(work.tokens) != 0) | (np.diff(work.seqs) != 0))
@@ -125,6 +131,7 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
     has_prompt = work.prompt_seqs > 0
     has_many = has_prompt.sum() >= _MIN_PROMPT_STEPS
     has_long = (work.prompt_pairs > _MIN_PAIRS_PER_TOKEN * work.prompt_tokens).any()
+    drafts_vary = ((work.draft_tokens == 0) & (work.decode_seqs > 0)).sum() >= MIN_PLAIN_STEPS
     plain = {
         "step_ns": np.ones(len(busy_ns)),
         "having_a_prompt_ns": has_prompt * has_many,
@@ -132,6 +139,8 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
         "mixed_context_token_ns": work.decode_context_tokens * has_prompt * has_many,
         "prompt_token_ns": work.prompt_tokens,
         "prompt_pair_ns": work.prompt_pairs * (has_many and has_long),
+        "having_drafts_ns": (work.draft_tokens > 0) * drafts_vary,
+        "draft_token_ns": work.draft_tokens * drafts_vary,
     }
     tokens, seqs = (
         _Ramps(amount, busy_ns, may_bend=len(busy_ns) >= _MIN_PROMPT_STEPS)
@@ -147,10 +156,12 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
     ties = np.delete(ties, [0, *range(of_tokens, of_seqs)], axis=0)
     priors = [ties, tokens.bends(of_tokens, len(ties.T)), seqs.bends(of_seqs, len(ties.T))]
     prices = fit_prices(features, busy_ns, has_prompt, np.vstack(priors))
+    jumps_ns = dict(zip(jumps, prices[of_cliffs:of_tiles].tolist(), strict=True))
     return StepCost(
         **dict(zip(plain, prices.tolist(), strict=False)),
         by_tokens=tokens.curve(prices[of_tokens:of_seqs], {}),
-        by_seqs=seqs.curve(prices[of_seqs:of_cliffs], dict(zip(jumps, prices[of_cliffs:of_tiles], strict=True))),
+        by_seqs=seqs.curve(prices[of_seqs:of_cliffs], jumps_ns),
+        jumps_ns=tuple(jumps_ns.items()),
         tiles_ns=tuple(tile for tile in zip(_TILE_TOKENS, prices[of_tiles:].tolist(), strict=True) if tile[1]),
         arithmetic=arithmetic,
     )
@@ -207,10 +218,30 @@ def _jumps(work: Shape, busy_ns: Floats) -> list[float]:
     by_one = np.abs(np.diff(seqs)) == 1
     smaller, rises = np.minimum(seqs[:-1], seqs[1:])[by_one], (np.diff(log_ns) * np.diff(seqs))[by_one]
     sizes, crossings = np.unique(smaller[rises > _CLEAR_LOG_RATIO], return_counts=True)
-    return [
+    jumps = [
         size for size in sizes[crossings >= _MIN_CROSSINGS].tolist()
         if np.quantile(rises[smaller == size], 0.25) > _CLEAR_LOG_RATIO
     ]  # fmt: skip
+    return sorted({*jumps, *_cliffs(seqs, log_ns)})
+
+
+def _cliffs(seqs: Floats, log_ns: Floats) -> list[float]:
+    """The sizes that part fast steps from slow ones. A change of pace does not, since the batch lags behind it."""
+    is_steep = np.diff(log_ns) * np.sign(np.diff(seqs)) > np.log(CLIFF_RATIO)
+    ends = np.sort(np.column_stack([seqs[:-1], seqs[1:]])[is_steep], axis=1)
+    order = np.argsort(seqs, kind="stable")
+    seqs, log_ns = seqs[order], log_ns[order]
+    sizes, firsts = np.unique(seqs, return_index=True)
+    bounds, found = np.append(firsts, len(seqs)), []
+    for number in range(1, len(sizes)):
+        size, larger, at = sizes[number - 1], sizes[number], bounds[number]
+        if ((ends[:, 0] <= size) & (ends[:, 1] > size)).any() and _NEAR_STEPS <= at <= len(seqs) - _NEAR_STEPS:
+            below = slice(min(bounds[number - 1], at - _NEAR_STEPS), at)
+            above = slice(at, max(bounds[number + 1], at + _NEAR_STEPS))
+            rise = np.quantile(log_ns[above], 0.1) - np.quantile(log_ns[below], 0.9)
+            if rise > np.log(CLIFF_RATIO * larger / max(size, 1)) - _CLEAR_LOG_RATIO:
+                found.append(float(size))
+    return found
 
 
 def _some_of_each_size(work: Shape) -> Indices:

@@ -100,8 +100,14 @@ CREATE TABLE _step_offsets AS
 SELECT instance, process_id, steps, (sum(steps) OVER (ORDER BY instance) - steps)::BIGINT AS steps_before
 FROM _instances JOIN (SELECT process_id, count(*) AS steps FROM _digest_steps GROUP BY ALL) USING (process_id);
 
+-- They finished requests, so they took steps, and none is in the trace.
+CREATE VIEW _stepless_instances AS
+SELECT instance FROM _step_writers ANTI JOIN _step_offsets USING (instance)
+SEMI JOIN (SELECT instance FROM _all_requests WHERE output_tokens > 0) USING (instance);
+
 CREATE VIEW _all_steps AS
-SELECT steps_before + position AS step_no, instance, step.* EXCLUDE (process_id, position)
+SELECT steps_before + position AS step_no, instance, step.* EXCLUDE (process_id, position),
+    greatest(decode_tokens - decode_seqs, 0) AS draft_tokens
 FROM _digest_steps AS step JOIN _step_offsets USING (process_id);
 
 -- A stretch is a request's part in consecutive steps: any number in which it decodes one token each, or else just one.
@@ -115,9 +121,18 @@ FROM _digest_stretches JOIN _step_offsets USING (process_id);
 CREATE VIEW _all_pauses AS
 SELECT instance, span_id, start_ns, end_ns, reason FROM _digest_pauses JOIN _instances USING (process_id);
 
--- These two are filled by step_fits.py, an instance at a time.
--- `base_ns` is what a step would have cost with no prompt in it, at the device's pace just then. The others are at its usual pace.
-CREATE TABLE _step_estimates (step_no BIGINT, base_ns BIGINT, usual_base_ns BIGINT, predicted_ns BIGINT);
+-- The rest are filled by step_fits.py, an instance at a time.
+-- `base_ns` is what a step would have cost with no prompt in it, at the device's pace just then. The others are at its
+-- usual pace, or in an instance with slow spells, at its best. `slowdown` is how many times slower it was, in a spell.
+-- Of the prediction, `cliff_ns` is for a batch past a cliff, and `draft_ns` for drafts, if their cost could be fitted.
+CREATE TABLE _step_estimates (
+    step_no BIGINT, base_ns BIGINT, usual_base_ns BIGINT, predicted_ns BIGINT, cliff_ns BIGINT, draft_ns BIGINT, slowdown DOUBLE
+);
+CREATE TABLE _slow_spells (instance VARCHAR, start_ns BIGINT, end_ns BIGINT, steps BIGINT, ratio DOUBLE, end_ratio DOUBLE);
+-- `seqs` is the largest batch below the cliff.
+CREATE TABLE _cliffs (instance VARCHAR, seqs BIGINT, jump_ns DOUBLE);
+-- A `Profile` of like_work.py.
+CREATE TABLE _profiles (instance VARCHAR, profile BLOB);
 CREATE TABLE _step_fits (
     instance VARCHAR, step_ns DOUBLE, decode_seq_ns DOUBLE, decode_context_ns DOUBLE, prompt_token_ns DOUBLE,
     prompt_pair_ns DOUBLE, decode_only_steps BIGINT, decode_error DOUBLE, typical_step_ns BIGINT, typical_prompt_pairs DOUBLE

@@ -47,3 +47,19 @@ SELECT
     CASE WHEN place IS NULL THEN instance WHEN count(*) OVER (PARTITION BY place) = 1 THEN place ELSE place || '/' || instance END
         AS name
 FROM placed;
+
+-- Instances of one group are expected to take as long as each other over the same work.
+CREATE TABLE _peer_groups AS
+WITH facts AS (
+    SELECT
+        instance,
+        min(value) FILTER (attribute = 'service.version') AS version,
+        min(value) FILTER (attribute = 'tracekit.model.dtype') AS dtype
+    FROM _instance_labels GROUP BY instance
+)
+SELECT
+    instance,
+    dense_rank() OVER (ORDER BY source, engine, model, dtype, parameters, weight_bytes, device, role, is_predicted) AS peer_group,
+    version
+FROM _instances LEFT JOIN facts USING (instance)
+WHERE engine IS NOT NULL;

@@ -18,6 +18,8 @@ class Shape(NamedTuple):
     prompt_seqs: Any
     prompt_tokens: Any
     prompt_pairs: Any
+    draft_tokens: Any = 0
+    """Speculative tokens, beyond the one that each decoding sequence has."""
 
     @property
     def seqs(self) -> Any:
@@ -77,10 +79,14 @@ class StepCost:
     prompt_token_ns: float = 0
     """Beyond what any token costs."""
     prompt_pair_ns: float = 0
+    having_drafts_ns: float = 0
+    draft_token_ns: float = 0
     by_tokens: Curve = _FLAT
     """Of prompts and decodes alike. Often flat at first, while arithmetic hides behind reading the weights."""
     by_seqs: Curve = _FLAT
     """It may jump, as where a batch outgrows the largest CUDA graph."""
+    jumps_ns: tuple[tuple[float, float], ...] = ()
+    """Those jumps, by the largest batch below each."""
     tiles_ns: tuple[tuple[int, float], ...] = ()
     """By a tile's size in tokens. Matrix kernels work on whole tiles, so one more token can cost as much as a tile."""
     arithmetic: Arithmetic = _UNKNOWN_SIZES
@@ -93,6 +99,8 @@ class StepCost:
             + self.context_token_ns * shape.decode_context_tokens
             + self.prompt_token_ns * shape.prompt_tokens
             + self.prompt_pair_ns * shape.prompt_pairs
+            + self.having_drafts_ns * (shape.draft_tokens > 0)
+            + self.draft_token_ns * shape.draft_tokens
             + self.by_tokens.at(self.arithmetic.tokens_in(shape))
             + self.by_seqs.at(shape.seqs)
             + sum(tile_ns * ((shape.tokens - 1) // size) for size, tile_ns in self.tiles_ns)

@@ -1,15 +1,21 @@
 """Each instance's step cost, fitted to its steps and kept in tables for the ledger."""
 
 import json
+import pickle
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.model.cost_fit import Fit, fit_prices, fit_steps
+from tracekit.model.cost_fit import CLIFF_RATIO, Fit, fit_prices, fit_steps
+from tracekit.model.like_work import profile_of
+from tracekit.model.slow_spells import Spells, find_spells
 from tracekit.model.step_cost import Arithmetic, Floats, Shape
 from tracekit.store.database import Connection, row
 
 _SUMMARY_STEPS = 2000
+# Below this, one more sequence is itself a large part of the batch.
+_LEAST_CLIFF_SEQS = 4
 _ARITHMETIC = """
     SELECT
         if(layer_parameters > 0, greatest(head_parameters, 0) / layer_parameters, 0) AS head_tokens,
@@ -59,12 +65,18 @@ def fit_instances(db: Connection, instances: str) -> None:
 
 def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     work, (cost, pace), busy_ns = steps.work, steps.fit, steps.busy_ns
-    usual_ns, usual_base_ns = cost.ns(work), cost.ns(work.without_prompts)
-    base_ns = np.minimum(usual_base_ns * pace, busy_ns)
+    spells = store_pace(db, instance, steps)
+    usual_ns, usual_base_ns = (spells.best_pace * cost.ns(shape) for shape in (work, work.without_prompts))
+    base_ns = np.minimum(usual_base_ns * pace / spells.best_pace, busy_ns)
+    cliff_ns = np.zeros(len(busy_ns))
+    for seqs, jump_ns in _cliffs(steps):
+        db.execute("INSERT INTO _cliffs VALUES (?, ?, ?)", [instance, seqs, spells.best_pace * jump_ns])
+        cliff_ns += spells.best_pace * jump_ns * (work.seqs > seqs)
+    draft_ns = usual_ns - spells.best_pace * cost.ns(work._replace(draft_tokens=0))
     # As text, since DuckDB takes a list parameter one Python object at a time.
-    columns = (np.minimum(column, 2**62) for column in (steps.step_nos, base_ns, usual_base_ns, usual_ns))
-    texts = [json.dumps(column.round().astype(np.int64).tolist()) for column in columns]
-    db.execute(f"INSERT INTO _step_estimates SELECT {', '.join(['unnest(?::VARCHAR::BIGINT[])'] * 4)}", texts)
+    columns = (steps.step_nos, base_ns, usual_base_ns, usual_ns, cliff_ns, draft_ns, 1e4 * spells.slowdowns)
+    texts = [json.dumps(np.minimum(column, 2**62).round().astype(np.int64).tolist()) for column in columns]
+    db.execute(f"INSERT INTO _step_estimates SELECT {', '.join(['unnest(?::VARCHAR::BIGINT[])'] * 7)} / 1e4", texts)
 
     errors = np.abs(usual_ns / busy_ns - 1)[work.prompt_seqs == 0]
     decode_parts_ns = np.minimum(usual_base_ns, busy_ns)
@@ -76,6 +88,30 @@ def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     )
     summary = [instance, *lines, len(errors), _median(errors), round(typical_ns), typical_pairs]
     db.execute(f"INSERT INTO _step_fits VALUES ({', '.join('?' * len(summary))})", summary)
+
+
+def store_pace(db: Connection, instance: str, steps: FittedSteps) -> Spells:
+    """Its slow spells, and the profile by which it is compared with its peers."""
+    cost, pace = steps.fit
+    found = find_spells(steps.middles_ns, steps.work, pace)
+    for first, last, ratio in found.spells:
+        edges_ns = steps.middles_ns[[first, last]] + steps.busy_ns[[first, last]] * [-0.5, 0.5]
+        end_ratio = np.median(found.slowdowns[last - (last - first) // 10 : last + 1])
+        values = [instance, *edges_ns.astype(np.int64).tolist(), last - first + 1, ratio, float(end_ratio)]
+        db.execute("INSERT INTO _slow_spells VALUES (?, ?, ?, ?, ?, ?)", values)
+    profile = profile_of(cost, found.best_pace, steps.shapes, steps.busy_ns / found.slowdowns, found.wander)
+    db.execute("INSERT INTO _profiles VALUES (?, ?)", [instance, pickle.dumps(profile)])
+    return found
+
+
+def _cliffs(steps: FittedSteps) -> Iterator[tuple[float, float]]:
+    """The jumps after which a step makes far fewer tokens a second than before."""
+    cost, work = steps.fit.cost, steps.work
+    context_tokens = work.decode_context_tokens.sum() / max(work.decode_seqs.sum(), 1)
+    for seqs, jump_ns in cost.jumps_ns:
+        below_ns = cost.ns(Shape(seqs, seqs * context_tokens, 0, 0, 0))
+        if seqs >= _LEAST_CLIFF_SEQS and below_ns + jump_ns >= CLIFF_RATIO * below_ns:
+            yield seqs, jump_ns
 
 
 def _line(features: list[Floats], fitted_ns: Floats) -> list[float]:

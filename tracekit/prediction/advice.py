@@ -6,7 +6,7 @@ from math import log
 from statistics import geometric_mean
 
 from tracekit.diagnosis.cause import Cause
-from tracekit.diagnosis.causes import CAUSES
+from tracekit.diagnosis.causes import cause_named
 from tracekit.diagnosis.checks import pools
 from tracekit.diagnosis.facts import CheckId, Fact, FoundCause, Report, Settings
 from tracekit.diagnosis.targets import Targets
@@ -37,10 +37,9 @@ _WORST_INSTANCE = "SELECT instance FROM _charges JOIN requests USING (request_no
 
 @working("Trying the advice by replay")
 def with_tested_advice(db: Connection, report: Report, targets: Targets, is_asked: bool | None) -> Report:
-    causes = {cause.name: cause for cause in CAUSES}
     is_missing_targets = bool(report.attainment and report.attainment["violated"])
-    has_moves = any(causes[found.cause].moves for found in report.causes)
-    untested = [recommending.untested(found) if causes[found.cause].moves else found for found in report.causes]
+    has_moves = any(cause_named(found.cause).moves for found in report.causes)
+    untested = [recommending.untested(found) if cause_named(found.cause).moves else found for found in report.causes]
     if is_asked is False or not report.causes or not (has_moves or is_missing_targets):
         return replace(report, causes=untested)
     try:
@@ -49,7 +48,7 @@ def with_tested_advice(db: Connection, report: Report, targets: Targets, is_aske
         adviser = _Adviser(rehearsal, replace(trial, is_sample=len(rehearsal.samples) > 1))
         # Against targets any setting may be the answer, whatever the cause, so the first finding tries them all.
         tested = [
-            adviser.advise(causes[found.cause], found, trial.all_ladders() * (is_missing_targets and not rank))
+            adviser.advise(cause_named(found.cause), found, trial.all_ladders() * (is_missing_targets and not rank))
             for rank, found in enumerate(report.causes)
         ]
         checks, incident = dict(report.checks), rehearsal.incidents[-1]

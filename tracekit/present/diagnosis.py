@@ -29,6 +29,7 @@ def worded(report: Report) -> Diagnosis:
         findings=[_finding(found) for found in report.causes],
         checks=[worded_check(report, check) for check in CheckId],
         metrics=report.metrics,
+        instances=report.instances,
         targets=report.attainment,
         problems=word_each(report.problems),
         cannot_tell=word_each(report.cannot_tell),
@@ -78,4 +79,9 @@ def _finding(found: FoundCause) -> Finding:
         trade_off=word(explanation.advice.price),
         recommendation=advised,
         settings=advised.settings if advised and _BEYOND_THE_ENGINE.isdisjoint(advised.settings) else None,
+        instances=found.instances,
+        start_ns=found.period.start_ns,
+        end_ns=found.period.end_ns,
+        culprit_groups=found.culprit_groups,
+        victim_groups=found.victim_groups,
     )

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from tracekit.diagnosis.facts import Recommendation
+from tracekit.diagnosis.facts import Group, Recommendation
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ class Finding:
     """The change that was replayed, and what it did."""
     settings: dict[str, Any] | None = None
     """The engine settings that the advice changes, as `whatif` takes them. Each has been replayed."""
+    instances: list[str] = field(default_factory=list)
+    """Where its cost fell, worst first."""
+    start_ns: int | None = None
+    """Since the epoch: the onset of the period that holds its cost."""
+    end_ns: int | None = None
+    culprit_groups: list[Group] = field(default_factory=list)
+    """Labels that hold far more of the blame than of the usual traffic, strongest first."""
+    victim_groups: list[Group] = field(default_factory=list)
+    """Likewise, of the loss."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Diagnosis:
     problems: list[str]
     """Damage to the trace."""
     cannot_tell: list[str]
+    instances: list[dict[str, Any]] = field(default_factory=list)
+    """A row for each, the one that lost most first."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

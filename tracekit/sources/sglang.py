@@ -15,6 +15,7 @@ SOURCE = Source(
             "max_seqs": "--max-running-requests",
             "num_blocks": "--mem-fraction-static",
             "chunked_prefill": "--enable-mixed-chunk",
+            "max_adapters": "--max-loras-per-batch",
         },
         kv_gauges="sglang:token_usage on its /metrics (--enable-metrics)",
         see_more="SGLANG_TRACE_LEVEL=3 records them, if there is only one tokenizer worker.",

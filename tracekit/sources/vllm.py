@@ -48,6 +48,8 @@ SOURCE = Source(
             "chunked_prefill": "--enable-chunked-prefill",
             "prefix_caching": "--enable-prefix-caching",
             "prompt_share": "--long-prefill-token-threshold",
+            "largest_graph": "--max-cudagraph-capture-size",
+            "max_adapters": "--max-loras",
         },
         budget_covers_slots=True,
         kv_gauges="vllm:kv_cache_usage_perc and vllm:num_preemptions_total on its /metrics",

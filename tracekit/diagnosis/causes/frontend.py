@@ -2,11 +2,14 @@
 
 from tracekit.diagnosis.case import MAX_CULPRITS, Case, request_ids, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.facts import Advice, Blame, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 
 _COMPETES = Fact("More frontend work in parallel competes with the engine for cores.")
+_TOKENIZING = Blame(
+    "SELECT request_no, tokenize_ns AS weight FROM _suspects", "took {share} of the time spent tokenizing"
+)
 
 
 def _explain(case: Case) -> Explanation:
@@ -26,7 +29,7 @@ def _before_the_queue(case: Case) -> Explanation:
     """)
     slow_to_tokenize = case.rows(
         """
-        FROM _selected LEFT JOIN _typical_steps USING (instance)
+        FROM _suspects LEFT JOIN _typical_steps USING (instance)
         WHERE tokenize_ns > typical_step_ns ORDER BY tokenize_ns DESC LIMIT ?
         """,
         MAX_CULPRITS,
@@ -44,6 +47,7 @@ def _before_the_queue(case: Case) -> Explanation:
         [Observation(seen, span_ids(slow_to_tokenize or case.victims))],
         request_ids(slow_to_tokenize),
         Advice(Fact(move), _COMPETES),
+        _TOKENIZING if slow_to_tokenize else None,
     )
 
 

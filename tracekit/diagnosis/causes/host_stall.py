@@ -37,6 +37,7 @@ _STALLS = """
             LEFT JOIN _steps AS step USING (step_no)
             ASOF JOIN open ON piece.instance = open.instance AND piece.start_ns + length_ns // 2 >= open.start_ns
             WHERE piece IN ('pause', 'gap') AND piece.start_ns + length_ns <= until_ns
+                AND _is_on_scene(piece.instance, piece.start_ns, piece.start_ns + length_ns)
         )
     SELECT
         if(piece = 'pause', reason, 'gap') AS kind,

@@ -2,7 +2,7 @@
 
 from tracekit.diagnosis.case import CULPRIT_SHARE, MAX_CULPRITS, Case, Row, request_ids, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.facts import Advice, Blame, Explanation, Fact, Observation
 from tracekit.diagnosis.trial import Ladder, Trial
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
@@ -16,6 +16,13 @@ _LOSSES = {
     Delay.OTHERS_RECOMPUTE: "behind others' recomputation",
     Delay.TRANSFER_ROOM: "waiting for room on the decode worker",
 }
+_HELD_BLOCKS = Blame(
+    """
+    SELECT request_no, (input_tokens + coalesce(output_tokens, 0) / 2) * (end_ns - admitted_ns) AS weight
+    FROM _suspects JOIN _admissions USING (request_no)
+    """,
+    "held about {share} of the KV in use",
+)
 
 
 def _explain(case: Case) -> Explanation:
@@ -36,7 +43,11 @@ def _explain(case: Case) -> Explanation:
             Fact("A larger pool leaves the device less spare memory; fewer slots move the wait to the queue."),
         )
         return Explanation(
-            summary, [Observation(Fact(seen, **one), span_ids(longest)) for one in longest[:1]], [], advice
+            summary,
+            [Observation(Fact(seen, **one), span_ids(longest)) for one in longest[:1]],
+            [],
+            advice,
+            _HELD_BLOCKS,
         )
     advice = Advice(
         Fact(
@@ -46,8 +57,10 @@ def _explain(case: Case) -> Explanation:
         ),
         Fact("More blocks take device memory and allow larger, slower steps; fewer slots move the wait to the queue."),
     )
-    culprits = _restarted_prompts(case) or _displacers(case) or _largest_holders(case)
-    return Explanation(summary, _pool_use(case) + _preemptions(case, longest), request_ids(culprits), advice)
+    culprits = _restarted_prompts(case) or _largest_holders(case) or _displacers(case)
+    return Explanation(
+        summary, _pool_use(case) + _preemptions(case, longest), request_ids(culprits), advice, _HELD_BLOCKS
+    )
 
 
 def _pool_use(case: Case) -> list[Observation]:
@@ -56,7 +69,7 @@ def _pool_use(case: Case) -> list[Observation]:
         SELECT
             max(kv_blocks_used) AS peak_blocks,
             coalesce(sum(busy_ns) FILTER (wait_reason = 'kv_blocks') / sum(busy_ns), 0) AS blocked_share
-        FROM _met_steps WHERE instance = ?
+        FROM _case_steps WHERE instance = ?
         """,
         case.instance["instance"],
     )
@@ -94,7 +107,7 @@ def _restarted_prompts(case: Case) -> list[Row]:
         WITH lost AS (
             SELECT request_no, sum(discarded_tokens) FILTER (p.start_ns < coalesce(first_token_ns, p.end_ns)) AS tokens,
                 sum(sum(discarded_tokens)) OVER () AS all_tokens
-            FROM preemptions AS p JOIN _requests USING (request_no) GROUP BY request_no
+            FROM preemptions AS p JOIN _suspects USING (request_no) GROUP BY request_no
         )
         SELECT request_id FROM lost JOIN _requests USING (request_no)
         QUALIFY _is_most_of(sum(tokens) OVER (), all_tokens) AND tokens >= ? * max(tokens) OVER ()
@@ -108,15 +121,20 @@ def _restarted_prompts(case: Case) -> list[Row]:
 def _displacers(case: Case) -> list[Row]:
     return case.rows(
         """
-        SELECT by_request_id AS request_id FROM preemptions WHERE by_request_id != preemptions.request_id
-        GROUP BY 1 ORDER BY sum(end_ns - start_ns) DESC, 1 LIMIT ?
+        SELECT by_request_id AS request_id, sum(p.end_ns - p.start_ns) AS out_ns
+        FROM preemptions AS p SEMI JOIN _suspects USING (request_no) WHERE by_request_id != p.request_id
+        GROUP BY 1 QUALIFY out_ns >= ? * sum(out_ns) OVER () ORDER BY out_ns DESC, 1 LIMIT ?
         """,
+        CULPRIT_SHARE,
         MAX_CULPRITS,
     )
 
 
 def _largest_holders(case: Case) -> list[Row]:
-    """By tokens held, times the time for which others were refused blocks. A stretch holds one more token each step."""
+    """Of outsized requests: by tokens held, times the time for which others were refused blocks.
+
+    A stretch holds one more token each step.
+    """
     return case.rows(
         """
         WITH totals AS (
@@ -125,14 +143,18 @@ def _largest_holders(case: Case) -> list[Row]:
                 if(wait_reason = 'kv_blocks' AND is_met, busy_ns, 0)::HUGEINT AS own_ns,
                 sum(own_ns) OVER in_order AS ns,
                 sum(own_ns * step_no) OVER in_order AS step_ns
-            FROM _steps LEFT JOIN (SELECT step_no, true AS is_met FROM _met_steps) USING (step_no)
+            FROM _steps LEFT JOIN (SELECT step_no, true AS is_met FROM _case_steps) USING (step_no)
             WINDOW in_order AS (ORDER BY step_no)
+        ),
+        outsized AS (
+            SELECT request_no, request_id, input_tokens + output_tokens AS tokens FROM _suspects
+            QUALIFY _is_outsized(tokens, median(tokens) OVER ())
         )
         SELECT request_id, sum(
             (context_tokens + new_tokens - first_step_no) * (last.ns - first.ns + first.own_ns)
             + last.step_ns - first.step_ns + first.own_ns * first_step_no
         ) AS held
-        FROM _stretches JOIN _requests USING (request_no)
+        FROM _stretches JOIN outsized USING (request_no)
         JOIN totals AS first ON first.step_no = first_step_no JOIN totals AS last ON last.step_no = last_step_no
         GROUP BY request_no, request_id HAVING held > 0 ORDER BY held DESC, request_no LIMIT ?
         """,
@@ -162,6 +184,7 @@ CAUSE = Cause(
     name="kv_pressure",
     claims=tuple(map(Claim, _LOSSES)),
     explain=_explain,
+    builds_up=True,
     needs=frozenset({Ability.KV_USE, Ability.PREEMPTIONS}),
     blind_spot=_blind_spot,
     moves=_moves,

@@ -3,6 +3,7 @@
 from tracekit.diagnosis.case import (
     CULPRIT_SHARE,
     MAX_CULPRITS,
+    PROMPT_TOKENS,
     Case,
     Row,
     add_replica,
@@ -34,7 +35,7 @@ def _explain(case: Case) -> Explanation:
 
 def _from_steps(case: Case, streams: Row) -> Explanation:
     culprits = _culprits(case)
-    steps = case.rows("FROM _met_costs WHERE prompt_ns > 0 ORDER BY prompt_ns DESC, step_no LIMIT 3")
+    steps = case.rows("FROM _case_costs WHERE prompt_ns > 0 ORDER BY prompt_ns DESC, step_no LIMIT 3")
     longest = (
         "Step {step_id} took {busy_ns} with {prompt_tokens:prompt token} in it; a decode step takes about {step_ns}."
     )
@@ -50,13 +51,13 @@ def _from_steps(case: Case, streams: Row) -> Explanation:
         ]
     advice = _advise(case)
     if culprits and (culprits[0]["is_outsized"] or culprits[0]["blame_share"] >= CULPRIT_SHARE):
-        return Explanation(_accuse(case, culprits[0]), evidence, request_ids(culprits), advice)
+        return Explanation(_accuse(case, culprits[0]), evidence, request_ids(culprits), advice, PROMPT_TOKENS)
     summary = "Prompts that are not in the trace, or that ran before the selected requests arrived, held them up."
     if culprits:
         summary = (
             "Many prompts, none of them unusual, held others up for {cost_ns} in all; the worst gap was {worst_gap_ns}."
         )
-    return Explanation(Fact(summary, **streams, cost_ns=case.cost_ns), evidence, [], advice)
+    return Explanation(Fact(summary, **streams, cost_ns=case.cost_ns), evidence, [], advice, PROMPT_TOKENS)
 
 
 def _culprits(case: Case) -> list[Row]:
@@ -69,7 +70,7 @@ def _culprits(case: Case) -> list[Row]:
                     request_no,
                     bool_or(stall_ns > 0 AND own.fresh_ns > 0) AS stalled,
                     bool_or(is_outsized) AS is_outsized
-                FROM _prompt_costs AS own JOIN _met_costs USING (step_no)
+                FROM _prompt_costs AS own JOIN _case_costs USING (step_no)
                 GROUP BY request_no
             ),
             guilty AS (
@@ -149,7 +150,9 @@ def _from_overlaps(case: Case, streams: Row) -> Explanation:
         costs = [Fact(harm, **_stalled_streams(case, top)) for name, harm in harms.items() if top[name]]
         template = "Request {who} ran its prompt for about {prefill_ns}, which held up {costs}."
         summary = Fact(template, who=with_length(top), prefill_ns=top["prefill_ns"], costs=costs)
-    return Explanation(summary, evidence, request_ids(culprits), Advice(_lower_the_budget(case), _MORE_STEPS))
+    return Explanation(
+        summary, evidence, request_ids(culprits), Advice(_lower_the_budget(case), _MORE_STEPS), PROMPT_TOKENS
+    )
 
 
 def _lower_the_budget(case: Case) -> Fact:

@@ -2,7 +2,7 @@
 
 from tracekit.diagnosis.case import MAX_CULPRITS, Case, Row, request_ids, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
-from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
+from tracekit.diagnosis.facts import Advice, Blame, Explanation, Fact, Observation
 from tracekit.diagnosis.trial import Ladder, Trial, scaled
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
@@ -10,6 +10,11 @@ from tracekit.model.instances import Kind
 from tracekit.store.database import Connection, rows, value
 
 _BY_REASON = {
+    "routing": (
+        "the router sent them away from the instance that held their prefix",
+        "Route by prefix or by conversation, so that requests which share a prefix reach the same replica.",
+        "Routing by prefix balances load less evenly.",
+    ),
     "evicted": (
         "their prefixes had been evicted",
         "Route requests that share a prefix to one replica, or if the prefixes outgrow the pool, raise {blocks}.",
@@ -47,6 +52,16 @@ _OTHERWISE = {
     "short": Advice(Fact("Put all that prompts share at their start."), Fact("That can change the model's answers.")),
     "disabled": None,
 }
+_MISSED = Blame(
+    "SELECT request_no, tokens AS weight FROM _misses SEMI JOIN _suspects USING (request_no)",
+    "had {share} of the missed tokens",
+)
+_HIT_RATES = """
+    SELECT
+        coalesce(sum(cached_tokens), 0) / sum(input_tokens) AS share,
+        share + sum(tokens) FILTER (reason = 'routing') / sum(input_tokens) AS possible_share
+    FROM _selected LEFT JOIN _misses USING (request_no)
+"""
 _NOT_SHOWN = (
     "of something that this selection does not show",
     "Widen the selection to the requests whose prompts ran, and read their miss_reason.",
@@ -61,13 +76,13 @@ def misses_by_reason(db: Connection) -> list[Row]:
         """
         WITH priced AS (SELECT request_no, sum(avoidable_ns) AS ns FROM _prompt_costs GROUP BY request_no)
         SELECT
-            coalesce(miss_reason, 'unknown') AS reason,
+            reason,
             count(*) AS requests,
-            sum(lost_tokens)::BIGINT AS tokens,
+            sum(tokens)::BIGINT AS tokens,
             sum(priced.ns)::BIGINT AS prefill_ns,
-            median(diverged_at) AS diverged_at
-        FROM _selected JOIN priced USING (request_no)
-        WHERE lost_tokens > 0
+            median(diverged_at) AS diverged_at,
+            arg_max(span_id, (tokens, -request_no)) AS span_id
+        FROM _misses JOIN _selected USING (request_no) JOIN priced USING (request_no)
         GROUP BY 1 ORDER BY prefill_ns DESC
         """,
     )
@@ -76,16 +91,14 @@ def misses_by_reason(db: Connection) -> list[Row]:
 def _explain(case: Case) -> Explanation:
     reasons = misses_by_reason(case.db)
     culprits = case.rows(
-        "FROM requests WHERE lost_tokens > 0 ORDER BY lost_tokens DESC, request_no LIMIT ?", MAX_CULPRITS
+        "FROM _misses JOIN _suspects USING (request_no) QUALIFY _stands_out(tokens) ORDER BY tokens DESC, request_no LIMIT ?",
+        MAX_CULPRITS,
     )
-    evidence = [
-        Observation(
-            Fact("{reason}: {requests:request} ran {tokens:reusable token} again, {prefill_ns} of prefill.", **miss),
-            span_ids([culprit for culprit in culprits if culprit["miss_reason"] == miss["reason"]]),
-            "estimated",
-        )
-        for miss in reasons
-    ]
+    seen = "{reason}: {requests:request} ran {tokens:reusable token} again, {prefill_ns} of prefill."
+    evidence = [Observation(Fact(seen, **miss), span_ids([miss]), "estimated") for miss in reasons]
+    if any(miss["reason"] == "routing" for miss in reasons):
+        hits = "The cache supplied {share} of prompt tokens. With each sent to its prefix, about {possible_share}."
+        evidence.append(Observation(Fact(hits, **case.row(_HIT_RATES)), basis="estimated"))
     main = reasons[0] if reasons else {"reason": None, "diverged_at": None}
     values = {
         "where": Fact("early" if main["diverged_at"] is None else "near token {diverged_at:.0f}", **main),
@@ -98,7 +111,7 @@ def _explain(case: Case) -> Explanation:
     advice = Advice(
         move, price, is_setting=main["reason"] in _OTHERWISE, otherwise=_OTHERWISE.get(main["reason"] or "")
     )
-    return Explanation(Fact(summary, why=why, cost_ns=case.cost_ns), evidence, request_ids(culprits), advice)
+    return Explanation(Fact(summary, why=why, cost_ns=case.cost_ns), evidence, request_ids(culprits), advice, _MISSED)
 
 
 def _blind_spot(kind: Kind) -> Fact:
@@ -109,6 +122,8 @@ def _blind_spot(kind: Kind) -> Fact:
 
 
 def _moves(trial: Trial) -> list[Ladder] | Fact:
+    if [miss["reason"] for miss in misses_by_reason(trial.db)][:1] == ["routing"]:
+        return []
     if not value(trial.db, "SELECT count(shared_tokens) FROM _selected"):
         return Fact("the trace does not record who shares a prefix")
     if not trial.replays_cache:  # A sample starts with an empty cache. Otherwise, the pool does not explain the misses.

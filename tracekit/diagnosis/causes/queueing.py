@@ -1,6 +1,8 @@
 """Waiting for a slot: overload, too few slots, or a batch that nobody may join."""
 
-from tracekit.diagnosis.case import Case, add_replica, span_ids
+from math import inf
+
+from tracekit.diagnosis.case import PROMPT_TOKENS, SLOT_TIME, Case, add_replica, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.causes.slow_decode import no_batch_size_fits
 from tracekit.diagnosis.causes.unknown import slow_streams
@@ -19,6 +21,16 @@ _SLOWER_STEPS = Fact("Larger batches make each step slower, so every stream's ga
 _AT_LIMIT_SHARE = 0.85
 _USUAL_SHARE = 0.05
 _ROOMY_POOL_SHARE = 0.5
+_SURGE = 1.25
+_ARRIVAL_RATES = """
+    WITH arrivals AS (SELECT start_ns, start_ns BETWEEN $2 AND $3 AS is_then FROM _all_requests WHERE list_contains($1, instance))
+    SELECT
+        max(start_ns) FILTER (is_then) - min(start_ns) FILTER (is_then) AS then_ns,
+        count(*) FILTER (is_then) * 1e9 / nullif(then_ns, 0) AS then,
+        if(count(*) FILTER (NOT is_then) >= 20, count(*) FILTER (NOT is_then) * 1e9 / (max(start_ns) - min(start_ns) - then_ns), NULL)
+            AS otherwise
+    FROM arrivals
+"""
 
 
 def _explain(case: Case) -> Explanation:
@@ -36,14 +48,22 @@ def _by_reason(case: Case) -> Explanation:
     evidence = [Observation(Fact("The queue is {share} of all time to first token.", share=share or 0))]
     fullest = """
         SELECT step_id, span_id, wait_reason, coalesce(num_waiting, 0) AS waiting, decode_seqs + prompt_seqs AS running
-        FROM _met_steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1
+        FROM _case_steps WHERE wait_reason = ? ORDER BY num_waiting DESC, step_no LIMIT 1
     """
     for step in case.rows(fullest, reason):
         seen = Fact(
             "Step {step_id} left {waiting:request} waiting (reason: {wait_reason}) while it ran {running}.", **step
         )
         evidence.append(Observation(seen, span_ids([step])))
-    return Explanation(summary, evidence, [], _advise(case, reason))
+    blame = PROMPT_TOKENS if reason == "token_budget" else SLOT_TIME
+    return Explanation(summary, evidence + _surge(case), [], _advise(case, reason), blame)
+
+
+def _surge(case: Case) -> list[Observation]:
+    period = case.scene.period
+    rates = case.row(_ARRIVAL_RATES, case.scene.instances, period.start_ns, period.end_ns)
+    seen = Fact("Requests arrived at {then:,.1f} a second then, and {otherwise:,.1f} at other times.", **rates)
+    return [Observation(seen)] if (rates["then"] or 0) >= _SURGE * (rates["otherwise"] or inf) else []
 
 
 def _advise(case: Case, reason: str) -> Advice:
@@ -58,11 +78,10 @@ def _advise(case: Case, reason: str) -> Advice:
     if reason == "token_budget":
         move = Fact("Raise {budget}, spread the arrivals, or add a replica.", budget=case.setting("token_budget"))
         return Advice(move, Fact("A larger budget lengthens the gaps between tokens; another replica costs a device."))
-    if reason != "max_seqs":
-        move = Fact(
-            "The engine gives its reason as {reason}. Raise its own limit for that, or see its log.", reason=reason
+    if reason == "policy":
+        return Advice(
+            Fact("See the engine's log for why its policy admitted nobody."), Fact("Nothing."), is_setting=False
         )
-        return Advice(move, Fact("That depends on the limit."), is_setting=False)
     if "slow_decode" in case.all_causes:
         return no_batch_size_fits(case)
     peak = case.value("SELECT max(kv_blocks_used) FROM _met_steps WHERE instance = ?", case.instance["instance"])
@@ -83,14 +102,12 @@ def _by_crowding(case: Case) -> Explanation:
         case.instance["instance"],
     )
     usual = [level for level in crowd if level["share"] >= _USUAL_SHARE] or crowd[:1] or [{"running": 0, "share": 0}]
-    where = ". Most of it was on instance {instance}" if case.value("SELECT count(*) > 1 FROM instances") else ""
-    waited = "{victims:request} waited {cost_ns} in all in the queue" + where
+    waited = "{victims:request} waited {cost_ns} in all in the queue"
     values = {
         **usual[0],
         **{name: case.flag(name) for name in ("max_seqs", "num_blocks", "token_budget")},
         "victims": case.num_victims,
         "cost_ns": case.cost_ns,
-        "instance": case.instance["instance"],
         "gauges": case.engine.kv_gauges,
         "fewest": usual[-1]["running"],
     }
@@ -117,11 +134,13 @@ def _by_crowding(case: Case) -> Explanation:
             "A larger pool leaves the device less spare memory; a larger budget lengthens the gaps between tokens."
         )
     evidence.append(Observation(seen, basis="estimated"))
-    return Explanation(Fact(summary, **values), evidence, [], Advice(Fact(move, **values), price))
+    return Explanation(
+        Fact(summary, **values), evidence + _surge(case), [], Advice(Fact(move, **values), price), SLOT_TIME
+    )
 
 
 def _moves(trial: Trial) -> list[Ladder]:
     return [trial.joining(), trial.more_slots(), trial.larger_budgets(), trial.more_blocks()]
 
 
-CAUSE = Cause(name="queueing", claims=(Claim(Delay.QUEUE),), explain=_explain, moves=_moves)
+CAUSE = Cause(name="queueing", claims=(Claim(Delay.QUEUE),), explain=_explain, builds_up=True, moves=_moves)

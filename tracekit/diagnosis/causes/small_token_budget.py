@@ -1,6 +1,6 @@
 """Prompts that need too many rounds, or hold up the prompts behind them."""
 
-from tracekit.diagnosis.case import MAX_CULPRITS, Case, add_replica, request_ids, span_ids, with_length
+from tracekit.diagnosis.case import MAX_CULPRITS, PROMPT_TOKENS, Case, add_replica, request_ids, span_ids, with_length
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
 from tracekit.diagnosis.trial import Ladder, Trial
@@ -30,7 +30,7 @@ def _explain(case: Case) -> Explanation:
         SELECT request_id, span_id, coalesce(input_tokens, 0) AS tokens, count(*) AS rounds
         FROM _prompt_costs JOIN _requests USING (request_no)
         GROUP BY request_id, span_id, input_tokens
-        HAVING bool_or(is_cut_short) AND bool_or(step_no IN (SELECT step_no FROM _met_steps))
+        HAVING bool_or(is_cut_short) AND bool_or(step_no IN (SELECT step_no FROM _case_steps))
         QUALIFY 4 * (rounds - 1) > max(rounds) OVER () OR rounds = max(rounds) OVER ()
         ORDER BY rounds DESC, request_id LIMIT ?
         """,
@@ -38,7 +38,7 @@ def _explain(case: Case) -> Explanation:
     )
     rounds = case.row("""
         SELECT count(*) AS steps, sum(overhead_ns) / sum(busy_ns) AS fixed_share
-        FROM _met_costs WHERE cuts_prompt OR wait_reason = 'token_budget'
+        FROM _case_costs WHERE cuts_prompt OR wait_reason = 'token_budget'
     """)
     evidence = [
         Observation(Fact("{request_id} needed {rounds:step} for {tokens:prompt token}.", **top), span_ids(culprits))
@@ -52,7 +52,7 @@ def _explain(case: Case) -> Explanation:
         cost_ns=case.cost_ns,
         losses=case.losses(_LOSSES),
     )
-    return Explanation(summary, evidence, request_ids(culprits), _advise(case))
+    return Explanation(summary, evidence, request_ids(culprits), _advise(case), PROMPT_TOKENS)
 
 
 def _advise(case: Case) -> Advice:
@@ -80,6 +80,7 @@ def _from_overlaps(case: Case) -> Explanation:
             Fact(move, budget=case.flag("token_budget"), cap=cap),
             Fact("Whatever gives short prompts room lengthens either the steps or the long prompts' TTFT."),
         ),
+        PROMPT_TOKENS,
     )
 
 

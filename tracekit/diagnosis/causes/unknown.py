@@ -1,19 +1,12 @@
 """Slow, and the trace cannot say why."""
 
+from tracekit.diagnosis import slow_steps
 from tracekit.diagnosis.case import Case, span_ids
 from tracekit.diagnosis.cause import Cause
 from tracekit.diagnosis.facts import GET_SERVER_SPANS, Advice, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 from tracekit.store.database import Connection, row
-
-PROFILE_THE_DEVICE = Advice(
-    Fact(
-        "Look outside the scheduler: other processes on the device or its cores, throttling, swapping, or a "
-        "change of model, dtype or driver. A profiler will show it."
-    ),
-    Fact("Profiling slows the engine a little while it runs."),
-)
 
 _WORST_FREEZE = """
     WITH worst AS (FROM _client_freezes SEMI JOIN requests USING (request_no) ORDER BY gap_ns DESC LIMIT 1)
@@ -40,25 +33,7 @@ def _explain(case: Case) -> Explanation:
         return _inside_the_server(case)
     if not case.can(Ability.STEPS):
         return _without_steps(case)
-    return _slow_steps(case) if case.main_detail == Delay.SLOW_STEP else _missing_spans(case)
-
-
-def _slow_steps(case: Case) -> Explanation:
-    query = "SELECT *, count(*) OVER () AS total FROM {} WHERE surprise_ns > 0 ORDER BY surprise_ns DESC LIMIT 3"
-    # If the selected requests met none, they inherited the backlog that earlier ones left.
-    steps = case.rows(query.format("_met_costs")) or case.rows(query.format("_step_costs"))
-    summary = Fact(
-        "{total:step} took over twice as long as the work explains, which cost requests {cost_ns}. The trace cannot "
-        "say why.",
-        total=steps[0]["total"],
-        cost_ns=case.cost_ns,
-    )
-    seen = Fact(
-        "Step {step_id} took {busy_ns}, where steps with the same work take about {predicted_ns}. No pause was "
-        "recorded for that time.",
-        **steps[0],
-    )
-    return Explanation(summary, [Observation(seen, span_ids(steps), "estimated")], [], PROFILE_THE_DEVICE)
+    return slow_steps.explain(case) if case.main_detail == Delay.SLOW_STEP else _missing_spans(case)
 
 
 def _missing_spans(case: Case) -> Explanation:

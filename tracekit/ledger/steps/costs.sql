@@ -1,20 +1,5 @@
 -- What each step's time was spent on, in the terms that the diagnosis needs. See docs/diagnosis.md.
---   busy_ns = overhead_ns + surprise_ns + recompute_ns + avoidable_ns + fresh_ns
-
-CREATE TEMP TABLE _step_overheads AS
-SELECT
-    step_no,
-    wait_reason,
-    -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
-    if(
-        _is_surprise(busy_ns, predicted_ns) AND _is_usual_work(prompt_pairs, typical_prompt_pairs)
-            AND decode_seqs + prompt_seqs > 0,
-        busy_ns - predicted_ns, 0
-    ) AS surprise_ns,
-    CASE WHEN prompt_seqs = 0 THEN busy_ns - surprise_ns WHEN surprise_ns > 0 THEN usual_base_ns ELSE base_ns END AS overhead_ns,
-    busy_ns - surprise_ns - overhead_ns AS work_ns,
-    _tolerated_prompt_ns(greatest(base_ns, typical_step_ns)) AS tolerated_ns
-FROM _steps JOIN _step_fits USING (instance) LEFT JOIN (SELECT step_no, usual_base_ns FROM _step_estimates) USING (step_no);
+--   busy_ns = overhead_ns + recompute_ns + avoidable_ns + fresh_ns + the parts of waste.sql
 
 -- Each prompt's work in each step: repeated after preemption, avoidable by reuse, or fresh.
 INSERT INTO _prompt_costs
@@ -23,13 +8,13 @@ WITH
         SELECT
             request_no,
             greatest(input_tokens - coalesce(cached_tokens, 0), 1) AS computed_tokens,
-            least(greatest(coalesce(lost_tokens, 0), 0), computed_tokens) AS avoidable_tokens,
+            least(greatest(coalesce(miss.tokens, lost_tokens, 0), 0), computed_tokens) AS avoidable_tokens,
             _is_outsized(computed_tokens, median(computed_tokens) OVER ()) AS is_outsized
-        FROM _all_requests
+        FROM _all_requests LEFT JOIN _misses AS miss USING (request_no)
     ),
     shares AS (
         SELECT *, _prorate(work_ns, share_ns, prompt_ns) AS own_work_ns
-        FROM _prompt_shares JOIN _step_overheads USING (step_no) JOIN _steps USING (step_no)
+        FROM _prompt_shares JOIN _step_waste USING (step_no) JOIN _steps USING (step_no)
     )
 SELECT
     step_no,
@@ -69,6 +54,10 @@ SELECT
     step_no,
     overhead_ns,
     surprise_ns,
+    slow_period_ns,
+    slow_instance_ns,
+    cliff_ns,
+    rejected_ns,
     work_ns,
     coalesce(recompute_ns, 0) AS recompute_ns,
     coalesce(avoidable_ns, 0) AS avoidable_ns,
@@ -80,4 +69,5 @@ SELECT
     least(totals.fresh_ns, greatest(coalesce(gap_fresh_ns, totals.fresh_ns) - tolerated_ns, 0)) AS stall_ns,
     -- The budget stopped it while its fixed cost still outweighed its prompt work.
     (totals.cuts_prompt OR wait_reason = 'token_budget') IS TRUE AND overhead_ns > work_ns AS is_starved
-FROM _step_overheads LEFT JOIN totals USING (step_no) LEFT JOIN skipping USING (step_no);
+FROM _step_waste JOIN (SELECT step_no, wait_reason FROM _steps) USING (step_no)
+LEFT JOIN totals USING (step_no) LEFT JOIN skipping USING (step_no);

@@ -1,36 +1,66 @@
 -- Gives each nanosecond that a request waited to a delay, and says whether it is in excess of what is ordinary.
 
--- What a step means to a request that shared it, or that it passed over. `reason` is '' but for the queue.
+-- What a step means to a request that shared it, or that it passed over. `reason` is '' but for a wait.
 CREATE TEMP TABLE _step_effects AS
-WITH step AS (
-    SELECT
-        *,
-        -- Waiting for a slot or the budget, it matters only that some prompt was unusually long.
-        if(has_outsized_prompt, stall_ns, 0) AS blocking_ns,
-        wait_reason IS DISTINCT FROM 'kv_blocks' AS has_blocks,
-        CASE
-            WHEN wait_reason IS NULL THEN 'unrecorded_queue'
-            WHEN wait_reason = 'token_budget' AND is_starved THEN 'behind_rounds'
-            WHEN wait_reason = 'token_budget' AND has_outsized_prompt AND cuts_prompt THEN 'behind_long_prompt'
-            ELSE 'queue'
-        END AS wait
-    FROM _step_costs
-)
+WITH
+    -- Where the engine gives no reason that we know, a limit that the step had reached is the reason.
+    reasoned AS (
+        SELECT step.* REPLACE (CASE
+            WHEN wait_reason IN ('max_seqs', 'token_budget', 'kv_blocks', 'policy') THEN wait_reason
+            WHEN coalesce(wait_reason, 'none') = 'none' AND coalesce(num_waiting = 0, wait_reason = 'none') THEN 'none'
+            WHEN decode_seqs + prompt_seqs >= max_seqs THEN 'max_seqs'
+            WHEN wait_reason != 'none' THEN wait_reason
+            WHEN decode_tokens + prompt_tokens >= token_budget THEN 'token_budget'
+            WHEN _is_full_pool(kv_blocks_used, num_blocks) THEN 'kv_blocks'
+            WHEN max_seqs IS NOT NULL THEN 'not_given'
+        END AS wait_reason)
+        FROM _step_costs AS step JOIN _instances USING (instance)
+    ),
+    step AS (
+        SELECT
+            *,
+            -- Waiting for a slot or the budget, it matters only that some prompt was unusually long.
+            if(has_outsized_prompt, stall_ns, 0) AS blocking_ns,
+            CASE
+                WHEN wait_reason IS NULL THEN 'unrecorded_queue'
+                WHEN wait_reason = 'token_budget' AND is_starved THEN 'behind_rounds'
+                WHEN wait_reason = 'token_budget' AND has_outsized_prompt AND cuts_prompt THEN 'behind_long_prompt'
+                WHEN wait_reason IN ('max_seqs', 'token_budget', 'policy') THEN 'queue'
+                WHEN wait_reason = 'kv_blocks' THEN 'no_blocks'
+                ELSE 'held_back'
+            END AS wait,
+            -- Whatever else filled the step, a request that lacked blocks or was held back would have waited as long.
+            wait NOT IN ('no_blocks', 'held_back') OR wait_reason = 'none' AS waits_its_turn
+        FROM reasoned
+    )
 SELECT
-    audience, delay, if(delay = 'queue', wait_reason, '') AS reason, is_excess, busy_start_ns, busy_end_ns, ns
-FROM step, (VALUES
-    ('sharing', 'others_recompute', true, recompute_ns),
-    ('sharing', 'avoidable_prefill', true, avoidable_ns),
-    ('sharing', 'slow_step', true, surprise_ns),
-    ('sharing', 'others_prompts', true, stall_ns),
-    ('sharing', 'others_prompts', false, fresh_ns - stall_ns + if(skips_streams, overhead_ns, 0)),
-    ('passed_over', 'no_blocks', true, if(has_blocks, 0, busy_ns)),
-    ('passed_over', 'others_recompute', true, if(has_blocks, recompute_ns, 0)),
-    ('passed_over', 'avoidable_prefill', true, if(has_blocks, avoidable_ns, 0)),
-    ('passed_over', 'slow_step', true, if(has_blocks, surprise_ns, 0)),
-    ('passed_over', 'others_prompts', true, if(has_blocks, blocking_ns, 0)),
-    ('passed_over', wait, true, if(has_blocks AND wait_reason IS DISTINCT FROM 'none', overhead_ns + fresh_ns - blocking_ns, 0))
-) AS effect(audience, delay, is_excess, ns)
+    audience, delay, if(delay IN ('queue', 'held_back'), wait_reason, '') AS reason, is_excess, step_no, busy_start_ns,
+    busy_end_ns, ns
+FROM (
+    SELECT step_no, wait_reason, busy_start_ns, busy_end_ns, effect.*
+    FROM step, (VALUES
+        ('sharing', 'others_prompts', true, stall_ns),
+        ('sharing', 'others_prompts', false, fresh_ns - stall_ns + if(skips_streams, overhead_ns, 0)),
+        ('passed_over', 'others_prompts', true, if(waits_its_turn, blocking_ns, 0)),
+        ('passed_over', wait, true, CASE
+            WHEN NOT waits_its_turn THEN busy_ns WHEN wait_reason = 'none' THEN 0 ELSE overhead_ns + fresh_ns - blocking_ns
+        END)
+    ) AS effect(audience, delay, is_excess, ns)
+    UNION ALL
+    SELECT
+        step_no, wait_reason, busy_start_ns, busy_end_ns, unnest(if(waits_its_turn, ['sharing', 'passed_over'], ['sharing'])),
+        delay, true, ns
+    FROM (FROM step WHERE overhead_ns + fresh_ns < busy_ns), (VALUES
+        ('others_recompute', recompute_ns),
+        ('avoidable_prefill', avoidable_ns),
+        ('slow_step', surprise_ns),
+        ('slow_period', slow_period_ns),
+        ('slow_instance', slow_instance_ns),
+        ('past_cliff', cliff_ns),
+        ('rejected_drafts', rejected_ns)
+    ) AS waste(delay, ns)
+    WHERE ns > 0
+)
 WHERE ns > 0;
 
 -- Numbers sort faster than names.
@@ -173,7 +203,10 @@ WITH
     windows AS (FROM _on_clocks('lead_ups')),
     wasted AS (
         FROM _labelled_effects
-        WHERE audience = 'passed_over' AND delay IN ('avoidable_prefill', 'others_prompts', 'slow_step', 'unrecorded_queue')
+        WHERE audience = 'passed_over' AND delay IN (
+            'avoidable_prefill', 'others_prompts', 'slow_step', 'unrecorded_queue', 'slow_period', 'slow_instance',
+            'past_cliff', 'rejected_drafts'
+        )
     ),
     losses AS (
         SELECT window_no, delay, ns FROM _accrued('windows', 'wasted') JOIN _effect_labels USING (label)
@@ -192,6 +225,19 @@ SELECT request_no, stage, delay, '' AS reason, moved_ns AS ns FROM moved
 UNION ALL
 SELECT request_no, stage, 'queue', reason, -moved_ns FROM moved;
 
+-- An engine with nothing to run but requests that it holds back takes no steps. That gap is no stall of the host's.
+CREATE TEMP TABLE _idle_holds AS
+WITH
+    held AS (
+        SELECT request_no, stage, arg_max(reason, ns) FILTER (delay = 'held_back') AS reason
+        FROM _step_delays WHERE is_excess GROUP BY ALL
+        HAVING _is_most_of(sum(ns) FILTER (delay = 'held_back'), sum(ns))
+    ),
+    gaps AS (SELECT request_no, stage, sum(host_ns - pause_ns) AS gap_ns FROM _queue_waits GROUP BY ALL)
+SELECT request_no, stage, held.reason, least(gap_ns, excess_ns) AS ns
+FROM held JOIN gaps USING (request_no, stage) JOIN _state_delays USING (request_no, stage)
+WHERE delay = 'host' QUALIFY row_number() OVER (PARTITION BY request_no, stage ORDER BY excess_ns DESC) = 1;
+
 INSERT INTO _delays
 SELECT
     request_no, stage, delay, nullif(reason, ''),
@@ -200,7 +246,15 @@ FROM (
     FROM _state_delays
     UNION ALL SELECT request_no, stage, delay, reason, if(is_excess, ns, 0), if(is_excess IS FALSE, ns, 0) FROM _step_delays
     UNION ALL SELECT request_no, stage, delay, reason, ns, 0 FROM _inherited_delays
+    UNION ALL SELECT request_no, stage, unnest(['held_back', 'host']), unnest([reason, '']), unnest([ns, -ns]), 0 FROM _idle_holds
 )
 SEMI JOIN _context USING (request_no)
 GROUP BY request_no, stage, delay, reason
 HAVING all_excess_ns + all_ordinary_ns > 0;
+
+INSERT INTO _strikes
+SELECT instance, delay, start_ns, end_ns, ns * greatest(decode_seqs, 1)
+FROM _step_effects JOIN _met_steps USING (step_no) WHERE audience = 'sharing' AND is_excess
+UNION ALL
+SELECT instance, 'host', end_ns - gap_ns, end_ns, (gap_ns - busy_ns - _ordinary_host_ns(busy_ns)) * decode_seqs AS ns
+FROM _met_steps WHERE ns > 0 AND step_no IN (SELECT step_no + 1 FROM _steps WHERE has_successor);

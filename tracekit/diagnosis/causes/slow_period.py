@@ -1,0 +1,57 @@
+"""The same work takes longer than it did at another time on that instance."""
+
+from tracekit.diagnosis.case import Case, span_ids
+from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Period
+from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on
+from tracekit.ledger.delays import Delay
+
+_MOST_SPELLS_SHOWN = 3
+_STILL_RISING = 1.15
+_SPELLS = """
+    SELECT *, end_ns >= (SELECT max(end_ns) - 2 * max(end_ns - start_ns) / steps FROM _all_requests WHERE instance = $1) AS lasts
+    FROM _slow_spells WHERE instance = $1
+    ORDER BY _is_on_scene(instance, start_ns, end_ns) DESC, (end_ns - start_ns) * (1 - 1 / ratio) DESC
+"""
+_LOOK = "the device's clocks, temperature and power cap (nvidia-smi -q), other processes on it, and CPU throttling"
+
+
+def _explain(case: Case) -> Explanation:
+    spells = case.rows(_SPELLS, case.instance["instance"])
+    worst = spells[0]
+    values = {**worst, "cost_ns": case.cost_ns, "name": case.instance["name"]}
+    what = "The same work took {ratio:.1f} times as long as at other times"
+    move, price = "Look at what happened on {name} at that time: " + _LOOK + ".", "Nothing."
+    if worst["end_ratio"] >= _STILL_RISING * worst["ratio"] and worst["lasts"]:
+        what = "The same work took longer and longer, {end_ratio:.1f} times as long by the end"
+        move = "Restart {name}. If that cures it, something grows with uptime: profile the engine when young and old."
+        price = "A restart empties the prefix cache, and the others must carry that traffic meanwhile."
+    elif worst["lasts"]:
+        what = "The same work became {ratio:.1f} times as slow, and stayed so"
+        move = "Undo whatever changed on {name} at that time. If nothing did, look at " + _LOOK + "."
+    steps = case.rows("FROM _case_costs ORDER BY prompt_seqs > 0, slow_period_ns DESC, step_no LIMIT 3")
+    seen = (
+        "From {period}, it took {ratio:.2f} times as long as at its best, allowing for batch size, context and prompts."
+    )
+    evidence = [
+        Observation(
+            Fact(seen, period=Period(spell["start_ns"], spell["end_ns"]), ratio=spell["ratio"]),
+            span_ids(steps or case.victims) if spell is worst else [],
+            "estimated",
+        )
+        for spell in spells[:_MOST_SPELLS_SHOWN]
+    ]
+    if len(case.scene.instances) > 1:
+        shared = Fact("Several instances slowed, so look for what they share: a host, power, cooling or a rollout.")
+        evidence.append(Observation(shared, basis="estimated"))
+    summary = Fact(what + ", which cost requests {cost_ns}.", **values)
+    return Explanation(summary, evidence + knock_on(case), [], Advice(Fact(move, **values), Fact(price)))
+
+
+CAUSE = Cause(
+    name="slow_period",
+    claims=(Claim(Delay.SLOW_PERIOD),),
+    explain=_explain,
+    takes_over=(beyond_the_untouched(Delay.SLOW_PERIOD),),
+    is_a_comparison=True,
+)

@@ -1,0 +1,94 @@
+"""The first lines of a diagnosis. Whatever the findings leave out of account is said before them."""
+
+from typing import Any
+
+from tracekit.diagnosis.checks.inquiry import Inquiry
+from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, paragraph
+from tracekit.diagnosis.problems import false_first_tokens, outside_failures
+from tracekit.store.database import Connection, row, value
+
+# With more than this unexplained or unrecorded, finding nothing rules nothing out.
+_BLIND_SHARE = 0.05
+_UNACCOUNTED = """
+    SELECT *, stepless + unserved + strangers AS number, number / (requests + unserved + strangers) AS share FROM
+        (SELECT count(*) AS requests FROM _selected),
+        (SELECT count(*) AS stepless, list(DISTINCT name ORDER BY name) AS names
+         FROM _selected SEMI JOIN _stepless_instances USING (instance) JOIN _instance_names USING (instance)),
+        (SELECT count(*) AS unserved FROM _unserved_clients WHERE status NOT IN ('failed', 'refused') AND _is_selected(NULL, start_ns)),
+        (SELECT count(DISTINCT (stretch.instance, key)) AS strangers
+         FROM _stretches AS stretch JOIN _met_steps ON step_no = first_step_no WHERE request_no IS NULL)
+"""
+_GAPS = {
+    "stepless": "{stepless:request} ran on {names}, which recorded no steps",
+    "unserved": "{unserved:request} that clients sent left no span on any server",
+    "strangers": "{strangers:request} ran in steps but left no span",
+}
+
+
+def blind_share(inquiry: Inquiry) -> float | None:
+    """The share of an engine's request time that is unexplained, if it is enough to hide a cause."""
+    share = value(inquiry.db, "SELECT sum(ns) FILTER (phase = 'unexplained') / sum(ns) FROM ledger") or 0
+    return share if share > _BLIND_SHARE and not inquiry.is_client_only else None
+
+
+def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None) -> Fact:
+    db, unaccounted = inquiry.db, _unaccounted(inquiry.db)
+    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unaccounted)
+    if causes:
+        hidden = Fact(
+            "But {share} of request time is unexplained, and may hide a larger cause.",
+            share=(share := blind_share(inquiry)),
+        )
+        conclusion = paragraph(causes[0].explanation.summary, hidden if share else None)
+    else:
+        conclusion = _without_a_cause(inquiry, met, is_partial=unaccounted is not None)
+    return paragraph(PREDICTED if figures["predicted"] else None, *caveats, conclusion)
+
+
+def _unserved(figures: dict[str, Any]) -> Fact | None:
+    """They cost no time, so no cause would ever show them."""
+    statuses = figures["statuses"]
+    # An engine's abort is its caller's choice. A client's own is a timeout.
+    kinds = ("refused", "failed", "aborted") if figures["source"] == "client" else ("refused", "failed")
+    lost = [Fact("{number:,} {status}", number=statuses[kind], status=kind) for kind in kinds if kind in statuses]
+    template = "Of {total:request}, some were never served: {lost}."
+    return Fact(template, total=figures["requests"], lost=lost) if lost else None
+
+
+def _hung_up(db: Connection, causes: list[FoundCause]) -> Fact | None:
+    query = """
+        SELECT count(*) AS number, count(*) / (SELECT count(*) FROM requests) AS share, median(e2e_ns) AS after_ns
+        FROM clients WHERE status = 'aborted'
+    """
+    gone = row(db, query)
+    is_said = bool(causes) and causes[0].cause == "abandoned_work"
+    template = "{number:client} ({share}) hung up before the answer was complete, typically after {after_ns}."
+    return Fact(template, **gone) if gone["number"] and not is_said else None
+
+
+def _unaccounted(db: Connection) -> Fact | None:
+    unseen = row(db, _UNACCOUNTED)
+    if unseen["share"] <= _BLIND_SHARE:
+        return None
+    gaps = [Fact(words, **unseen) for name, words in _GAPS.items() if unseen[name]]
+    return Fact("Of the traffic, {share} is unaccounted for: {gaps}.", share=unseen["share"], gaps=gaps)
+
+
+def _without_a_cause(inquiry: Inquiry, met: dict[str, Any] | None, *, is_partial: bool) -> Fact:
+    if inquiry.is_client_only:
+        return Fact("No cause found, but client spans cannot see inside the server, so none is ruled out.")
+    if share := blind_share(inquiry):
+        return Fact("No cause found, but {share} of request time is unexplained, so none is ruled out.", share=share)
+    if met and (missed := met["violated"] - met["unserved"]):
+        query = "SELECT cause FROM _harms GROUP BY cause HAVING sum(overshoot_share) >= 0.5 ORDER BY sum(overshoot_share) DESC"
+        cause = value(inquiry.db, query)
+        return Fact(
+            "No one cause stands out, though {missed:request} ({share}) missed a target"
+            + (", most of all through {cause}." if cause else "."),
+            missed=missed,
+            share=missed / (met["met"] + met["violated"] + met["undecided"]),
+            cause=cause,
+        )
+    if is_partial:
+        return Fact("No cause found in the rest.")
+    return Fact("No findings: no cause that this trace can show cost requests much time.")
