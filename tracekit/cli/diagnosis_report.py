@@ -4,11 +4,14 @@ from typing import Any
 
 from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
-from tracekit.present.diagnosis import attainment_in_words, before_and_after
+from tracekit.present.clock import clock_range
+from tracekit.present.diagnosis import OUTCOME_WORDS, attainment_in_words, before_and_after
+from tracekit.present.fleet import PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration, percent, period
 from tracekit.present.results import Diagnosis, Finding
 
 _STYLES = {"found": "yellow", "clear": "green", "cannot_tell": "dim"}
+_MOST_INSTANCES = 12
 _LARGEST_PHASES = 3
 
 
@@ -28,11 +31,16 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         )
     basis = "as predicted" if metrics["predicted"] else f"as the {metrics['source']} saw them"
     heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, {basis}")
+    served = [one for one in diagnosis.instances if one["requests"]]
+    first_ns, last_ns = min(one["start_ns"] for one in served), max(one["end_ns"] for one in served)
+    say(clock_range(first_ns, last_ns, with_date=True), "dim")
     show_latencies(metrics)
+    if len(diagnosis.instances) > 1:
+        _show_instances(diagnosis.instances)
     if diagnosis.targets:
         _show_targets(diagnosis.targets)
     heading("What was checked")
-    checks = ((c.name, plain(c.outcome.replace("_", " "), _STYLES[c.outcome]), c.summary) for c in diagnosis.checks)
+    checks = ((c.name, plain(OUTCOME_WORDS[c.outcome], _STYLES[c.outcome]), c.summary) for c in diagnosis.checks)
     show_table(["", "", ""], checks, left=(0, 1, 2))
     show_list("This trace cannot tell", diagnosis.cannot_tell)
 
@@ -52,6 +60,16 @@ def show_finding(finding: Finding, *, with_summary: bool, with_table: bool = Tru
         say()
         show_command(finding.recommendation.flags)
         show_table(*before_and_after(finding.recommendation), left=(0, 4))
+
+
+def _show_instances(instances: list[dict[str, Any]]) -> None:
+    heading(count(len(instances), "instance"))
+    headers, body = instance_rows(instances[:_MOST_INSTANCES])
+    show_table(headers, body, left=(0, len(headers) - 1))
+    rest = f"The other {len(instances) - _MOST_INSTANCES:,} lost no more; --json has all. " * (
+        len(instances) > _MOST_INSTANCES
+    )
+    say(rest + PACE_EXPLAINED * ("pace" in headers), "dim")
 
 
 def _show_targets(report: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from tracekit.diagnosis.facts import Advice, Blame, Fact, Observation
+from tracekit.diagnosis.facts import Advice, Blame, Fact, Observation, first_few
 from tracekit.diagnosis.scene import Scene
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
@@ -30,7 +30,6 @@ SLOT_TIME = Blame(
     "held {share} of the slots",
 )
 
-_MOST_NAMED = 3
 _OVERLOAD_SHARE = 0.85
 # A handful of prompts close together is a burst, and says nothing of a rate.
 _MIN_PROMPTS_FOR_LOAD = 20
@@ -93,10 +92,7 @@ class Case:
     def names(self, instances: list[str]) -> list[str | Fact]:
         """What an operator calls them, or the first few of many."""
         query = "SELECT list(name ORDER BY list_position($1, instance)) FROM _instance_names WHERE list_contains($1, instance)"
-        names = self.value(query, instances)
-        if len(names) <= _MOST_NAMED + 1:
-            return list(names)
-        return [*names[:_MOST_NAMED], Fact("{number:,} more", number=len(names) - _MOST_NAMED)]
+        return first_few(self.value(query, instances))
 
     def can(self, ability: Ability) -> bool:
         """Of that instance."""

@@ -34,7 +34,7 @@ def _take_over(db: Connection, cause: str, takeover: Takeover) -> None:
     delays = ", ".join(map(quote, takeover.delays))
     db.execute(f"""
         CREATE OR REPLACE TEMP VIEW _symptoms AS
-        SELECT rowid AS charge_no, * FROM _charges WHERE NOT is_symptom AND delay IN ({delays});
+        SELECT rowid AS charge_no, * FROM _charges WHERE NOT is_symptom AND cause != {quote(cause)} AND delay IN ({delays});
 
         CREATE OR REPLACE TEMP TABLE _taken AS
         SELECT charge_no, request_no, stage, delay, reason, floor(ns * least(share, 1))::BIGINT AS taken_ns

@@ -30,12 +30,12 @@ _METHODS = """
 @working("Weighing the causes")
 def diagnose(db: Connection, targets: Targets, baseline: Connection | None = None) -> Report:
     charge(require_delays(db), CAUSES, targets)
-    comparisons = {cause.name for cause in CAUSES if cause.is_a_comparison}
-    costs, figures = significant_costs(db, comparisons), metrics(db)
+    costs, figures = significant_costs(db, CAUSES), metrics(db)
     causes = [finding(db, targets, cause_named(name), cost_ns, frozenset(costs)) for name, cost_ns in costs.items()]
     loads = contrast.against_baseline(db, baseline) if baseline else contrast.within_run(db)
     # A slowdown that shows within the trace is the same one that a baseline would show.
-    if baseline and comparisons.isdisjoint(costs) and (slowdown := contrast.slowdown(db, loads)):
+    is_known = any(cause_named(name).is_a_comparison for name in costs)
+    if baseline and not is_known and (slowdown := contrast.slowdown(db, loads)):
         causes = sorted([*causes, slowdown], key=lambda found: -found.cost_ns)
     inquiry = Inquiry(
         db=db,

@@ -41,6 +41,11 @@ class Period:
     end_ns: int
 
 
+def first_few(names: list[str], most: int = 3) -> list[str | Fact]:
+    """Reads "a, b, c and 12 more"."""
+    return [*names] if len(names) <= most + 1 else [*names[:most], Fact("{number:,} more", number=len(names) - most)]
+
+
 def paragraph(*facts: Fact | None) -> Fact:
     """One after another, less those that are None."""
     return Fact("{facts}", facts=tuple(filter(None, facts)))

@@ -1,7 +1,7 @@
 -- What the charges meant to the requests, once each has its final cause.
 
 -- Each charge on the instance where it fell, over the stage in which it did.
-CREATE OR REPLACE TEMP VIEW _placed_charges AS
+CREATE OR REPLACE TEMP TABLE _placed_charges AS
 SELECT
     charge.*,
     if(stage = 'ttft', request.instance, last_instance) AS instance,
@@ -51,6 +51,7 @@ SELECT
     cost_ns / all_ns AS time_share,
     if(stage = 'ttft', cost_ns / all_ttft_ns, 0) AS ttft_share,
     stage,
+    cost_ns / nullif(length_ns, 0) AS stage_share,
     -- Its part of its stage's overshoot, in proportion to its part of the charges. So a target on one stage hides no
     -- cause of the other's misses.
     coalesce(

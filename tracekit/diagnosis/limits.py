@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from tracekit.diagnosis import clocks
 from tracekit.diagnosis.causes import CAUSES
+from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse
 from tracekit.diagnosis.checks.inquiry import on_instances
-from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact, first_few
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import Kind, has_replicas, kinds
@@ -17,6 +18,11 @@ _NOTABLE_SHARE = 0.005
 _MIN_DECODE_STEPS = 10
 _BUNDLED_TOKENS = 1.05
 
+_NOT_COMPARED = """
+    SELECT list(name ORDER BY name) FROM _selected_instances SEMI JOIN _peer_pairs USING (instance)
+    JOIN _instance_names USING (instance) LEFT JOIN _peer_paces USING (instance)
+    WHERE is_slow IS NULL OR is_lower_bound AND NOT is_slow
+"""
 _OF_KIND = """
     WITH
         own AS (FROM _selected WHERE list_contains($1, instance)),
@@ -106,10 +112,10 @@ def _despite_steps(db: Connection, kind: Kind, seen: dict[str, float]) -> Iterat
             "What vLLM's API server did: the plug-in sees neither refusals nor the sending of tokens, and where the "
             "frontend ends and the queue begins is estimated, to within a step."
         )
-    if has_replicas(db):
+    if has_replicas(db) and not can_trace_reuse(db):
         yield Fact(
             "Whether a prompt that missed the cache on one instance was cached on another, as when a router scatters "
-            "conversations: each instance's spans know only its own prompts."
+            "conversations: the requests have neither prefix hashes nor a gen_ai.conversation.id."
         )
 
 
@@ -140,6 +146,9 @@ def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:
 def _missing_inputs(db: Connection, targets: Targets) -> list[Fact]:
     """What no engine's spans can show by themselves."""
     limits = clocks.cannot_tell(db)
+    if names := value(db, _NOT_COMPARED):
+        template = "Whether {names} ran slower than other instances: too little of the work was alike to compare."
+        limits.append(Fact(template, names=first_few(names)))
     if not value(db, "SELECT count(*) FROM clients"):
         limits.append(Fact("Whether clients saw worse than the engine did: there are no client_request spans."))
     if not targets.ttft_ms:

@@ -17,6 +17,7 @@ _CORE_SHARE, _FAR_SHORTER = 0.6, 0.2
 _OVER_BACKGROUND, _FADED_SHARE = 1.5, 0.05
 _WIDENINGS = 8
 _MOST_BUILD_UP_LIFETIMES = 3
+_USUAL_REQUESTS = 3000
 
 _INSTANCES = """
     SELECT list(instance ORDER BY ns DESC, instance) FROM (
@@ -29,7 +30,7 @@ _LOSSES = """
     WITH
         own AS (
             FROM _placed_charges
-            WHERE cause = $cause AND list_contains($instances, instance) AND end_ns > $since_ns AND start_ns < $until_ns
+            WHERE cause = $cause AND list_contains($instances, instance) AND end_ns >= $since_ns AND start_ns <= $until_ns
         ),
         struck AS (
             FROM _strikes
@@ -44,7 +45,10 @@ _LOSSES = """
 # The last moment before a period at which no more requests were open than usual.
 _BUILD_UP = """
     WITH
-        own AS (SELECT start_ns, end_ns FROM _all_requests WHERE list_contains($instances, instance) AND start_ns < $start_ns),
+        own AS (
+            SELECT start_ns, end_ns FROM _all_requests WHERE list_contains($instances, instance) AND start_ns < $start_ns
+            ORDER BY start_ns DESC LIMIT $most_requests
+        ),
         levels AS (
             SELECT at_ns, change, sum(change) OVER (ORDER BY at_ns, change) AS open, lead(at_ns) OVER (ORDER BY at_ns, change) AS until_ns
             FROM (SELECT unnest([start_ns, end_ns]) AS at_ns, unnest([1, -1]) AS change FROM own)
@@ -65,17 +69,23 @@ class Scene(NamedTuple):
 
 def find_scene(db: Connection, cause: str, *, builds_up: bool) -> Scene:
     instances = value(db, _INSTANCES, cause, _INSTANCE_SHARE)
-    return Scene(instances, find_period(db, cause, instances, Period(0, 2**63 - 1), builds_up=builds_up))
+    return Scene(instances, find_period(db, cause, instances, selected_period(db), builds_up=builds_up))
 
 
 def find_period(db: Connection, cause: str, instances: list[str], within: Period, *, builds_up: bool) -> Period:
     """If the cause `builds_up`, as a queue does, its onset is when requests began to pile up."""
-    origin_ns = value(db, "FROM _origin")
+    origin_ns, whole = value(db, "FROM _origin"), selected_period(db)
     named = {"cause": cause, "instances": instances, "since_ns": within.start_ns, "until_ns": within.end_ns}
     columns = db.execute(_LOSSES, named | {"origin_ns": origin_ns}).fetchnumpy().values()
-    start_ns, end_ns = (origin_ns + round(ns) for ns in densest(*(np.asarray(one, np.float64) for one in columns)))
+    starts, ends, costs = (np.asarray(column, np.float64) for column in columns)
+    start_ns, end_ns = (origin_ns + round(ns) for ns in densest(starts, ends, costs, whole.end_ns - whole.start_ns))
     if builds_up:
-        named = {"instances": instances, "start_ns": start_ns, "lifetimes": _MOST_BUILD_UP_LIFETIMES}
+        named = {
+            "instances": instances,
+            "start_ns": start_ns,
+            "lifetimes": _MOST_BUILD_UP_LIFETIMES,
+            "most_requests": _USUAL_REQUESTS * len(instances),
+        }
         start_ns = db.execute(_BUILD_UP, named).fetchall()[0][0] or start_ns
     return Period(start_ns, end_ns)
 
@@ -84,14 +94,17 @@ def selected_period(db: Connection) -> Period:
     return Period(**row(db, "SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns FROM requests"))
 
 
-def densest(starts: Floats, ends: Floats, costs: Floats) -> tuple[float, float]:
-    """The stretch that holds nearly all of some costs, each spread evenly from its start to its end."""
+def densest(starts: Floats, ends: Floats, costs: Floats, length: float) -> tuple[float, float]:
+    """The stretch that holds nearly all of some costs, each spread evenly from its start to its end.
+
+    `length` is that of all the time in which they could have fallen.
+    """
     ends = np.maximum(ends, starts + 1000)
     edges, places = np.unique([*starts, *ends], return_inverse=True)
     rates = costs / (ends - starts)
     density = np.maximum(np.cumsum(np.bincount(places, np.concatenate([rates, -rates])))[:-1], 0)
     so_far = np.concatenate([[0], np.cumsum(density * np.diff(edges))])
-    total, length = so_far[-1], edges[-1] - edges[0]
+    total, length = so_far[-1], max(length, edges[-1] - edges[0])
 
     def thicker_than(rate: float) -> _Span:
         gains = so_far - rate * edges
@@ -104,8 +117,8 @@ def densest(starts: Floats, ends: Floats, costs: Floats) -> tuple[float, float]:
     if holding is None or not total:
         return edges[0], edges[-1]
     cores = (thicker_than(total / length * times) for times in (4, 2, 1))
-    is_core = lambda one: one.cost >= _CORE_SHARE * total and one.length <= _FAR_SHORTER * holding.length  # noqa: E731
-    span = next(filter(is_core, cores), holding)
+    short = (one for one in cores if one.length <= _FAR_SHORTER * holding.length)
+    span = next((one for one in short if one.cost >= _CORE_SHARE * total), holding)
     for _ in range(_WIDENINGS):
         background = (total - span.cost) / max(length - span.length, 1)
         span = thicker_than(min(span.rate, max(_OVER_BACKGROUND * background, _FADED_SHARE * span.cost / span.length)))

@@ -1,17 +1,23 @@
 """Which causes cost enough to report. Every bar is a share or a number of the run's own steps."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
+from tracekit.diagnosis.cause import Cause
 from tracekit.store.database import Connection, row, rows
 
-_TIME_SHARE = 0.10
+# The lower bar is for a loss that at least a few requests noticed.
+_TIME_SHARE, _NOTICED_TIME_SHARE = 0.15, 0.10
 _TTFT_SHARE = 0.50
+# A few long waits can outweigh, in a total, what nearly every request pays.
+_USUAL_TTFT_SHARE, _MOST_SHARE, _MIN_USUAL = 0.25, 0.5, 20
 _OVERSHOOT_SHARE = 0.20
 # Targets are set at a percentile, so a few requests miss them on any day.
 _MISSED_SHARE = 0.02
 # Many requests hurt, or a few hurt badly. Any busy engine makes the odd request wait.
 HURT_STEPS, _HURT_SHARE, _MIN_HURT = 10, 0.05, 3
-_BADLY_HURT_STEPS, _BADLY_HURT_SHARE = 50, 0.01
+BADLY_HURT_STEPS, _FEW_SHARE = 50, 0.01
+# Bursts and the odd long prompt make this many wait a little for their first token, and cost this much of all TTFT.
+_BURST_SHARE, _BURST_TTFT_SHARE = 0.15, 1 / 3
 # A cause this much cheaper than the first is most often its echo.
 _ECHO_SHARE = 0.05
 
@@ -24,7 +30,9 @@ _TOTALS = """
         coalesce(sum(overshoot_share) FILTER (stage = 'ttft'), 0) AS ttft_overshoot_share,
         coalesce(sum(overshoot_share) FILTER (stage = 'stream'), 0) AS stream_overshoot_share,
         count(DISTINCT request_no) FILTER (felt_steps >= $1) AS hurt,
+        count(*) FILTER (felt_steps >= $1 AND stage = 'stream') AS hurt_streams,
         count(DISTINCT request_no) FILTER (felt_steps >= $2) AS badly_hurt,
+        count(*) FILTER (stage = 'ttft' AND stage_share >= $3) AS later_starts,
         count(DISTINCT request_no) FILTER (lost_steps >= $1) AS slowed
     FROM _harms GROUP BY cause ORDER BY 2 DESC, cause
 """
@@ -37,22 +45,32 @@ _REQUESTS = """
 """
 
 
-def significant_costs(db: Connection, comparisons: Collection[str]) -> dict[str, int]:
-    """Cause to cost, costliest first. The causes in `comparisons` need only have slowed a few requests."""
-    totals, requests = rows(db, _TOTALS, HURT_STEPS, _BADLY_HURT_STEPS), row(db, _REQUESTS)
+def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]:
+    """Cause to cost, costliest first."""
+    comparisons = {cause.name for cause in causes if cause.is_a_comparison}
+    totals, requests = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE), row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
-    costs = {}
-    for total in totals:
-        hurts = (
-            total["hurt"] >= max(_MIN_HURT, _HURT_SHARE * requests["all"])
-            or total["badly_hurt"] >= _BADLY_HURT_SHARE * requests["all"]
-            or (total["cause"] in comparisons and total["slowed"] >= _MIN_HURT)
+    return {
+        total["cause"]: total["cost_ns"]
+        for total in totals
+        if _is_much_of_the_time(total, requests["all"])
+        or any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
+        or (
+            total["cost_ns"] >= _ECHO_SHARE * totals[0]["cost_ns"]
+            and (_hurts(total, requests["all"]) or (total["cause"] in comparisons and total["slowed"] >= _MIN_HURT))
         )
-        if (
-            any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
-            or total["time_share"] >= _TIME_SHARE
-            or total["ttft_share"] >= _TTFT_SHARE
-            or (hurts and total["cost_ns"] >= _ECHO_SHARE * totals[0]["cost_ns"])
-        ):
-            costs[total["cause"]] = total["cost_ns"]
-    return costs
+    }
+
+
+def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
+    return (
+        total["time_share"] >= (_NOTICED_TIME_SHARE if total["hurt"] >= _FEW_SHARE * num_requests else _TIME_SHARE)
+        or total["ttft_share"] >= _TTFT_SHARE
+        or total["later_starts"] >= max(_MIN_USUAL, _MOST_SHARE * num_requests)
+    )
+
+
+def _hurts(total: dict[str, float], num_requests: int) -> bool:
+    is_ordinary_wait = total["ttft_share"] < _BURST_TTFT_SHARE and total["hurt"] < _BURST_SHARE * num_requests
+    hurt = total["hurt_streams" if is_ordinary_wait else "hurt"]
+    return hurt >= max(_MIN_HURT, _HURT_SHARE * num_requests) or total["badly_hurt"] >= _FEW_SHARE * num_requests

@@ -4,10 +4,18 @@ from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.cause import Takeover
 from tracekit.diagnosis.facts import Fact, Observation
 from tracekit.ledger.delays import Delay
+from tracekit.model.abilities import Ability
 
 WAITS_FOR_ROOM = (Delay.QUEUE, Delay.BEHIND_ROUNDS)
 LACK_OF_BLOCKS = (Delay.NO_BLOCKS, Delay.PREEMPTED, Delay.RECOMPUTE, Delay.OTHERS_RECOMPUTE)
-SLOWER_SERVICE = (Delay.OTHERS_PROMPTS, Delay.OWN_DECODE, Delay.OWN_PREFILL, Delay.ROUNDS, Delay.CROWDING)
+SLOWER_SERVICE = (
+    Delay.OTHERS_PROMPTS,
+    Delay.OWN_DECODE,
+    Delay.OWN_PREFILL,
+    Delay.ROUNDS,
+    Delay.BEHIND_LONG_PROMPT,
+    Delay.CROWDING,
+)
 
 _TOUCHED_SHARE = 0.05
 _MIN_UNTOUCHED = 10
@@ -56,3 +64,11 @@ def knock_on(case: Case) -> list[Observation]:
     if shares["symptom_share"] >= _NOTABLE_SHARE:
         template += " {symptom_share} of it is the queues and fuller batches that followed."
     return [Observation(Fact(template, **shares), basis="estimated")]
+
+
+def unless_hidden(case: Case) -> list[Observation]:
+    doubt = (
+        "Without steps, pace is inferred from each stream's mean gap and the requests beside it. Preemption, missed "
+        "cache hits, or requests that left no span would look the same."
+    )
+    return [] if case.can(Ability.STEPS) else [Observation(Fact(doubt), basis="estimated")]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracekit.diagnosis.checks.inquiry import Inquiry
-from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, paragraph
+from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, first_few, paragraph
 from tracekit.diagnosis.problems import false_first_tokens, outside_failures
 from tracekit.store.database import Connection, row, value
 
@@ -70,7 +70,11 @@ def _unaccounted(db: Connection) -> Fact | None:
     unseen = row(db, _UNACCOUNTED)
     if unseen["share"] <= _BLIND_SHARE:
         return None
-    gaps = [Fact(words, **unseen) for name, words in _GAPS.items() if unseen[name]]
+    gaps = [
+        Fact(words, **unseen | {"names": first_few(unseen["names"] or [])})
+        for name, words in _GAPS.items()
+        if unseen[name]
+    ]
     return Fact("Of the traffic, {share} is unaccounted for: {gaps}.", share=unseen["share"], gaps=gaps)
 
 

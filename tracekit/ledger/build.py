@@ -13,7 +13,7 @@ _BOOKING = {
     "overlap": ("pieces", "phases", "blame", "waterfall"),
     "client": ("phases",),
 }
-_DELAYS = {"steps": ("reuse", "waste", "costs", "delays"), "overlap": ("delays",), "client": ("delays",)}
+_DELAYS = {"steps": ("reuse", "waste", "costs", "delays"), "overlap": ("delays", "slowdowns"), "client": ("delays",)}
 
 
 @explaining_shortage()

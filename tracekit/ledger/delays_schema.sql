@@ -21,6 +21,11 @@ CREATE TEMP TABLE _prompt_costs (
 -- Prompt tokens that the cache could have supplied. `reason` is the request's `miss_reason`, or `routing`.
 CREATE TEMP TABLE _misses (request_no BIGINT, reason VARCHAR, tokens BIGINT);
 
+-- Requests that say what their prompt shares with others, in a way that holds across instances.
+CREATE TEMP VIEW _marked AS
+SELECT request_no, true AS has_marks FROM _digest_requests JOIN _all_requests USING (trace_id, span_id, key) WHERE prefix_hashes IS NOT NULL
+UNION SELECT request_no, true FROM _own_labels WHERE attribute = 'gen_ai.conversation.id';
+
 -- When a delay struck running streams, where that is known more closely than by when those streams ran.
 CREATE TEMP TABLE _strikes (instance VARCHAR, delay VARCHAR, start_ns BIGINT, end_ns BIGINT, ns BIGINT);
 

@@ -29,6 +29,8 @@ CREATE TEMP MACRO _least_decode_ns(decode_step_ns, gaps) AS 0.8 * decode_step_ns
 CREATE TEMP MACRO _is_odd_prefill(own_ns, usual_ns) AS own_ns > 3 * usual_ns;
 CREATE TEMP MACRO _is_slower_stream(ratio, lost_ns, gap_ns) AS ratio > 1.25 AND lost_ns > 10 * gap_ns;
 CREATE TEMP MACRO _is_far_slower_stream(ratio) AS ratio > 2;
+CREATE TEMP MACRO _is_roomy(running, most_running) AS running < 0.7 * most_running;
+CREATE TEMP MACRO _is_overtaken(times, wait_ns, decode_step_ns) AS times >= 3 AND wait_ns > 10 * decode_step_ns;
 -- The most of a prompt's window that is put down to decoding. Unmixed, it still holds the step then running.
 CREATE TEMP MACRO _most_decode_share(mixes_steps) AS if(mixes_steps, 0.9, 0.5);
 -- A decode step is timed by the third of streams that met the fewest prompts, which can take half of their time at most.

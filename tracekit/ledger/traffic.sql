@@ -61,8 +61,8 @@ FROM _peer_groups JOIN _instances USING (instance)
 WHERE coalesce(role, 'colocated') = 'colocated'
 QUALIFY count(*) OVER (PARTITION BY routing_group) > 1;
 
--- As each request arrived: its instance against the group's mean, in requests open and in arrivals around that time.
--- An instance counts from its first request to its last.
+-- A request's instance against its group's mean: in requests open as it arrived and half-way through its life, and in
+-- arrivals around its own. An instance counts from its first request to its last.
 CREATE TEMP TABLE _balance AS
 WITH
     routed AS (
@@ -71,18 +71,27 @@ WITH
     ),
     lives AS (SELECT routing_group, instance, min(start_ns) AS start_ns, max(end_ns) AS end_ns FROM routed GROUP BY ALL),
     events AS (
-        SELECT request_no, routing_group, instance, unnest([start_ns, end_ns]) AS at_ns, unnest([1, -1]) AS opens, 0 AS joins
+        SELECT
+            request_no, routing_group, instance, unnest([start_ns, start_ns + (end_ns - start_ns) // 2, end_ns]) AS at_ns,
+            unnest([1, 0, -1]) AS opens, 0 AS joins
         FROM routed
         UNION ALL
         SELECT NULL, routing_group, instance, unnest([start_ns - 1, end_ns + 1]), 0, unnest([1, -1]) FROM lives
     ),
-    levels AS (
+    readings AS (
         SELECT
             request_no,
+            opens,
             sum(opens) OVER (PARTITION BY instance ORDER BY at_ns, request_no, opens DESC) - 1 AS own_open,
             sum(opens) OVER in_group - 1 AS all_open,
             sum(joins) OVER in_group AS instances
-        FROM events WINDOW in_group AS (PARTITION BY routing_group ORDER BY at_ns, request_no, opens DESC) QUALIFY opens = 1
+        FROM events WINDOW in_group AS (PARTITION BY routing_group ORDER BY at_ns, request_no, opens DESC)
+        QUALIFY opens >= 0 AND joins = 0
+    ),
+    -- The part of its company that a fair share, with room for chance, does not account for.
+    excesses AS (SELECT *, greatest(1 - _fair_at_most(all_open / instances) / greatest(own_open, 1), 0) AS open_excess FROM readings),
+    levels AS (
+        SELECT *, max(open_excess) OVER (PARTITION BY request_no) AS most_excess FROM excesses QUALIFY opens = 1
     ),
     reaches AS (
         SELECT routing_group, min(lifetime_ns) // 2 AS reach_ns
@@ -104,9 +113,9 @@ SELECT
     all_open / instances AS fair_open,
     (all_open - own_open) / (instances - 1) AS peer_open,
     instances,
-    -- The part of its company that a fair share, with room for chance, does not account for.
-    greatest(1 - _fair_at_most(fair_open) / greatest(own_open, 1), 0) AS open_excess,
-    least(open_excess, greatest(1 - _fair_at_most(all_arrivals / instances) / own_arrivals, 0)) AS routed_excess
+    open_excess,
+    -- An instance that is slower, or has longer requests, holds more too. This is the part that it was also sent.
+    least(most_excess, greatest(1 - _fair_at_most(all_arrivals / instances) / own_arrivals, 0)) AS routed_excess
 FROM levels JOIN arrivals USING (request_no) SEMI JOIN _context USING (request_no)
 WHERE instances > 1;
 

@@ -111,16 +111,20 @@ def size_class(amount: Floats) -> Floats:
 
 
 def _by_neighbours(work: Shape, busy_ns: Floats, jumps: list[float]) -> Floats:
-    """Each step's time by straight lines, fitted only to how it differs from the step before, which had its pace."""
+    """The step before each had the same pace."""
     has_prompt = work.prompt_seqs > 0
     columns = [np.ones(len(busy_ns)), *work, has_prompt, work.decode_context_tokens * has_prompt]
     columns.append((work.draft_tokens > 0) & (work.draft_tokens == 0).any())
     features = np.column_stack([*columns, *(work.seqs > size for size in jumps)])
-    relative = features / busy_ns[:, None]
     changed = np.flatnonzero((np.diff(work.tokens) != 0) | (np.diff(work.seqs) != 0))
-    changed = changed[:: len(changed) // _MOST_PAIRS + 1]
+    return by_differences(features, busy_ns, changed, changed + 1)
+
+
+def by_differences(features: Floats, busy_ns: Floats, earlier: Indices, later: Indices) -> Floats:
+    """Each row's time by straight lines, fitted only to how the rows of some pairs differ, and so blind to pace."""
+    relative, stride = features / busy_ns[:, None], len(earlier) // _MOST_PAIRS + 1
     ties = np.diag(_TIE_BREAK * relative.max(axis=0))[1:]
-    priors = np.vstack([ties, (relative[changed + 1] - relative[changed]) / _USUAL_BEND])
+    priors = np.vstack([ties, (relative[later[::stride]] - relative[earlier[::stride]]) / _USUAL_BEND])
     # Differences leave the scale open, so one more row fixes it.
     prices = fit_prices(relative.mean(axis=0, keepdims=True), np.ones(1), np.zeros(1, dtype=bool), priors)
     fitted_ns: Floats = np.maximum(features @ prices, 1e-9 * busy_ns)
@@ -250,6 +254,10 @@ def _some_of_each_size(work: Shape) -> Indices:
     order = np.argsort(sizes, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1)
     return np.concatenate([group[:: len(group) // _MOST_STEPS_OF_A_SIZE + 1] for group in groups])
+
+
+def running_pace(ratios: Floats) -> Floats:
+    return np.exp(_log_pace(ratios))
 
 
 def _log_pace(ratios: Floats) -> Floats:

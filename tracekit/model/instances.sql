@@ -121,7 +121,7 @@ FROM _digest_stretches JOIN _step_offsets USING (process_id);
 CREATE VIEW _all_pauses AS
 SELECT instance, span_id, start_ns, end_ns, reason FROM _digest_pauses JOIN _instances USING (process_id);
 
--- The rest are filled by step_fits.py, an instance at a time.
+-- The rest are filled by step_fits.py and stream_fits.py, an instance at a time.
 -- `base_ns` is what a step would have cost with no prompt in it, at the device's pace just then. The others are at its
 -- usual pace, or in an instance with slow spells, at its best. `slowdown` is how many times slower it was, in a spell.
 -- Of the prediction, `cliff_ns` is for a batch past a cliff, and `draft_ns` for drafts, if their cost could be fitted.
@@ -129,6 +129,8 @@ CREATE TABLE _step_estimates (
     step_no BIGINT, base_ns BIGINT, usual_base_ns BIGINT, predicted_ns BIGINT, cliff_ns BIGINT, draft_ns BIGINT, slowdown DOUBLE
 );
 CREATE TABLE _slow_spells (instance VARCHAR, start_ns BIGINT, end_ns BIGINT, steps BIGINT, ratio DOUBLE, end_ratio DOUBLE);
+-- `slowdown` again, for an instance without steps.
+CREATE TABLE _stream_slowdowns (request_no BIGINT, slowdown DOUBLE);
 -- `seqs` is the largest batch below the cliff.
 CREATE TABLE _cliffs (instance VARCHAR, seqs BIGINT, jump_ns DOUBLE);
 -- A `Profile` of like_work.py.

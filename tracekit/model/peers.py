@@ -8,6 +8,7 @@ import numpy as np
 
 from tracekit.model.like_work import Profile, Ratio, slower_by
 from tracekit.model.step_fits import fit_instances
+from tracekit.model.stream_fits import fit_streams
 from tracekit.store.database import Connection, rows
 
 _MOST_PEERS_OF_A_VERSION = 8
@@ -41,7 +42,8 @@ class _Standing(NamedTuple):
 def compare_peers(db: Connection, instances: str) -> None:
     """Into `_peer_paces`, for those in the table `instances` that have a peer."""
     db.execute(_PAIRS.format(instances=instances, most=_MOST_PEERS_OF_A_VERSION))
-    fit_instances(db, "(SELECT peer AS instance FROM _peer_pairs)")
+    for fit in (fit_instances, fit_streams):
+        fit(db, f"(SELECT instance FROM {instances} UNION SELECT peer FROM _peer_pairs)")
     stored = db.execute(
         "FROM _profiles WHERE instance IN (SELECT unnest([instance, peer]) FROM _peer_pairs)"
     ).fetchall()

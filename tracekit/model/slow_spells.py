@@ -10,9 +10,8 @@ from tracekit.model.step_cost import Floats, Shape
 # Anything shorter is a hiccup, whether it is slow or fast.
 _MIN_STEPS, _MIN_NS = 30, 2e9
 _BEST_SHARE = 0.05
-_LEAST_RATIO, _SURE_RATIO = 1.25, 1.8
-# Between those two, a slowdown must be this many times the instance's usual wander.
-_WANDERS = 8
+# A slowdown must be this many times the instance's usual wander, unless it is beyond any doubt.
+_WANDERS, _SURE_RATIO = 8, 1.8
 _MIN_LIKE_STEPS = 10
 
 
@@ -33,7 +32,7 @@ class Spells(NamedTuple):
     """How much the pace usually changes from one stretch of steps to the next, as a log ratio."""
 
 
-def find_spells(times_ns: Floats, work: Shape, pace: Floats, least_ratio: float = _LEAST_RATIO) -> Spells:
+def find_spells(times_ns: Floats, work: Shape, pace: Floats, least_ratio: float) -> Spells:
     """`pace` is each step's smoothed time over what its work explains, in order of time."""
     log_pace = np.log(pace)
     changes = np.abs(log_pace[_MIN_STEPS:] - log_pace[:-_MIN_STEPS])

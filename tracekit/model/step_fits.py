@@ -14,6 +14,7 @@ from tracekit.model.step_cost import Arithmetic, Floats, Shape
 from tracekit.store.database import Connection, row
 
 _SUMMARY_STEPS = 2000
+_LEAST_SLOWDOWN = 1.25
 # Below this, one more sequence is itself a large part of the batch.
 _LEAST_CLIFF_SEQS = 4
 _ARITHMETIC = """
@@ -65,7 +66,7 @@ def fit_instances(db: Connection, instances: str) -> None:
 
 def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     work, (cost, pace), busy_ns = steps.work, steps.fit, steps.busy_ns
-    spells = store_pace(db, instance, steps)
+    spells = store_pace(db, instance, steps, _LEAST_SLOWDOWN)
     usual_ns, usual_base_ns = (spells.best_pace * cost.ns(shape) for shape in (work, work.without_prompts))
     base_ns = np.minimum(usual_base_ns * pace / spells.best_pace, busy_ns)
     cliff_ns = np.zeros(len(busy_ns))
@@ -90,10 +91,10 @@ def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     db.execute(f"INSERT INTO _step_fits VALUES ({', '.join('?' * len(summary))})", summary)
 
 
-def store_pace(db: Connection, instance: str, steps: FittedSteps) -> Spells:
+def store_pace(db: Connection, instance: str, steps: FittedSteps, least_ratio: float) -> Spells:
     """Its slow spells, and the profile by which it is compared with its peers."""
     cost, pace = steps.fit
-    found = find_spells(steps.middles_ns, steps.work, pace)
+    found = find_spells(steps.middles_ns, steps.work, pace, least_ratio)
     for first, last, ratio in found.spells:
         edges_ns = steps.middles_ns[[first, last]] + steps.busy_ns[[first, last]] * [-0.5, 0.5]
         end_ratio = np.median(found.slowdowns[last - (last - first) // 10 : last + 1])

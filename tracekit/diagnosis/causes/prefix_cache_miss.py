@@ -88,6 +88,15 @@ def misses_by_reason(db: Connection) -> list[Row]:
     )
 
 
+def can_trace_reuse(db: Connection) -> bool:
+    """Across instances. Conversation ids miss a shared system prompt, but that is soon cached on every instance."""
+    return bool(
+        value(
+            db, "SELECT count(*) FILTER (has_marks) >= count(*) / 2 FROM _selected LEFT JOIN _marked USING (request_no)"
+        )
+    )
+
+
 def _explain(case: Case) -> Explanation:
     reasons = misses_by_reason(case.db)
     culprits = case.rows(

@@ -3,7 +3,7 @@
 from tracekit.diagnosis.case import Case, Row, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.facts import Advice, Blame, Explanation, Fact, Observation
-from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on
+from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on, unless_hidden
 from tracekit.ledger.delays import Delay
 
 _SERVED_THERE = Blame(
@@ -33,7 +33,7 @@ def _explain(case: Case) -> Explanation:
         cost_ns=case.cost_ns,
     )
     differences = case.rows(_DIFFERENCES, pace["instance"], pace["peers"])
-    evidence = [_compared(case, pace), *knock_on(case)]
+    evidence = [_compared(case, pace), *knock_on(case), *unless_hidden(case)]
     evidence += [Observation(Fact("Its {attribute} is {value}, and theirs is {usual}.", **one)) for one in differences]
     if case.instance["device"] is None:
         unknown = Fact("The spans name no device, so a different one there would look the same.")

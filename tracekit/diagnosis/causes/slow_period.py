@@ -3,7 +3,7 @@
 from tracekit.diagnosis.case import Case, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, Period
-from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on
+from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on, unless_hidden
 from tracekit.ledger.delays import Delay
 
 _MOST_SPELLS_SHOWN = 3
@@ -20,14 +20,14 @@ def _explain(case: Case) -> Explanation:
     spells = case.rows(_SPELLS, case.instance["instance"])
     worst = spells[0]
     values = {**worst, "cost_ns": case.cost_ns, "name": case.instance["name"]}
-    what = "The same work took {ratio:.1f} times as long as at other times"
+    what = "The same work took about {ratio:.1f} times as long as at other times"
     move, price = "Look at what happened on {name} at that time: " + _LOOK + ".", "Nothing."
     if worst["end_ratio"] >= _STILL_RISING * worst["ratio"] and worst["lasts"]:
         what = "The same work took longer and longer, {end_ratio:.1f} times as long by the end"
         move = "Restart {name}. If that cures it, something grows with uptime: profile the engine when young and old."
         price = "A restart empties the prefix cache, and the others must carry that traffic meanwhile."
     elif worst["lasts"]:
-        what = "The same work became {ratio:.1f} times as slow, and stayed so"
+        what = "The same work became about {ratio:.1f} times as slow, and stayed so"
         move = "Undo whatever changed on {name} at that time. If nothing did, look at " + _LOOK + "."
     steps = case.rows("FROM _case_costs ORDER BY prompt_seqs > 0, slow_period_ns DESC, step_no LIMIT 3")
     seen = (
@@ -45,7 +45,9 @@ def _explain(case: Case) -> Explanation:
         shared = Fact("Several instances slowed, so look for what they share: a host, power, cooling or a rollout.")
         evidence.append(Observation(shared, basis="estimated"))
     summary = Fact(what + ", which cost requests {cost_ns}.", **values)
-    return Explanation(summary, evidence + knock_on(case), [], Advice(Fact(move, **values), Fact(price)))
+    return Explanation(
+        summary, evidence + knock_on(case) + unless_hidden(case), [], Advice(Fact(move, **values), Fact(price))
+    )
 
 
 CAUSE = Cause(

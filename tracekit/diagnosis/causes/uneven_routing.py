@@ -3,19 +3,24 @@
 from tracekit.diagnosis.case import SLOT_TIME, Case, span_ids
 from tracekit.diagnosis.cause import Cause, Claim, Takeover
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
-from tracekit.diagnosis.symptoms import LACK_OF_BLOCKS, WAITS_FOR_ROOM
+from tracekit.diagnosis.symptoms import LACK_OF_BLOCKS, SLOWER_SERVICE, WAITS_FOR_ROOM
 from tracekit.ledger.delays import Delay
 
-# Peers have room if they hold fewer requests than this instance was running. With a fair share, so many fewer would have waited.
-_OF_WAITS = """
+# Peers have room if they hold fewer requests than this instance can run.
+_BESIDE_ROOM = """
+    FROM _balance JOIN (
+        SELECT *, max(open - waiting) OVER (PARTITION BY instance) AS capacity FROM _company JOIN _admissions USING (request_no)
+    ) USING (request_no)
+    WHERE peer_open < capacity
+"""
+# With a fair share of the open requests, so many fewer would have been waiting.
+_OF_QUEUES = f"""
     SELECT DISTINCT request_no, delay, (own_open - fair_open) / (waiting + 1) AS share
-    FROM _balance JOIN _company USING (request_no) JOIN _symptoms USING (request_no)
-    WHERE open_excess > 0 AND peer_open < open - waiting AND ({})
+    FROM ({_BESIDE_ROOM}) JOIN _symptoms USING (request_no) WHERE open_excess > 0 AND peer_open < open - waiting
 """
-# Larger requests would do these too, so they count only as far as the instance was sent more of them.
-_OF_SERVICE = """
-    SELECT DISTINCT request_no, delay, 2 * routed_excess AS share FROM _balance JOIN _symptoms USING (request_no)
-"""
+# Larger requests would cause these too, so they count only as far as the instance was sent more than its share.
+# They grow faster than the load does: at twice its share, they are all the router's doing.
+_OF_LOAD = f"SELECT DISTINCT request_no, delay, 2 * routed_excess AS share FROM ({_BESIDE_ROOM}) JOIN _symptoms USING (request_no)"
 _AS_THEY_ARRIVED = """
     SELECT median(own_open) AS own, median(peer_open) AS peers, arg_max(span_id, own_open - peer_open) AS span_id
     FROM _balance SEMI JOIN _case_charges USING (request_no) JOIN _requests USING (request_no)
@@ -64,9 +69,8 @@ CAUSE = Cause(
     claims=(Claim(Delay.CROWDING),),
     explain=_explain,
     takes_over=(
-        Takeover(WAITS_FOR_ROOM, _OF_WAITS.format("true")),
-        Takeover((Delay.NO_BLOCKS,), _OF_WAITS.format("routed_excess > 0")),
-        Takeover((*LACK_OF_BLOCKS[1:], Delay.OTHERS_PROMPTS, Delay.OWN_DECODE), _OF_SERVICE),
+        Takeover(WAITS_FOR_ROOM, _OF_QUEUES),
+        Takeover((*WAITS_FOR_ROOM, *LACK_OF_BLOCKS, *SLOWER_SERVICE), _OF_LOAD),
     ),
     builds_up=True,
 )

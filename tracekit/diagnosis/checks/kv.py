@@ -1,6 +1,6 @@
 """Step 5: whether the KV pool ran out, or the prefix cache missed."""
 
-from tracekit.diagnosis.causes.prefix_cache_miss import misses_by_reason
+from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse, misses_by_reason
 from tracekit.diagnosis.causes.unknown import slow_streams
 from tracekit.diagnosis.checks.inquiry import NEEDS_SERVER, Inquiry
 from tracekit.diagnosis.facts import Answer, Fact, paragraph
@@ -40,7 +40,7 @@ def _from_steps(inquiry: Inquiry) -> Answer:
     if use["hit_share"] is not None:
         template += " The cache supplied {hit_share} of prompt tokens" + ("; misses cost {misses}." if misses else ".")
     summary = Fact(template, **use, misses=misses)
-    if not is_found and has_replicas(db):
+    if not is_found and has_replicas(db) and not can_trace_reuse(db):
         return Answer("cannot_tell", paragraph(summary, Fact("Reuse lost between instances would not show.")))
     return Answer("found" if is_found else "clear", summary)
 

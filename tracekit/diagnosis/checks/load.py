@@ -5,6 +5,7 @@ from tracekit.diagnosis.contrast import STEP_SLOWDOWN, Contrast
 from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.store.database import row, value
 
+_OF_STEPS = frozenset({"slow_instance", "slow_period", "batch_size_cliff", "low_acceptance"})
 _TTFT_GROWTH = 2.0
 # A busy engine always costs the running step and a share of the next, which an idle one does not.
 _GROWTH_STEPS = 3
@@ -18,6 +19,8 @@ def check(inquiry: Inquiry) -> Answer:
     waits, grown_phase = _waits(contrast, value(inquiry.db, "SELECT max(typical_step_ns) FROM instances") or 0)
     same_work = "The same decode work takes {ratio:.2f} times as long"
     ratio, is_slower = contrast.step_ratio, True
+    if slower := sorted(inquiry.causes & _OF_STEPS):
+        return Answer("found", paragraph(waits, Fact("The steps themselves are slower: see {causes}.", causes=slower)))
     if (contrast.prompt_step_ratio or 0) >= STEP_SLOWDOWN:
         ratio = contrast.prompt_step_ratio
         steps = "Steps with like prompts take {ratio:.2f} times as long, so the steps themselves are slower."
