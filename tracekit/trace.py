@@ -11,6 +11,8 @@ import duckdb
 
 from tracekit.analysis.capacity.supply import trace_capacity
 from tracekit.analysis.comparison import Comparison, compare
+from tracekit.analysis.moments import Moment
+from tracekit.analysis.selecting import Where, bound_ns, narrowed, require_requests
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
@@ -18,7 +20,7 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.formats.sources import STANDARD_INPUT
 from tracekit.ledger.build import require_ledger
-from tracekit.ledger.scope import Scope, find_requests, require_requests
+from tracekit.ledger.scope import Scope, find_requests
 from tracekit.model.step_fits import fit_instances
 from tracekit.prediction.advice import with_tested_advice
 from tracekit.prediction.goodput import ATTAINMENT
@@ -82,15 +84,31 @@ class Trace:
         scope.apply(db)
 
     def select(
-        self, *, instance: str | None = None, since_s: float | None = None, until_s: float | None = None
+        self,
+        *,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        where: Where | None = None,
+        instance: str | Sequence[str] | None = None,
+        since_s: float | None = None,
+        until_s: float | None = None,
     ) -> "Trace":
-        """The requests on one instance, or that arrived in a window, in seconds from the run's first arrival.
+        """The requests that arrived in a window, that have some labels, or that ran on some instances.
 
-        Each keeps its whole ledger, and blame still counts what it did to requests outside the selection.
+            trace.select(since="14:02", until="14:05", where={"user.id": ["a", "b"]}, instance="node-3")
+
+        A time is a datetime, or text as `--since` takes it. `since_s` and `until_s` count from the first arrival.
+        `instance` is an id, a pod or a host. Selecting again replaces what is given again, and keeps the rest.
+
+        Each request keeps its whole ledger, and blame still counts what it did to requests outside the selection.
         Only what bears on the selection is read, and only at the first question asked of it.
         """
-        selected = self._within(self._scope.narrowed(self._db, self.run, instance, since_s, until_s))
-        require_requests(selected._db)
+        since_ns, until_ns = bound_ns(self._db, "since", since, since_s), bound_ns(self._db, "until", until, until_s)
+        scope = narrowed(
+            self._db, self._scope, self.run, since_ns=since_ns, until_ns=until_ns, where=where, instance=instance
+        )
+        selected = self._within(scope)
+        require_requests(selected._db, scope)
         return selected
 
     def refresh(self) -> "Trace":

@@ -8,7 +8,8 @@ import typer
 import tracekit
 from tracekit.cli import options, reports
 from tracekit.cli.diagnosis_report import show_diagnosis
-from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Top, TracePath, Until, open_selection
+from tracekit.cli.options import AsJson, Top, TracePath
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.diagnosis.facts import GET_SERVER_SPANS, PREDICTED
 from tracekit.diagnosis.problems import problems
@@ -21,8 +22,10 @@ from tracekit.store.database import Connection, rows
 from tracekit.trace import connection, only_request
 
 
+@with_selection
 def diagnose(
     trace: TracePath,
+    selection: Selection,
     slo_ttft_ms: options.TtftTarget = None,
     slo_tpot_ms: options.TpotTarget = None,
     slo_itl_ms: options.ItlTarget = None,
@@ -37,17 +40,12 @@ def diagnose(
     test_advice: Annotated[
         bool | None, typer.Option(help="Replay ten times as much of a long trace to try the advice, or none of it.")
     ] = None,
-    run: Run = None,
-    all_runs: AllRuns = False,
-    instance: Instance = None,
-    since_s: Since = None,
-    until_s: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Name the cause of a slow run, the requests behind it, and what to change."""
     if fail_on_violation and slo_ttft_ms is None and slo_tpot_ms is None and slo_itl_ms is None:
         raise TracekitError("--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
-    diagnosis = open_selection(trace, run, all_runs, instance, since_s, until_s).diagnose(
+    diagnosis = selection.open(trace).diagnose(
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
@@ -63,20 +61,17 @@ def diagnose(
         raise typer.Exit(1)
 
 
+@with_selection
 def requests(
     trace: TracePath,
+    selection: Selection,
     request_id: Annotated[str | None, typer.Option("--id", help="Tell this request's story.")] = None,
     top: Top = 20,
-    run: Run = None,
-    all_runs: AllRuns = False,
-    instance: Instance = None,
-    since_s: Since = None,
-    until_s: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where each request's time went."""
-    selection = open_selection(trace, run, all_runs, instance, since_s, until_s)
-    db = _warned(selection if request_id is None else only_request(selection, request_id))
+    selected = selection.open(trace)
+    db = _warned(selected if request_id is None else only_request(selected, request_id))
     found = rows(db, "FROM _request_reports ORDER BY request_no")
     for request in () if request_id is None else found:
         request["story"] = word_each(tell(db, request["request_no"]))
@@ -88,18 +83,15 @@ def requests(
         reports.show_requests(found, top)
 
 
+@with_selection
 def blame(
     trace: TracePath,
+    selection: Selection,
     top: Top = 10,
-    run: Run = None,
-    all_runs: AllRuns = False,
-    instance: Instance = None,
-    since_s: Since = None,
-    until_s: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank requests by the time that their prompts cost the others."""
-    db = _warned(open_selection(trace, run, all_runs, instance, since_s, until_s))
+    db = _warned(selection.open(trace))
     if viewpoint(db) == "client":
         raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
     found = rows(db, "FROM blame")

@@ -10,7 +10,7 @@ import tracekit
 from tracekit.sources.runs import SeveralRuns
 
 TARGETS = "Targets"
-_SELECTION = "Selection"
+SELECTION = "Selection"
 
 TracePath = Annotated[
     Path, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; or a .duckdb store.")
@@ -18,20 +18,9 @@ TracePath = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Run = Annotated[
     list[str] | None,
-    typer.Option(
-        help="The run, if the trace holds several. Repeat it to read them as one.", rich_help_panel=_SELECTION
-    ),
+    typer.Option(help="The run, if the trace holds several. Repeat it to read them as one.", rich_help_panel=SELECTION),
 ]
-AllRuns = Annotated[
-    bool, typer.Option("--all-runs", help="Read every run, as one service.", rich_help_panel=_SELECTION)
-]
-Instance = Annotated[str | None, typer.Option(help="Only this engine instance.", rich_help_panel=_SELECTION)]
-Since = Annotated[
-    float | None, typer.Option(help="Only arrivals from this many seconds into the run.", rich_help_panel=_SELECTION)
-]
-Until = Annotated[
-    float | None, typer.Option(help="Only arrivals before this many seconds into the run.", rich_help_panel=_SELECTION)
-]
+AllRuns = Annotated[bool, typer.Option("--all-runs", help="Read every run, as one service.", rich_help_panel=SELECTION)]
 TtftTarget = Annotated[float | None, typer.Option(help="For each request's first token.", rich_help_panel=TARGETS)]
 TpotTarget = Annotated[float | None, typer.Option(help="For each request's mean gap.", rich_help_panel=TARGETS)]
 ItlTarget = Annotated[float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=TARGETS)]
@@ -53,17 +42,6 @@ Recorded = Annotated[
 Host = Annotated[str, typer.Option(help="The address to listen on.", rich_help_panel="Server")]
 Headers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Sent with each request. Repeatable.")]
 Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always has them all.")]
-
-
-def open_selection(
-    path: Path,
-    run: list[str] | None,
-    all_runs: bool,
-    instance: str | None,
-    since_s: float | None,
-    until_s: float | None,
-) -> tracekit.Trace:
-    return tracekit.open(path, run=run, all_runs=all_runs).select(instance=instance, since_s=since_s, until_s=until_s)
 
 
 def open_baseline(trace: Path, baseline: Path | None, run: str | None) -> tracekit.Trace | None:

@@ -6,14 +6,17 @@ import typer
 
 from tracekit.cli import options
 from tracekit.cli.reports import show_latencies
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_json, show_list
 from tracekit.prediction.goodput import ATTAINMENT
 from tracekit.prediction.settings import Changes
 from tracekit.present.predictions import plan_sentences
 
 
+@with_selection
 def plan(
     trace: options.TracePath,
+    selection: Selection,
     rate: Annotated[float, typer.Option(help="The load to plan for, as a multiple of the recorded one.")] = 1,
     slo_ttft_ms: options.TtftTarget = None,
     slo_tpot_ms: options.TpotTarget = None,
@@ -23,18 +26,13 @@ def plan(
     ] = ATTAINMENT,
     settings: options.Settings = None,
     recorded: options.Recorded = None,
-    run: options.Run = None,
-    all_runs: options.AllRuns = False,
-    instance: options.Instance = None,
-    since_s: options.Since = None,
-    until_s: options.Until = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Find the fewest replicas, and their settings, that sustain a multiple of this load within the targets."""
     fixed = dict(Changes(options.parse_settings(settings, "--set")).given)
     if "rate" in fixed:
         raise typer.BadParameter("give the rate as --rate", param_hint="--set")
-    found = options.open_selection(trace, run, all_runs, instance, since_s, until_s).plan(
+    found = selection.open(trace).plan(
         rate=rate,
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,

@@ -15,6 +15,7 @@ from tracekit.cli import engine_options as flags
 from tracekit.cli import options
 from tracekit.cli.engine_setup import load_quietly, showing_progress
 from tracekit.cli.run import INTERRUPTED
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, show_table, warn
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
@@ -23,7 +24,7 @@ from tracekit.prediction import sweep as sweeps
 from tracekit.prediction.headlines import HEADLINES, figure
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.settings import Changes, spelled
-from tracekit.present.numbers import amount, percent
+from tracekit.present.numbers import amount, count, percent
 from tracekit.present.predictions import prediction_rows
 from tracekit.store.files import is_trace
 from tracekit.trace import predictor
@@ -33,16 +34,13 @@ _SWEEP_COLUMNS = ("ttft_p50_ms", "ttft_p99_ms", "itl_p50_ms", "itl_p99_ms", "wor
 _RANGE = re.compile(r"(\d+\.?\d*):(\d+\.?\d*):(\d{1,3})")
 
 
+@with_selection
 def whatif(
     trace: options.TracePath,
+    selection: Selection,
     settings: options.Settings = None,
     recorded: options.Recorded = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the prediction as a trace.")] = None,
-    run: options.Run = None,
-    all_runs: options.AllRuns = False,
-    instance: options.Instance = None,
-    since_s: options.Since = None,
-    until_s: options.Until = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Predict a recorded load under other settings, by replaying it through the scheduler."""
@@ -50,7 +48,7 @@ def whatif(
     if out:
         ie.TraceConfig(out)
         _refuse_to_overwrite_a_recording(out)
-    measured = options.open_selection(trace, run, all_runs, instance, since_s, until_s)
+    measured = selection.open(trace)
     prediction = predictor(measured, options.parse_settings(recorded, "--recorded")).predict(
         changes.given, will_save=out is not None
     )
@@ -72,8 +70,10 @@ def whatif(
         show_command(f"tracekit compare {shlex.join([str(trace), str(out)])}")
 
 
+@with_selection
 def sweep(
     trace: options.TracePath,
+    selection: Selection,
     vary: Annotated[
         list[str],
         typer.Option(metavar="NAME=VALUES", help="A list, as 32,64,128, or FROM:TO:COUNT in equal ratios. Repeatable."),
@@ -89,11 +89,6 @@ def sweep(
     ] = None,
     model: Annotated[str | None, flags.option(_REAL, "Default: the trace's.")] = None,
     device: Annotated[str, flags.option(_REAL, "auto, cpu, cuda or cuda:N.")] = "auto",
-    run: options.Run = None,
-    all_runs: options.AllRuns = False,
-    instance: options.Instance = None,
-    since_s: options.Since = None,
-    until_s: options.Until = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Try settings or rates over a range, predicted or for real: the frontier, the best within targets, and goodput."""
@@ -102,8 +97,7 @@ def sweep(
     targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
     if out and out.is_file() and is_trace(out):
         raise TracekitError(f"{out} is a trace; the chart would overwrite it")
-    selection = options.open_selection(trace, run, all_runs, instance, since_s, until_s)
-    source = predictor(selection, options.parse_settings(recorded, "--recorded"))
+    source = predictor(selection.open(trace), options.parse_settings(recorded, "--recorded"))
     if real:
         result = _run_all(source.incident, combinations, targets, real, model, device)
     else:
@@ -151,6 +145,8 @@ def _run_all(
             warnings = [
                 "On a CPU each worker gets half of the cores, so two workers are no more hardware than one engine."
             ]
+    if others := len(incident.deployments[0].requests) - len(incident.requests):
+        warnings.append(f"These runs and their figures include {count(others, 'request')} from outside the selection.")
     return sweeps.sweep_of(points, targets, warnings)
 
 

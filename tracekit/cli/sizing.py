@@ -10,8 +10,9 @@ from tracekit.analysis.capacity.demand import workload_capacity
 from tracekit.analysis.capacity.kv_size import kv_size
 from tracekit.analysis.capacity.model_config import read_model_config
 from tracekit.analysis.capacity.supply import headroom_labels
-from tracekit.cli.options import AllRuns, AsJson, Instance, Run, Since, Until, open_selection
+from tracekit.cli.options import AsJson
 from tracekit.cli.reports import show_latencies
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import heading, say, show_json, show_list, show_table
 from tracekit.diagnosis.facts import PREDICTED
 from tracekit.errors import TracekitError
@@ -24,22 +25,17 @@ from tracekit.store.files import is_trace
 _NEAR_ROOF_SHARE = 0.5
 
 
+@with_selection
 def capacity(
     source: Annotated[Path, typer.Argument(metavar="TRACE_OR_WORKLOAD", help="A trace, or a workload file.")],
-    run: Run = None,
-    all_runs: AllRuns = False,
-    instance: Instance = None,
-    since_s: Since = None,
-    until_s: Until = None,
+    selection: Selection,
     as_json: AsJson = False,
 ) -> None:
     """Show the load in tokens, overall and over time, and the headroom of prefill and of decode."""
     if is_trace(source):
-        report = open_selection(source, run, all_runs, instance, since_s, until_s).capacity()
-    elif all_runs or any(option is not None for option in (run, instance, since_s, until_s)):
-        raise TracekitError(
-            f"{source} is not a trace, so --run, --all-runs, --instance, --since-s and --until-s do not apply"
-        )
+        report = selection.open(source).capacity()
+    elif selection.flags:
+        raise TracekitError(f"{source} is not a trace, so {selection.flags[0]} does not apply")
     else:
         report = workload_capacity(read_workload(source))
     if as_json:

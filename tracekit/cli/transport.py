@@ -11,7 +11,8 @@ import typer
 import tracekit
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
 from tracekit.cli.engine_options import option
-from tracekit.cli.options import AllRuns, AsJson, Headers, Host, Run, TracePath
+from tracekit.cli.options import AsJson, Headers, Host, TracePath
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_command, show_json, warn
 from tracekit.errors import TracekitError
 from tracekit.present.numbers import count
@@ -23,8 +24,10 @@ from tracekit.transport import listening
 from tracekit.transport.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
 
 
+@with_selection
 def export(
     trace: TracePath,
+    selection: Selection,
     out: Annotated[Path | None, option("To a file", ".json for Perfetto, .parquet or .csv.", metavar="FILE")] = None,
     table: Annotated[str | None, option("To a file", f"{', '.join(TABLES)}. Default: requests.")] = None,
     endpoint: Annotated[
@@ -35,12 +38,15 @@ def export(
     ledger: Annotated[bool, option("To a backend", "Put each request's phases on its span.", "--ledger")] = False,
     shift_to_now: Annotated[bool, option("To a backend", "Make the run end now.", "--shift-to-now")] = False,
     retry_s: Annotated[float, option("To a backend", "How long to keep trying each batch.", min=0)] = 30,
-    run: Run = None,
-    all_runs: AllRuns = False,
     as_json: AsJson = False,
 ) -> None:
     """Send a run to an OTLP backend, or write it for Perfetto or as a table."""
-    open_trace = partial(tracekit.open, trace, run=run, all_runs=all_runs)
+    open_trace = partial(selection.open, trace)
+    if selection.narrowing_flags and (out is None or table == "spans"):
+        raise TracekitError(
+            f"spans are exported a whole run at a time, so {selection.narrowing_flags[0]} applies only to --out, "
+            "for Perfetto or any other table"
+        )
     if out is not None:
         if endpoint or protocol or header or shift_to_now:
             raise TracekitError(

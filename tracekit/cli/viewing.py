@@ -14,6 +14,7 @@ import tracekit
 from instrumented_engine.errors import install_hint
 from tracekit.cli import options
 from tracekit.cli.samples import bundled_folder, copy_bundled
+from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.errors import TracekitError
 from tracekit.store.files import is_trace
@@ -21,25 +22,22 @@ from tracekit.store.files import is_trace
 _FIRST_NOTEBOOK = "1-diagnose-a-trace.ipynb"
 
 
+@with_selection
 def report(
     trace: options.TracePath,
+    selection: Selection,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
     slo_ttft_ms: options.TtftTarget = None,
     slo_tpot_ms: options.TpotTarget = None,
     slo_itl_ms: options.ItlTarget = None,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
-    run: options.Run = None,
-    all_runs: options.AllRuns = False,
-    instance: options.Instance = None,
-    since_s: options.Since = None,
-    until_s: options.Until = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write the diagnosis, with its charts, as one self-contained HTML file."""
     if out.is_file() and is_trace(out):
         raise TracekitError(f"{out} is a trace; the report would overwrite it")
-    options.open_selection(trace, run, all_runs, instance, since_s, until_s).report(
+    selection.open(trace).report(
         out,
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,

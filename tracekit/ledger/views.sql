@@ -18,6 +18,9 @@ SELECT
     ttft_ns, tpot_ns, worst_gap_ns, e2e_ns
 FROM _selected;
 
+CREATE VIEW IF NOT EXISTS labels AS
+SELECT request_no, request_id, attribute, value FROM _all_labels JOIN _picked USING (request_no);
+
 CREATE VIEW IF NOT EXISTS ledger AS
 SELECT request_no, request_id, stage, phase, ns, is_estimate FROM _ledger JOIN _selected USING (request_no);
 
@@ -61,7 +64,7 @@ SELECT request_no, client.error
 FROM _clients AS client JOIN _selected AS request USING (request_no)
 WHERE client.status IN ('failed', 'refused') AND request.status NOT IN ('failed', 'refused')
 UNION ALL
-SELECT NULL, error FROM _unserved_clients WHERE status IN ('failed', 'refused') AND _is_selected(NULL, start_ns);
+SELECT NULL, error FROM _picked_unserved_clients WHERE status IN ('failed', 'refused');
 
 CREATE VIEW IF NOT EXISTS pauses AS FROM _pauses WHERE _is_selected(instance, start_ns);
 
@@ -112,6 +115,12 @@ WITH
         SELECT request_no, map_from_entries(list((reason, ns) ORDER BY ns DESC, reason)) AS queue_reasons_ns
         FROM _queue_reasons
         GROUP BY request_no
+    ),
+    described AS (
+        SELECT request_no, map_from_entries(list((attribute, value) ORDER BY attribute)) AS labels
+        FROM labels WHERE NOT _is_setting(attribute)
+        GROUP BY request_no
     )
-SELECT * REPLACE (coalesce(queue_reasons_ns, MAP {}) AS queue_reasons_ns)
-FROM requests JOIN phases USING (request_no) LEFT JOIN reasons USING (request_no);
+SELECT * REPLACE (coalesce(queue_reasons_ns, MAP {}) AS queue_reasons_ns, coalesce(labels, MAP {}) AS labels)
+FROM requests JOIN (SELECT instance, name AS instance_name FROM _instance_names) USING (instance)
+JOIN phases USING (request_no) LEFT JOIN reasons USING (request_no) LEFT JOIN described USING (request_no);

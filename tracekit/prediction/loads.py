@@ -45,9 +45,7 @@ def as_asked(incident: Incident, changes: Changes) -> list[Load]:
     """Replicas take requests in turn. Requests outside the selection come along only if there is one lap."""
     tokens = sum((request.input_tokens or 0) + request.output_tokens for request in incident.requests)
     if tokens * changes.repeat > _MAX_TOKENS:
-        raise TracekitError(
-            f"a replay holds at most {_MAX_TOKENS:,} tokens; select a window with --since-s and --until-s"
-        )
+        raise TracekitError(f"a replay holds at most {_MAX_TOKENS:,} tokens; select a window with --since and --until")
     loads, laps = [], changes.repeat
     for deployment in incident.deployments:
         own = deployment.requests if laps == 1 else [one for one in deployment.requests if one.is_scored]

@@ -8,17 +8,19 @@ from tracekit.diagnosis.facts import Settings
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.ledger.metrics import metrics
+from tracekit.ledger.scope import count_bystanders
 from tracekit.model.instances import main_engine
 from tracekit.prediction.goodput import highest_passing, sustains
 from tracekit.prediction.incident import Incident
 from tracekit.prediction.outcome import Outcome
-from tracekit.prediction.reading import read_incident
+from tracekit.prediction.reading import Window, read_incident
 from tracekit.prediction.recommending import as_flags
 from tracekit.prediction.sampling import busiest
 from tracekit.prediction.search import Search, trial_of
 from tracekit.prediction.settings import MOST_REPLICAS, Changes
 from tracekit.prediction.step_times import Lean
 from tracekit.prediction.whatif import checked_cache, doubts_of, replay_errors
+from tracekit.present.numbers import count
 from tracekit.store.database import Connection, value
 from tracekit.store.progress import working
 
@@ -62,7 +64,9 @@ def plan(
     """`fixed` has the settings that the search must leave as they are given."""
     _check(rate, targets, share, fixed)
     window = busiest(db, _EFFORT)
-    incident, unchanged = checked_cache(read_incident(db, window, recorded, is_pooled=True))
+    bystanders = count_bystanders(db)
+    alone = Window(most_others=0) if bystanders else None
+    incident, unchanged = checked_cache(read_incident(db, window or alone, recorded, is_pooled=True))
     if incident.requests_per_s is None:
         raise TracekitError("a plan needs a rate of arrivals, and all of these requests came at once")
     planner = _Planner(db, incident, rate, targets, share)
@@ -83,9 +87,15 @@ def plan(
     warnings = outcome.warnings
     if is_marginal:
         warnings.insert(0, "If steps are as slow as the evidence allows, no number of replicas meets the targets.")
+    if bystanders:
+        warnings.insert(
+            0,
+            "This plan is for the selected requests alone, on replicas of their own. "
+            f"It leaves out the {count(bystanders, 'other request')} that shared their instances.",
+        )
     if window:
         warnings.append(f"The load is that of the trace's busiest {incident.period_ns / 1e9:,.0f} s.")
-    elif value(db, "SELECT count(DISTINCT instance) = 1 FROM requests"):
+    elif not bystanders and value(db, "SELECT count(DISTINCT instance) = 1 FROM requests"):
         warnings += doubts_of(replay_errors(metrics(db), unchanged.metrics))
     return Plan(
         replicas=replicas,

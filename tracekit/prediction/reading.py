@@ -245,7 +245,11 @@ def _warnings(
     )
     clients = sum(deployment.closed_loop.clients for deployment in deployments if deployment.closed_loop)
     hides_sharing = all(deployment.most_shared_tokens is None for deployment in deployments)
+    others = [request["request_no"] for request in found if not request["is_scored"]]
+    bystanders = value(db, "SELECT count(*) FROM _bystanders WHERE request_no IN (SELECT unnest(?::BIGINT[]))", others)
     warnings = {
+        f"Figures are for the selected requests. The replay also holds the {count(bystanders, 'other request')} that "
+        "shared their instances, and a change of rate applies to all.": bystanders,
         "The trace has no steps, so their cost is estimated from the requests' times.": inferred is not None,
         f"These settings were inferred: {spelled(inferred or {})}. Correct any with --recorded NAME=VALUE.": inferred,
         f"This is a closed loop of {count(clients, 'client')}: each sends when its last request ends, and rate "

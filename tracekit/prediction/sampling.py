@@ -14,9 +14,16 @@ _CONCERNED_SHARE = 0.25
 _ABOUT_AS_BAD = 0.9
 # Roughly what a request costs to replay.
 _SIZE = "1 + coalesce(output_tokens, 0) / 200 + coalesce(input_tokens, 0) / 2000"
+# Requests that the selection's labels leave out are replayed too, each with the selected one that came before it.
+_BYSTANDERS = f"""
+    SELECT selected.request_no, count(*) AS bystanders, sum(size) AS bystanders_size
+    FROM (SELECT instance, start_ns, {_SIZE} AS size FROM _all_requests SEMI JOIN _bystanders USING (request_no)) AS other
+    ASOF JOIN requests AS selected ON other.instance = selected.instance AND other.start_ns >= selected.start_ns
+    GROUP BY ALL
+"""
 _HARMS = """
     if(bool_or(violates) OVER (), violates::INT, least(coalesce(lost_ns, 0) / greatest(e2e_ns, 1), 1))
-    FROM requests JOIN _overshoots USING (request_no)
+    FROM loads JOIN _overshoots USING (request_no)
     LEFT JOIN (SELECT request_no, sum(ns) AS lost_ns FROM _charges GROUP BY ALL) USING (request_no)
 """
 
@@ -32,6 +39,7 @@ class _Requests(NamedTuple):
     instances: np.ndarray
     starts_ns: np.ndarray
     sizes: Floats
+    bystanders: np.ndarray
     harms: Floats
 
 
@@ -57,16 +65,20 @@ def worst_and_usual(db: Connection, effort: float) -> list[Sample]:
 
 
 def busiest(db: Connection, effort: float) -> Window | None:
-    """None if the whole is within `effort`."""
-    requests = _read(db, "0 FROM requests")
+    """Of the selected requests alone. None if the whole is within `effort`."""
+    requests = _read(db, "0 FROM loads", is_alone=True)
     if requests.sizes.sum() <= effort:
         return None
     windows = _Windows(requests, np.unique(requests.instances).tolist(), effort)
     return windows.at(int(np.argmin(windows.lengths_ns)))._replace(most_others=0)
 
 
-def _read(db: Connection, harm_from: str) -> _Requests:
-    query = f"SELECT instance, start_ns, {_SIZE}, {harm_from} ORDER BY start_ns"
+def _read(db: Connection, harm_from: str, *, is_alone: bool = False) -> _Requests:
+    query = f"""
+        WITH loads AS (FROM requests LEFT JOIN (FROM ({_BYSTANDERS}) WHERE {not is_alone}) USING (request_no))
+        SELECT instance, start_ns, {_SIZE} + coalesce(bystanders_size, 0), coalesce(bystanders, 0), {harm_from}
+        ORDER BY start_ns
+    """
     return _Requests(*map(np.asarray, db.execute(query).fetchnumpy().values()))
 
 
@@ -76,6 +88,7 @@ class _Windows:
     def __init__(self, requests: _Requests, instances: list[str], effort: float) -> None:
         is_own = np.isin(requests.instances, instances)
         self._instances, self._starts_ns = instances, requests.starts_ns[is_own]
+        self._bystanders = requests.bystanders[is_own]
         sizes, harms = (np.concatenate([[0], np.cumsum(each[is_own])]) for each in (requests.sizes, requests.harms))
         firsts = np.arange(max(np.searchsorted(sizes, sizes[-1] - effort), 1))
         self.numbers = np.maximum(np.searchsorted(sizes, sizes[firsts] + effort, side="right") - 1 - firsts, 1)
@@ -84,7 +97,9 @@ class _Windows:
 
     def at(self, first: int) -> Window:
         since_ns, number = int(self._starts_ns[first]), int(self.numbers[first])
-        return Window(since_ns, since_ns + int(self.lengths_ns[first]), self._instances, most_others=number)
+        # The bystanders within it come first, and as many again may follow it.
+        most_others = number + 2 * int(self._bystanders[first : first + number].sum())
+        return Window(since_ns, since_ns + int(self.lengths_ns[first]), self._instances, most_others)
 
     def apart_from(self, window: Window) -> np.ndarray:
         """Those that share no time with it, or if there are none, all."""

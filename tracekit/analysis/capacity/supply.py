@@ -5,7 +5,9 @@ from typing import Any
 from tracekit.analysis.capacity.demand import describe_demand
 from tracekit.diagnosis import clocks
 from tracekit.ledger.build import require_delays
+from tracekit.ledger.scope import count_bystanders
 from tracekit.model.instances import is_predicted
+from tracekit.present.numbers import count
 from tracekit.present.sentences import word_each
 from tracekit.store.database import Connection, row, rows, value
 from tracekit.store.progress import working
@@ -44,6 +46,11 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
     if row(db, "SELECT count(*) AS n FROM requests WHERE status != 'ok'")["n"]:
         cannot_tell.append(
             "The output that was asked for: requests that did not finish count only the tokens they got."
+        )
+    if bystanders := count_bystanders(db):
+        cannot_tell.append(
+            f"The room that is left: the load is the selected requests' alone, and {count(bystanders, 'other request')} "
+            "shared their instances. Concurrent decodes and KV use count them all."
         )
     return {
         "source": "trace",

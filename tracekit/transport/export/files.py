@@ -13,7 +13,7 @@ from tracekit.store.database import Connection, quote, rows, run_script, value
 from tracekit.store.progress import working
 
 FORMATS_BY_ENDING = {".json": "perfetto", ".parquet": "parquet", ".csv": "csv"}
-TABLES = ("requests", "ledger", "tokens", "steps", "members", "blame", "preemptions", "clients", "spans")
+TABLES = ("requests", "labels", "ledger", "tokens", "steps", "members", "blame", "preemptions", "clients", "spans")
 
 _ROWS_PER_FETCH = 10_000
 
