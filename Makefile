@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-split bench-advice bench-whatif bench-walk samples samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-vllm
 
 install: $(INSTALLED)
 
@@ -84,6 +84,9 @@ bench-advice: install
 	$(BIN)/python -m benchmarks.gpu_predictions
 	$(BIN)/python -m benchmarks.advice_safety
 	$(BIN)/python -m benchmarks.plan_accuracy
+
+bench-gate: install
+	$(BIN)/python -m benchmarks.gate_accuracy
 
 bench-whatif: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.whatif_accuracy

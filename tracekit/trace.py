@@ -11,8 +11,10 @@ import duckdb
 
 from tracekit.analysis.capacity.supply import trace_capacity
 from tracekit.analysis.comparison import Comparison, compare
+from tracekit.analysis.differences import MIN_CHANGE
+from tracekit.analysis.listing import flattened, groups
 from tracekit.analysis.moments import Moment
-from tracekit.analysis.selecting import Where, bound_ns, narrowed, require_requests
+from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed, require_requests
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
@@ -115,12 +117,19 @@ class Trace:
         """The same run and selection, read again: for a file or folder that is still being written."""
         return _open(self._path, self._choice, self._scope)
 
-    def requests(self) -> "pd.DataFrame":
-        """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""
-        return self.sql("FROM _requests_with_phases ORDER BY request_no")
+    def requests(self, *, by: str | None = None) -> "pd.DataFrame":
+        """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`.
+
+        With `by`, a label or "instance": a row per value, with its requests' count and percentiles.
+        """
+        if by is None:
+            return self.sql("FROM _requests_with_phases ORDER BY request_no")
+        import pandas as pd  # It is slow to import.
+
+        return pd.DataFrame(map(flattened, groups(self._ledger, by)))
 
     def story(self, request_id: str) -> str:
-        """What happened to a request, in words. If several have this id, a paragraph for each."""
+        """What happened to a request, and what it did to others. A paragraph for each with this id or trace id."""
         request_nos = find_requests(self._db, request_id)
         with closing(only_request(self, request_id)) as narrowest:
             stories = (tell(narrowest._ledger, request_no) for request_no in request_nos)
@@ -213,9 +222,9 @@ class Trace:
 
         write_report(self._diagnosed(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
 
-    def compare(self, after: "Trace") -> Comparison:
-        """How `after` differs from this run."""
-        return compare(self._ledger, after._ledger)
+    def compare(self, after: "Trace", *, tolerance: float = MIN_CHANGE) -> Comparison:
+        """How `after` differs from this. The two may be selections of one trace. A change under `tolerance` is none."""
+        return compare(self._ledger, after._ledger, (describe(self._scope), describe(after._scope)), tolerance)
 
     def capacity(self) -> dict[str, Any]:
         """The load that was offered, how full the engine was, and the headroom of prefill and of decode."""

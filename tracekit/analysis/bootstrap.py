@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracekit.analysis.noise import PERCENTILES, Latencies
 from tracekit.store.database import Connection, value
 
-PERCENTILES = (50, 90, 99)
 _RESAMPLES = 400
 _UNPAIRED_BLOCKS = 5
 _MIN_REQUESTS = 5
@@ -25,15 +25,19 @@ class Estimate(NamedTuple):
     resampled: NDArray[np.float64] | None
 
 
-def latency_percentiles_ms(db: Connection, query: str, seed: int | None) -> list[Estimate]:
-    """`query` gives `request_no` and `ns`, in any number of rows per request."""
+def read_latencies(db: Connection, query: str) -> Latencies:
+    """`query` gives `request_no` and `ns`, in any number of rows per request. The values come out in order."""
     columns = db.execute(f"""
         SELECT position, ns / 1e6 AS ms
         FROM ({query}) JOIN (SELECT request_no, row_number() OVER (ORDER BY request_no) - 1 AS position FROM requests)
             USING (request_no)
         WHERE ns IS NOT NULL ORDER BY ms, position
     """).fetchnumpy()
-    values_ms, owners = np.asarray(columns["ms"], dtype=np.float64), np.asarray(columns["position"])
+    return Latencies(np.asarray(columns["ms"], dtype=np.float64), np.asarray(columns["position"]))
+
+
+def latency_percentiles_ms(db: Connection, latencies: Latencies, seed: int | None) -> list[Estimate]:
+    values_ms, owners = latencies
     if len(values_ms) == 0:
         return [Estimate(None, None)] * len(PERCENTILES)
     points = np.percentile(values_ms, PERCENTILES).tolist()

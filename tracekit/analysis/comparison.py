@@ -1,22 +1,31 @@
-"""Two runs side by side: every metric, how sure each change is, and where the tail's time moved."""
+"""Two runs, or two selections, side by side: every metric, how sure each change is, and where the tail's time moved."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from tracekit.analysis.bootstrap import PERCENTILES, Estimate, latency_percentiles_ms, throughput
-from tracekit.diagnosis.contrast import same_work_ratio
-from tracekit.diagnosis.problems import outside_failures
-from tracekit.model.closed_loop import find_closed_loop
-from tracekit.model.instances import is_predicted, kinds, viewpoint
+from tracekit.analysis import differences, gate
+from tracekit.analysis.bootstrap import Estimate, latency_percentiles_ms, read_latencies, throughput
+from tracekit.analysis.differences import MIN_CHANGE, Side
+from tracekit.analysis.noise import PERCENTILES, Shift, shifts
+from tracekit.errors import TracekitError
+from tracekit.model.instances import is_predicted
 from tracekit.present.numbers import series
-from tracekit.present.sentences import word
-from tracekit.store.database import Connection, row, rows, value
+from tracekit.store.database import Connection, rows, value
 from tracekit.store.progress import working
 
-# An interval covers the luck of which requests came, not a machine's drift from run to run.
-_MIN_CHANGE = 0.10
+Outcome = Literal["better", "worse", "unclear"]
+
+_THROUGHPUT = "output_tokens_per_s"
+_OUTCOMES: dict[int, Outcome] = {-1: "better", 0: "unclear", 1: "worse"}
+_OTHER_LOADS = "The runs are not replays of one load, so luck in their arrivals is part of any difference."
+_OTHER_WORKLOAD = "The workload changed, so these differences are not the engine's alone."
+_BEYOND_NOISE = (
+    "Each interval is for one metric alone. To be better or worse, a change must also stand out from how the metrics "
+    "vary over time within each side."
+)
+_FOLLOWS_TRAFFIC = "Throughput is not judged: here it follows the traffic that came, and how long each side is."
 _LATENCIES = {
     "ttft": ("TTFT", "SELECT request_no, ttft_ns AS ns FROM requests"),
     "itl": ("ITL", "SELECT request_no, gap_ns AS ns FROM tokens"),
@@ -30,25 +39,6 @@ _CLIENT_LATENCIES = {
 }
 # Arrivals sample the length of steps, which is all that shows of a stall where gaps are not recorded.
 _STEP_WAIT = {"step_wait": ("wait for the running step", "SELECT request_no, step_wait_ns AS ns FROM _selected")}
-_WORKLOAD = """
-    SELECT
-        count(*) AS "number of requests",
-        (count(*) - 1) * 1e9 / (SELECT arrivals_ns FROM _period) AS "requests per second",
-        median(input_tokens) AS "median prompt length",
-        avg(input_tokens) AS "mean prompt length",
-        if(bool_and(status = 'ok'), avg(output_tokens), NULL) AS "mean output length"
-    FROM requests
-"""
-# These are noisy or near zero, so they must also differ by the amount given.
-_SHAPE = """
-    SELECT
-        stddev_pop(gap_ns) / nullif(avg(gap_ns), 0) AS "burstiness (spread of arrival gaps over their mean)",
-        sum(cached_tokens + lost_tokens) / nullif(sum(input_tokens), 0) AS "share of prompt tokens seen before"
-    FROM (SELECT *, start_ns - lag(start_ns) OVER (ORDER BY start_ns) AS gap_ns FROM requests)
-"""
-_SHAPE_MARGINS = (0.5, 0.1)
-_TIMING = ("requests per second", "burstiness (spread of arrival gaps over their mean)")
-_SETTINGS = "model device role policy token_budget max_seqs block_size num_blocks chunked_prefill prefix_caching"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +50,7 @@ class Change:
     after: float | None
     interval: tuple[float, float] | None
     """The 95% bootstrap interval of after minus before."""
-    outcome: Literal["better", "worse", "unclear"]
+    outcome: Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,75 +62,96 @@ class Comparison:
     workload_changes: list[str]
     engine_changes: list[str]
     caveats: list[str]
+    sides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For `before` and `after`: its `selection` in words, its `requests`, their first and last arrival, and where."""
+    gate: dict[str, Any] = field(default_factory=dict)
+    """What `--fail-if-worse` goes by. Its `outcome` is `pass`, `worse` or `cannot_tell`, and `summary` says why."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
 @working("Resampling both runs")
-def compare(before: Connection, after: Connection) -> Comparison:
-    is_replay = _is_replay(before, after)
-    before_seed, after_seed = (None, None) if is_replay else (1, 2)
-    changes = []
-    have_clients = all(value(db, "SELECT count(*) FROM clients") for db in (before, after))
-    have_waits = all(value(db, "SELECT count(step_wait_ns) FROM _selected") for db in (before, after))
-    latencies = _LATENCIES | (_STEP_WAIT if have_waits else {}) | (_CLIENT_LATENCIES if have_clients else {})
-    for name, (label, query) in latencies.items():
-        olds, news = (
-            latency_percentiles_ms(before, query, before_seed),
-            latency_percentiles_ms(after, query, after_seed),
-        )
-        for p, old, new in zip(PERCENTILES, olds, news, strict=True):
-            changes.append(_change(f"{name}_p{p}_ms", f"{label} p{p}", old, new, good_sign=-1))
-    rates = throughput(before, before_seed), throughput(after, after_seed)
-    changes.append(_change("output_tokens_per_s", "throughput", *rates, good_sign=1))
-    clients = [_clients_of_closed_loop(db) for db in (before, after)]
-    workload_changes = _workload_changes(before, after, clients)
-    caveats = _caveats(before, after, is_replay, clients)
-    warnings = (
-        ["The workload changed, so these differences are not the engine's alone."] if workload_changes else caveats
-    )
-    predicted = [
-        f"The run {side} is predicted, not measured."
-        for side, db in (("before", before), ("after", after))
-        if is_predicted(db)
-    ]
+def compare(
+    before: Connection, after: Connection, selections: tuple[str, str] = ("", ""), tolerance: float = MIN_CHANGE
+) -> Comparison:
+    """`tolerance` is the least change that counts: no interval covers a machine's drift from run to run."""
+    if not 0 <= tolerance <= 10:
+        raise TracekitError(f"the tolerance is a share from 0 to 10, such as 0.1 for 10%, not {tolerance}")
+    old, new = Side("before", before, selections[0]), Side("after", after, selections[1])
+    is_replay, are_loops = differences.is_replay(old, new), bool(old.clients and new.clients)
+    # Parts of a trace differ in length and in traffic, and most such pairs have some metric whose interval misleads.
+    allows_for_luck = any(selections) and not is_replay
+    seeds = (None, None) if is_replay else (1, 2)
+    changes, moves = _latency_changes(before, after, seeds, tolerance)
+    if allows_for_luck:
+        changes = [_judged(change, moves.get(change.metric), tolerance) for change in changes]
+    rates = throughput(before, seeds[0]), throughput(after, seeds[1])
+    rate = _change(_THROUGHPUT, "throughput", *rates, good_sign=1, tolerance=tolerance)
+    is_limited = is_replay or differences.are_limited_by_the_engine(old, new)
+    follows_traffic = allows_for_luck and not is_limited
+    changes.append(replace(rate, outcome="unclear") if follows_traffic else rate)
+    if rate.outcome == "worse" and is_limited and rate.before and rate.after:
+        moves[_THROUGHPUT] = Shift(rate.before / rate.after, 1)
+
+    counts = gate.counts(before), gate.counts(after)
+    judgement = gate.judge(moves, {change.metric: change.label for change in changes}, *counts, tolerance)
+    workload_changes = differences.workload_changes(old, new, allows_for_luck=allows_for_luck)
+    caveats = differences.caveats(old, new) + [_OTHER_LOADS] * (not (is_replay or are_loops or any(selections)))
+    warnings = [_OTHER_WORKLOAD] if workload_changes else caveats[:1]
+    predicted = [f"The run {side.name} is predicted, not measured." for side in (old, new) if is_predicted(side.db)]
+    answer = _verdict(changes, judgement if allows_for_luck else {}, has_throughput=not follows_traffic)
+    # Between parts of one trace, the answer is wanted first.
+    sentences = [answer, *warnings, *_naming(old, new)] if any(selections) else [*warnings, answer]
     return Comparison(
-        verdict=" ".join([*predicted, *warnings[:1], _verdict(changes)]),
+        verdict=" ".join([*predicted, *sentences]),
         metrics=changes,
         tail_phases_ns={metric: _tail_phases(before, after, metric) for metric in ("ttft", "e2e")},
         workload_changes=workload_changes,
-        engine_changes=_engine_changes(before, after),
-        caveats=predicted + caveats,
+        engine_changes=differences.engine_changes(old, new),
+        caveats=predicted + caveats + [_BEYOND_NOISE] * allows_for_luck + [_FOLLOWS_TRAFFIC] * follows_traffic,
+        sides={side.name: side.summary for side in (old, new)},
+        gate=judgement,
     )
 
 
-def _is_replay(before: Connection, after: Connection) -> bool:
-    """The same prompt lengths, arriving at much the same times."""
-    query = "SELECT input_tokens, start_ns - min(start_ns) OVER () AS at_ns FROM requests ORDER BY request_no"
-    old, new = rows(before, query), rows(after, query)
-    slack_ns = _MIN_CHANGE * old[-1]["at_ns"] / len(old) + value(
-        before, "SELECT coalesce(max(typical_step_ns), 0) FROM instances"
-    )
-    return len(old) == len(new) and all(
-        a["input_tokens"] == b["input_tokens"] and abs(a["at_ns"] - b["at_ns"]) <= slack_ns
-        for a, b in zip(old, new, strict=True)
-    )
+def _latency_changes(
+    before: Connection, after: Connection, seeds: tuple[int | None, int | None], tolerance: float
+) -> tuple[list[Change], dict[str, Shift | None]]:
+    """Each by its own interval; and, for those that either side shows, against the noise of them all."""
+    have_clients = all(value(db, "SELECT count(*) FROM clients") for db in (before, after))
+    have_waits = all(value(db, "SELECT count(step_wait_ns) FROM _selected") for db in (before, after))
+    latencies = _LATENCIES | (_STEP_WAIT if have_waits else {}) | (_CLIENT_LATENCIES if have_clients else {})
+    changes, moves = [], {}
+    for name, (label, query) in latencies.items():
+        old, new = read_latencies(before, query), read_latencies(after, query)
+        olds, news = latency_percentiles_ms(before, old, seeds[0]), latency_percentiles_ms(after, new, seeds[1])
+        found = shifts(old, new, is_paired=seeds[0] is None, num_metrics=len(latencies) * len(PERCENTILES))
+        for p, one, other, shift in zip(PERCENTILES, olds, news, found, strict=True):
+            metric = f"{name}_p{p}_ms"
+            changes.append(_change(metric, f"{label} p{p}", one, other, good_sign=-1, tolerance=tolerance))
+            if one.value is not None or other.value is not None:
+                moves[metric] = shift
+    return changes, moves
 
 
-def _change(metric: str, label: str, before: Estimate, after: Estimate, good_sign: int) -> Change:
+def _change(metric: str, label: str, before: Estimate, after: Estimate, *, good_sign: int, tolerance: float) -> Change:
     interval = None
-    outcome: Literal["better", "worse", "unclear"] = "unclear"
+    outcome: Outcome = "unclear"
     if before.resampled is not None and after.resampled is not None:
         assert before.value is not None and after.value is not None
         low, high = np.percentile(after.resampled - before.resampled, [2.5, 97.5])
         interval = float(low), float(high)
         difference = after.value - before.value
-        if (low > 0 or high < 0) and abs(difference) >= _MIN_CHANGE * before.value:
+        if (low > 0 or high < 0) and abs(difference) >= tolerance * before.value:
             outcome = "better" if difference * good_sign > 0 else "worse"
     return Change(
         metric=metric, label=label, before=before.value, after=after.value, interval=interval, outcome=outcome
     )
+
+
+def _judged(change: Change, shift: Shift | None, tolerance: float) -> Change:
+    return replace(change, outcome=_OUTCOMES[shift.direction(tolerance) if shift else 0])
 
 
 def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str, dict[str, int]]:
@@ -157,78 +168,19 @@ def _tail_phases(before: Connection, after: Connection, metric: str) -> dict[str
     return {old["phase"]: {"before": old["ns"], "after": new["ns"]} for old, new in sides if old["ns"] or new["ns"]}
 
 
-def _workload_changes(before: Connection, after: Connection, clients: list[int | None]) -> list[str]:
-    old, new = (row(db, _SHAPE) | row(db, _WORKLOAD) for db in (before, after))
-    margins = dict(zip(old, _SHAPE_MARGINS, strict=False))
-    if all(clients):
-        # Such clients send when they are answered, so their timing is the engine's doing.
-        old["number of clients"], new["number of clients"] = clients
-        old = {name: figure for name, figure in old.items() if name not in _TIMING}
-        if abs(_duration_ratio(before, after) - 1) <= _MIN_CHANGE:
-            del old["number of requests"]
-    return [
-        f"{name}: {old[name]:,.4g} to {new[name]:,.4g}"
-        for name in old
-        if old[name] is not None
-        and new[name] is not None
-        and abs(new[name] - old[name]) > max(_MIN_CHANGE * old[name], margins.get(name, 0))
-    ]
+def _naming(before: Side, after: Side) -> list[str]:
+    if before.selection == after.selection:
+        return [f"Both sides are the requests {before.selection}."] if before.selection else []
+    old, new = (f"requests {side.selection}" if side.selection else "the whole run" for side in (before, after))
+    return [f"Before: {old}. After: {new}."]
 
 
-def _clients_of_closed_loop(db: Connection) -> int | None:
-    loop = find_closed_loop(*db.execute("SELECT list(start_ns), list(end_ns) FROM requests").fetchall()[0])
-    return loop.clients if loop else None
-
-
-def _duration_ratio(before: Connection, after: Connection) -> float:
-    old, new = (value(db, "SELECT greatest(max(start_ns) - min(start_ns), 1) FROM requests") for db in (before, after))
-    return float(new / old)
-
-
-def _engine_changes(before: Connection, after: Connection) -> list[str]:
-    columns = ", ".join(
-        f"coalesce(string_agg(DISTINCT {name}::VARCHAR ORDER BY {name}::VARCHAR), 'unknown') AS {name}"
-        for name in _SETTINGS.split()
-    )
-    old, new = (row(db, f"SELECT count(*) AS instances, {columns} FROM instances") for db in (before, after))
-    return [f"{name}: {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
-
-
-def _caveats(before: Connection, after: Connection, is_replay: bool, clients: list[int | None]) -> list[str]:
-    """The gravest first."""
-    caveats = []
-    if (sources := (viewpoint(before), viewpoint(after)))[0] != sources[1]:
-        caveats.append("The run before is as its {} saw it, and the run after as its {} did.".format(*sources))
-    elif {kind.source for kind in kinds(before)} != {kind.source for kind in kinds(after)}:
-        caveats.append("The runs were recorded in different ways, so a phase may move only because one cannot see it.")
-    for name, db in (("before", before), ("after", after)):
-        seen = row(
-            db, "SELECT count(*) AS total, count(*) FILTER (status != 'ok' OR lacks_tokens) AS cut FROM _selected"
-        )
-        if seen["cut"]:
-            caveats.append(
-                f"In the run {name}, {seen['cut']:,} of {seen['total']:,} requests did not complete or lack steps, "
-                "which can flatter its latencies."
-            )
-        if failures := outside_failures(db):
-            caveats.append(f"In the run {name}, {word(failures)}")
-    ratio = same_work_ratio(before, after)
-    if ratio is not None and abs(ratio - 1) >= _MIN_CHANGE:
-        caveats.append(
-            f"The same decode work took {ratio:.2f} times as long after as before. "
-            "No scheduler setting does that: the machine or the model changed too."
-        )
-    if all(clients):
-        caveats.append(
-            "Both loads are closed loops ({:,} and {:,} clients), so the faster is sent more.".format(*clients)
-        )
-    elif not is_replay:
-        caveats.append("The runs are not replays of one load, so luck in their arrivals is part of any difference.")
-    return caveats
-
-
-def _verdict(changes: list[Change]) -> str:
-    if all(change.outcome == "unclear" for change in changes):
-        return "No clear change in TTFT, ITL, end-to-end latency or throughput."
-    better, worse = (series(c.label for c in changes if c.outcome == outcome) for outcome in ("better", "worse"))
-    return f"Better: {better}. Worse: {worse}. The rest show no clear change."
+def _verdict(changes: list[Change], judgement: dict[str, Any], *, has_throughput: bool) -> str:
+    better, worse = ([c.label for c in changes if c.outcome == outcome] for outcome in ("better", "worse"))
+    worse = ["the share of requests that failed"] * (gate.FAILED in judgement.get("worse", ())) + worse
+    if better or worse:
+        return f"Better: {series(better)}. Worse: {series(worse)}. The rest show no clear change."
+    if judgement.get("outcome") == "cannot_tell":
+        return f"Cannot tell. {judgement['summary']}"
+    others = ", end-to-end latency or throughput" if has_throughput else " or end-to-end latency"
+    return f"No clear change in TTFT, ITL{others}."

@@ -57,7 +57,10 @@ def bound_ns(db: Connection, name: str, moment: Moment | None, offset_s: float |
 def require_label(db: Connection, name: str) -> None:
     if name == INSTANCE or value(db, "SELECT EXISTS (FROM _all_labels WHERE attribute = ?)", name):
         return
-    query = "SELECT list(attribute ORDER BY _is_setting(attribute), attribute) FROM (SELECT DISTINCT attribute FROM _all_labels)"
+    query = """
+        SELECT list(attribute ORDER BY _is_setting(attribute), attribute)
+        FROM (SELECT DISTINCT attribute FROM _all_labels)
+    """
     raise TracekitError(
         f"no request has the label {name!r}; there are {_listed([INSTANCE, *(value(db, query) or ())], name)}"
     )
@@ -88,7 +91,7 @@ def describe(scope: Scope, *, with_date: bool = False) -> str:
     elif scope.since_ns is not None:
         parts.append(f"since {clock_time(scope.since_ns)}")
     elif scope.until_ns is not None:
-        parts.append(f"before {clock_time(scope.until_ns)}")
+        parts.append(f"until {clock_time(scope.until_ns)}")
     return " ".join(parts)
 
 

@@ -6,7 +6,20 @@ import sys
 import typer
 
 from instrumented_engine import EngineError
-from tracekit.cli import analyse, demo, load, planning, predicting, run, samples, serve, sizing, transport, viewing
+from tracekit.cli import (
+    analyse,
+    comparing,
+    demo,
+    load,
+    planning,
+    predicting,
+    run,
+    samples,
+    serve,
+    sizing,
+    transport,
+    viewing,
+)
 from tracekit.cli.terminal import WarningHandler, warn
 from tracekit.errors import TracekitError
 
@@ -27,7 +40,7 @@ for command in (
     analyse.diagnose,
     analyse.requests,
     analyse.blame,
-    analyse.compare,
+    comparing.compare,
     predicting.whatif,
     predicting.sweep,
     planning.plan,

@@ -1,11 +1,13 @@
 """The commands that read traces."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tracekit
+from tracekit.analysis import listing
+from tracekit.analysis.selecting import INSTANCE
 from tracekit.cli import options, reports
 from tracekit.cli.diagnosis_report import show_diagnosis
 from tracekit.cli.options import AsJson, Top, TracePath
@@ -35,6 +37,13 @@ def diagnose(
             "--fail-on-violation", help="Exit 1 if a request missed a target.", rich_help_panel=options.TARGETS
         ),
     ] = False,
+    within_target: Annotated[
+        float | None,
+        typer.Option(
+            help="With --fail-on-violation: the share of requests that must meet them, such as 0.99. Default: all.",
+            rich_help_panel=options.TARGETS,
+        ),
+    ] = None,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
     test_advice: Annotated[
@@ -45,6 +54,10 @@ def diagnose(
     """Name the cause of a slow run, the requests behind it, and what to change."""
     if fail_on_violation and slo_ttft_ms is None and slo_tpot_ms is None and slo_itl_ms is None:
         raise TracekitError("--fail-on-violation needs a target: --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms")
+    if within_target is not None and not fail_on_violation:
+        raise TracekitError("--within-target sets the share for --fail-on-violation, so give that too")
+    if within_target is not None and not 0 < within_target <= 1:
+        raise TracekitError(f"the share of requests within target must be above 0 and at most 1, not {within_target}")
     diagnosis = selection.open(trace).diagnose(
         slo_ttft_ms=slo_ttft_ms,
         slo_tpot_ms=slo_tpot_ms,
@@ -56,23 +69,39 @@ def diagnose(
         show_json(diagnosis.to_dict())
     else:
         show_diagnosis(diagnosis)
-    # A gate must not pass on a trace that cannot show a single request within target.
-    if fail_on_violation and diagnosis.targets and (diagnosis.targets["violated"] or not diagnosis.targets["met"]):
-        raise typer.Exit(1)
+    if fail_on_violation and diagnosis.targets:
+        _require_within_target(diagnosis.targets, within_target)
 
 
 @with_selection
 def requests(
     trace: TracePath,
     selection: Selection,
-    request_id: Annotated[str | None, typer.Option("--id", help="Tell this request's story.")] = None,
+    request_id: Annotated[
+        str | None, typer.Option("--id", help="Tell this request's story. A span id, trace id or traceparent will do.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="A row for each value of this label, or for each instance.")
+    ] = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="total, ttft, tpot, worst-gap, arrival, input, output, or a phase, as queue."),
+    ] = None,
     top: Top = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show where each request's time went."""
+    """Show where each request's time went, or the latencies of each tenant, instance or other label."""
+    if by is not None and request_id is not None:
+        raise TracekitError("give either --id, for one request, or --by, for groups of them")
+    order = None if sort is None else listing.order_name(sort)
     selected = selection.open(trace)
     db = _warned(selected if request_id is None else only_request(selected, request_id))
-    found = rows(db, "FROM _request_reports ORDER BY request_no")
+    if by is not None:
+        groups = listing.groups(db, by, order)
+        show_json(groups) if as_json else reports.show_groups(groups, by, _names(db) if by == INSTANCE else {}, top)
+        return
+    order = order or ("arrival" if as_json or request_id is not None else "total")
+    found = listing.request_reports(db, order)
     for request in () if request_id is None else found:
         request["story"] = word_each(tell(db, request["request_no"]))
     if as_json:
@@ -80,7 +109,7 @@ def requests(
     elif request_id is not None:
         reports.show_stories(found)
     else:
-        reports.show_requests(found, top)
+        reports.show_requests(found, order, top, has_instances=len(_names(db)) > 1)
 
 
 @with_selection
@@ -94,28 +123,12 @@ def blame(
     db = _warned(selection.open(trace))
     if viewpoint(db) == "client":
         raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
-    found = rows(db, "FROM blame")
+    names = _names(db)
+    found = [culprit | {"instance_name": names[culprit["instance"]]} for culprit in rows(db, "FROM blame")]
     if as_json:
         show_json(found)
     else:
-        reports.show_blame(found, top)
-
-
-def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A trace.")],
-    after: Annotated[Path, typer.Argument(metavar="AFTER", help="Another, or the same one with --after-run.")],
-    before_run: Annotated[str | None, typer.Option(help="The run in BEFORE, if it holds several.")] = None,
-    after_run: Annotated[str | None, typer.Option(help="The run in AFTER, if it holds several.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Set two runs side by side: what got better, what got worse, and how sure that is."""
-    comparison = options.open_other(before, before_run, "--before-run").compare(
-        options.open_other(after, after_run, "--after-run")
-    )
-    if as_json:
-        show_json(comparison.to_dict())
-    else:
-        reports.show_comparison(comparison)
+        reports.show_blame(found, top, has_instances=len(names) > 1)
 
 
 def ingest(
@@ -129,6 +142,23 @@ def ingest(
         show_json({"spans": num_spans})
     else:
         say(f"{db} holds {count(num_spans, 'span')}.")
+
+
+def _require_within_target(attainment: dict[str, Any], share: float | None) -> None:
+    met, violated, undecided = (attainment[name] for name in ("met", "violated", "undecided"))
+    # A gate must not pass on a trace that cannot show a single request within target.
+    has_passed = met > 0 and met / (met + violated) >= (share or 1)
+    if share is not None:
+        seen = f"{met:,} of {count(met + violated, 'request')} met the targets"
+        others = f" The trace cannot judge {undecided:,} more." if undecided else ""
+        warn(f"Gate {'passed' if has_passed else 'failed'}. {seen}, and {100 * share:g}% must.{others}")
+    if not has_passed:
+        raise typer.Exit(1)
+
+
+def _names(db: Connection) -> dict[str, str]:
+    """Of the instances that took the selected requests, by id."""
+    return dict(db.execute("SELECT instance, name FROM _instance_names SEMI JOIN requests USING (instance)").fetchall())
 
 
 def _warned(trace: tracekit.Trace) -> Connection:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tracekit.diagnosis.case import Row
 from tracekit.diagnosis.facts import PREDICTED, Fact
-from tracekit.model.instances import is_predicted
-from tracekit.store.database import Connection, row, rows
+from tracekit.model.instances import is_predicted, viewpoint
+from tracekit.store.database import Connection, row, rows, value
 
 _QUEUE_REASONS = {
     "running_step": "for the step already running",
@@ -14,6 +14,9 @@ _QUEUE_REASONS = {
     "token_budget": "for token budget",
     "kv_blocks": "for KV blocks",
     "policy": "for the batch to end",
+    "adapters": "for room for its LoRA adapter",
+    "grammar": "for its grammar to compile",
+    "remote_kv": "for its KV to arrive from elsewhere",
     "unknown": "for reasons that the trace lacks",
 }
 _PHASES = {
@@ -31,6 +34,7 @@ _PHASES = {
     "unexplained": "unexplained",
 }
 _MAX_PREEMPTIONS_TOLD = 3
+_MAX_LABELS_TOLD = 8
 _WORTH_TELLING_SHARE = 0.01
 
 
@@ -40,11 +44,13 @@ def tell(db: Connection, request_no: int) -> list[Fact]:
     )
     return [
         *[PREDICTED] * is_predicted(db),
-        *_arrival(request),
+        *_arrival(db, request),
+        *_labels(db, request_no),
         *_until_first_token(db, request),
         *_stream(db, request),
         *_preemptions(db, request_no),
         *_ending(db, request),
+        *_harm_done(db, request),
     ]
 
 
@@ -61,12 +67,41 @@ def breakdown(db: Connection, request_no: int, stage: str) -> list[Fact]:
     ]
 
 
-def _arrival(request: Row) -> Iterator[Fact]:
+def _arrival(db: Connection, request: Row) -> Iterator[Fact]:
+    query = """
+        SELECT list(name ORDER BY since_ns) FROM (
+            SELECT name, min(since_ns) AS since_ns FROM _all_stays JOIN _instance_names USING (instance)
+            WHERE request_no = ? GROUP BY name
+        )
+    """
+    first, *later = value(db, query, request["request_no"])
+    where = " on {first}" if viewpoint(db) == "engine" else ""
     prompt = "a prompt of unknown length" if request["input_tokens"] is None else "{input_tokens:prompt token}"
     cached = ", {cached_tokens:,} of them cached." if request["cached_tokens"] else "."
-    yield Fact("Request {request_id} arrived {arrival_ns} into the run with " + prompt + cached, **request)
+    yield Fact(
+        "Request {request_id} arrived"
+        + where
+        + " at {arrived_at_ns}, {arrival_ns} into the run, with "
+        + prompt
+        + cached,
+        **request,
+        first=first,
+        arrived_at_ns=request["start_ns"],
+    )
+    if later:
+        yield Fact("It went on to {later}.", later=later)
     if request["lost_tokens"]:
         yield Fact("The cache could have supplied {lost_tokens:,} more ({miss_reason}).", **request)
+
+
+def _labels(db: Connection, request_no: int) -> Iterator[Fact]:
+    """Those that say who sent it come before its sampling options."""
+    query = "FROM _own_labels WHERE request_no = ? ORDER BY starts_with(attribute, 'gen_ai.request.'), attribute"
+    labels = [Fact("{attribute}={value}", **label) for label in rows(db, query, request_no)]
+    if len(labels) > _MAX_LABELS_TOLD:
+        labels[_MAX_LABELS_TOLD:] = [Fact("{n:more label}", n=len(labels) - _MAX_LABELS_TOLD)]
+    if labels:
+        yield Fact("It had {labels}.", labels=labels)
 
 
 def _until_first_token(db: Connection, request: Row) -> Iterator[Fact]:
@@ -78,7 +113,12 @@ def _until_first_token(db: Connection, request: Row) -> Iterator[Fact]:
         QUALIFY ns >= ? * total_ns ORDER BY ns DESC
     """
     if waits := rows(db, query, request_no, _WORTH_TELLING_SHARE):
-        why = [Fact("{wait_ns} " + _QUEUE_REASONS.get(wait["reason"], "{reason}"), **wait) for wait in waits]
+        why = [
+            Fact(
+                "{wait_ns} " + _QUEUE_REASONS.get(wait["reason"], "for a reason of the engine's own ({reason})"), **wait
+            )
+            for wait in waits
+        ]
         about = "about " if request["step_wait_ns"] else ""
         yield Fact("It queued for " + about + "{total_ns}: {why}.", total_ns=waits[0]["total_ns"], why=why)
     query = """
@@ -160,3 +200,28 @@ def _ending(db: Connection, request: Row) -> Iterator[Fact]:
     for client in rows(db, "FROM _clients WHERE request_no = ?", request["request_no"]):
         first = "no token" if client["ttft_ns"] is None else "a first token at {ttft_ns}"
         yield Fact("Its client saw " + first + ", and an end ({status}) at {e2e_ns}.", **client)
+
+
+def _harm_done(db: Connection, request: Row) -> Iterator[Fact]:
+    if request["method"] == "client":
+        return
+    request_no = request["request_no"]
+    query = "FROM _harm('_requests', $2::BIGINT, $3::BIGINT) WHERE request_no = $1"
+    harms = rows(db, query, request_no, request["start_ns"], request["end_ns"])
+    for harm in harms:
+        about = "about " * harm["is_estimate"]
+        if harm["interference_ns"]:
+            streams = value(db, "SELECT count(DISTINCT victim_no) FROM _stalls WHERE culprit_no = ?", request_no)
+            template = "Its prompt stalled {streams:stream}, by " + about + "{interference_ns} in all."
+            yield Fact(template, streams=streams, **harm)
+        if harm["queue_delay_ns"]:
+            yield Fact("Requests in the queue waited " + about + "{queue_delay_ns} in all behind its prompt.", **harm)
+    query = """
+        SELECT count(DISTINCT p.request_no) AS victims, sum(end_ns - start_ns) AS out_ns
+        FROM _preemptions AS p JOIN _keys AS keys ON keys.instance = p.instance AND keys.key = p.by_key
+        WHERE keys.request_no = $1 AND p.request_no != $1
+    """
+    if (displaced := row(db, query, request_no))["victims"]:
+        yield Fact("It displaced {victims:request} from the KV cache, for {out_ns} in all.", **displaced)
+    elif not harms:
+        yield Fact("The trace shows no request held up by its prompt.")

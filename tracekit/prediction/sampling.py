@@ -16,8 +16,9 @@ _ABOUT_AS_BAD = 0.9
 _SIZE = "1 + coalesce(output_tokens, 0) / 200 + coalesce(input_tokens, 0) / 2000"
 # Requests that the selection's labels leave out are replayed too, each with the selected one that came before it.
 _BYSTANDERS = f"""
+    WITH other AS (SELECT instance, start_ns, {_SIZE} AS size FROM _all_requests JOIN _bystanders USING (request_no))
     SELECT selected.request_no, count(*) AS bystanders, sum(size) AS bystanders_size
-    FROM (SELECT instance, start_ns, {_SIZE} AS size FROM _all_requests SEMI JOIN _bystanders USING (request_no)) AS other
+    FROM other
     ASOF JOIN requests AS selected ON other.instance = selected.instance AND other.start_ns >= selected.start_ns
     GROUP BY ALL
 """

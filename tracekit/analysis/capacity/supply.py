@@ -49,8 +49,8 @@ def trace_capacity(db: Connection) -> dict[str, Any]:
         )
     if bystanders := count_bystanders(db):
         cannot_tell.append(
-            f"The room that is left: the load is the selected requests' alone, and {count(bystanders, 'other request')} "
-            "shared their instances. Concurrent decodes and KV use count them all."
+            "The room that is left: the load is the selected requests' alone, and "
+            f"{count(bystanders, 'other request')} shared their instances. Decodes and KV use count them all."
         )
     return {
         "source": "trace",
