@@ -88,7 +88,8 @@ def judge(
         seen = [one for one in dict.fromkeys(["ttft_p50_ms", "tpot_p50_ms", finest]) if one in checked]
         rises = series(f"{percent(detectable[one])} in {labels[one]}" for one in seen)
         sentences.append(
-            f"Nothing is worse by more than noise, given how many metrics were tested. A change of {rises} would have shown."
+            "Nothing is worse by more than noise, given how many metrics were tested. "
+            f"A change of {rises} would have shown."
         )
         if blind := [metric for metric in shifts if metric not in checked]:
             sentences.append(f"Too noisy or too few to show a doubling: {named(blind, with_ratios=False)}.")

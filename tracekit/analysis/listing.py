@@ -12,7 +12,7 @@ class Order(NamedTuple):
     column: str
     """Of `_requests_with_phases`."""
     title: str
-    """What the first rows are, as in "the 20 slowest"."""
+    """As in "slowest first"."""
     of_group: str = "quantile_cont({}, 0.99)"
     direction: str = "DESC"
 
@@ -20,13 +20,13 @@ class Order(NamedTuple):
 ORDERS = {
     "total": Order("e2e_ns", "slowest"),
     # One that got no token waited for it for as long as it lasted.
-    "ttft": Order("coalesce(ttft_ns, if(output_tokens = 0, e2e_ns, NULL))", "with the longest wait for a first token"),
-    "tpot": Order("tpot_ns", "with the highest TPOT"),
-    "worst_gap": Order("worst_gap_ns", "with the worst gaps"),
+    "ttft": Order("coalesce(ttft_ns, if(output_tokens = 0, e2e_ns, NULL))", "highest TTFT"),
+    "tpot": Order("tpot_ns", "highest TPOT"),
+    "worst_gap": Order("worst_gap_ns", "worst gap"),
     "arrival": Order("start_ns", "earliest", "min({})", "ASC"),
-    "input": Order("input_tokens", "with the most prompt tokens", "sum({})"),
-    "output": Order("output_tokens", "with the most output tokens", "sum({})"),
-    **{str(phase): Order(f"{phase}_ns", f"with the most time in {phase}", "sum({})") for phase in PHASES},
+    "input": Order("input_tokens", "longest prompt", "sum({})"),
+    "output": Order("output_tokens", "longest output", "sum({})"),
+    **{str(phase): Order(f"{phase}_ns", f"most time in {phase}", "sum({})") for phase in PHASES},
 }
 _ALIASES = {"e2e": "total", "gap": "worst_gap", "itl": "worst_gap", "start": "arrival", "in": "input", "out": "output"}
 

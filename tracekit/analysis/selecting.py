@@ -75,7 +75,7 @@ def require_requests(db: Connection, scope: Scope) -> None:
     else:
         why = f"it asks for those {describe(scope, with_date=True)}"
     timeless = replace(scope, since_ns=None, until_ns=None)
-    held = [f"the trace has {_arrivals(db, Scope())}"]
+    held = [f"the trace has {_arrivals(db, Scope())}, and ends at {clock_time(_extent(db).end_ns)}"]
     if timeless not in (scope, Scope()):
         held.append(f"{describe(timeless)}, it has {_arrivals(db, timeless)}")
     raise TracekitError(f"the selection holds no request: {why}; {'; '.join(held)}")

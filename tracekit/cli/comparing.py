@@ -95,4 +95,4 @@ def _narrowed(trace: tracekit.Trace, side: str, own: dict[str, Any]) -> tracekit
     try:
         return trace.select(**own)
     except TracekitError as error:
-        raise TracekitError(f"for the side {side}, {error}") from None
+        raise TracekitError(f"on the {side} side, {error}") from None

@@ -56,7 +56,7 @@ def show_requests(requests: list[dict[str, Any]], sort: str, top: int, *, has_in
     )
     headers = ["request", *["instance"] * has_instances, "arrived", "in", "out", "TTFT", gap_title, "total"]
     show_table([*headers, "largest phases"], body, left=(0, 1, len(headers)))
-    say(f"The {len(shown):,} {ORDERS[sort].title}, of {len(requests):,}.{day_and_zone} ~ marks an estimate.", "dim")
+    say(f"{len(shown):,} of {len(requests):,}, {ORDERS[sort].title} first.{day_and_zone} ~ marks an estimate.", "dim")
     say("For one request's story, add --id.", "dim")
 
 
