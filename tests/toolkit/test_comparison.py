@@ -36,6 +36,7 @@ def test_chunking_shows_as_a_trade(run):
 def test_noise_is_not_a_change(run):
     comparison = run("before").compare(run("again", seed=1))
     assert {change.outcome for change in comparison.metrics} == {"unclear"}
+    assert comparison.gate["outcome"] == "pass"
 
 
 def test_a_lighter_workload_is_not_credited_to_the_engine(run):
@@ -47,7 +48,9 @@ def test_a_lighter_workload_is_not_credited_to_the_engine(run):
 
 def test_a_slower_machine_and_abandoned_requests_are_called_out(run):
     after = run("after", costs=Costs(step_ns=13e6), abort_chance=0.02)
-    caveats = " ".join(run("before").compare(after).caveats)
+    comparison = run("before").compare(after)
+    assert comparison.gate["outcome"] == "worse"
+    caveats = " ".join(comparison.caveats)
     assert "the machine or the model changed" in caveats
     assert "did not complete" in caveats
 

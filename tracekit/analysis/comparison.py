@@ -100,7 +100,7 @@ def compare(
     caveats = differences.caveats(old, new) + [_OTHER_LOADS] * (not (is_replay or are_loops or any(selections)))
     warnings = [_OTHER_WORKLOAD] if workload_changes else caveats[:1]
     predicted = [f"The run {side.name} is predicted, not measured." for side in (old, new) if is_predicted(side.db)]
-    answer = _verdict(changes, judgement if allows_for_luck else {}, has_throughput=not follows_traffic)
+    answer = _verdict(changes, judgement, is_by_gate=allows_for_luck, has_throughput=not follows_traffic)
     # Between parts of one trace, the answer is wanted first.
     sentences = [answer, *warnings, *_naming(old, new)] if any(selections) else [*warnings, answer]
     return Comparison(
@@ -175,12 +175,12 @@ def _naming(before: Side, after: Side) -> list[str]:
     return [f"Before: {old}. After: {new}."]
 
 
-def _verdict(changes: list[Change], judgement: dict[str, Any], *, has_throughput: bool) -> str:
+def _verdict(changes: list[Change], judgement: dict[str, Any], *, is_by_gate: bool, has_throughput: bool) -> str:
     better, worse = ([c.label for c in changes if c.outcome == outcome] for outcome in ("better", "worse"))
-    worse = ["the share of requests that failed"] * (gate.FAILED in judgement.get("worse", ())) + worse
+    worse = ["the share of requests that failed"] * (gate.FAILED in judgement["worse"]) + worse
     if better or worse:
         return f"Better: {series(better)}. Worse: {series(worse)}. The rest show no clear change."
-    if judgement.get("outcome") == "cannot_tell":
+    if is_by_gate and judgement["outcome"] == "cannot_tell":
         return f"Cannot tell. {judgement['summary']}"
     others = ", end-to-end latency or throughput" if has_throughput else " or end-to-end latency"
     return f"No clear change in TTFT, ITL{others}."
