@@ -132,8 +132,8 @@ def test_requests_by_a_label(cli, path, capsys):
 
 def test_the_table_is_sorted_and_names_instances(cli, path):
     words = cli("requests", path, "--sort", "decode", "--top", 1).words
-    assert "b-0 pod-b" in words
-    assert ":24.0 10 2 20.0 ms" in words
+    assert "b-0 10 2 20.0 ms 20.0 ms 40.0 ms" in words
+    assert ":24.0 pod-b decode 20.0 ms" in words
     assert "choose from total, ttft" in cli("requests", path, "--sort", "size").err
 
 

@@ -46,16 +46,16 @@ def show_requests(requests: list[dict[str, Any]], sort: str, top: int, *, has_in
     body = (
         (
             r["request_id"] + ("" if r["status"] == "ok" else f" ({r['status']})"),
-            *[r["instance_name"]] * has_instances,
-            arrival,
             *("?" if r[name] is None else f"{r[name]:,}" for name in ("input_tokens", "output_tokens")),
             *("-" if r[name] is None else duration(r[name]) for name in ("ttft_ns", gap, "e2e_ns")),
+            arrival,
+            *[r["instance_name"]] * has_instances,
             largest_phases(r),
         )
         for r, arrival in zip(shown, times, strict=True)
     )
-    headers = ["request", *["instance"] * has_instances, "arrived", "in", "out", "TTFT", gap_title, "total"]
-    show_table([*headers, "largest phases"], body, left=(0, 1, len(headers)))
+    headers = ["request", "in", "out", "TTFT", gap_title, "total", "arrived", *["instance"] * has_instances]
+    show_table([*headers, "largest phases"], body, left=(0, 6, 7, 8))
     say(f"{len(shown):,} of {len(requests):,}, {ORDERS[sort].title} first.{day_and_zone} ~ marks an estimate.", "dim")
     say("For one request's story, add --id.", "dim")
 
