@@ -11,6 +11,10 @@ import duckdb
 
 from tracekit.analysis.capacity.supply import trace_capacity
 from tracekit.analysis.comparison import Comparison, compare
+from tracekit.analysis.differences import MIN_CHANGE
+from tracekit.analysis.listing import flattened, groups
+from tracekit.analysis.moments import Moment
+from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed, require_requests
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
@@ -18,7 +22,7 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.formats.sources import STANDARD_INPUT
 from tracekit.ledger.build import require_ledger
-from tracekit.ledger.scope import Scope, find_requests, require_requests
+from tracekit.ledger.scope import Scope, find_requests
 from tracekit.model.step_fits import fit_instances
 from tracekit.prediction.advice import with_tested_advice
 from tracekit.prediction.goodput import ATTAINMENT
@@ -82,27 +86,50 @@ class Trace:
         scope.apply(db)
 
     def select(
-        self, *, instance: str | None = None, since_s: float | None = None, until_s: float | None = None
+        self,
+        *,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        where: Where | None = None,
+        instance: str | Sequence[str] | None = None,
+        since_s: float | None = None,
+        until_s: float | None = None,
     ) -> "Trace":
-        """The requests on one instance, or that arrived in a window, in seconds from the run's first arrival.
+        """The requests that arrived in a window, that have some labels, or that ran on some instances.
 
-        Each keeps its whole ledger, and blame still counts what it did to requests outside the selection.
+            trace.select(since="14:02", until="14:05", where={"user.id": ["a", "b"]}, instance="node-3")
+
+        A time is a datetime, or text as `--since` takes it. `since_s` and `until_s` count from the first arrival.
+        `instance` is an id, a pod or a host. Selecting again replaces what is given again, and keeps the rest.
+
+        Each request keeps its whole ledger, and blame still counts what it did to requests outside the selection.
         Only what bears on the selection is read, and only at the first question asked of it.
         """
-        selected = self._within(self._scope.narrowed(self._db, self.run, instance, since_s, until_s))
-        require_requests(selected._db)
+        since_ns, until_ns = bound_ns(self._db, "since", since, since_s), bound_ns(self._db, "until", until, until_s)
+        scope = narrowed(
+            self._db, self._scope, self.run, since_ns=since_ns, until_ns=until_ns, where=where, instance=instance
+        )
+        selected = self._within(scope)
+        require_requests(selected._db, scope)
         return selected
 
     def refresh(self) -> "Trace":
         """The same run and selection, read again: for a file or folder that is still being written."""
         return _open(self._path, self._choice, self._scope)
 
-    def requests(self) -> "pd.DataFrame":
-        """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`."""
-        return self.sql("FROM _requests_with_phases ORDER BY request_no")
+    def requests(self, *, by: str | None = None) -> "pd.DataFrame":
+        """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`.
+
+        With `by`, a label or "instance": a row per value, with its requests' count and percentiles.
+        """
+        if by is None:
+            return self.sql("FROM _requests_with_phases ORDER BY request_no")
+        import pandas as pd  # It is slow to import.
+
+        return pd.DataFrame(map(flattened, groups(self._ledger, by)))
 
     def story(self, request_id: str) -> str:
-        """What happened to a request, in words. If several have this id, a paragraph for each."""
+        """What happened to a request, and what it did to others. A paragraph for each with this id or trace id."""
         request_nos = find_requests(self._db, request_id)
         with closing(only_request(self, request_id)) as narrowest:
             stories = (tell(narrowest._ledger, request_no) for request_no in request_nos)
@@ -195,9 +222,9 @@ class Trace:
 
         write_report(self._diagnosed(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
 
-    def compare(self, after: "Trace") -> Comparison:
-        """How `after` differs from this run."""
-        return compare(self._ledger, after._ledger)
+    def compare(self, after: "Trace", *, tolerance: float = MIN_CHANGE) -> Comparison:
+        """How `after` differs from this. The two may be selections of one trace. A change under `tolerance` is none."""
+        return compare(self._ledger, after._ledger, (describe(self._scope), describe(after._scope)), tolerance)
 
     def capacity(self) -> dict[str, Any]:
         """The load that was offered, how full the engine was, and the headroom of prefill and of decode."""
