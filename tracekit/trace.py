@@ -15,6 +15,7 @@ from tracekit.analysis.differences import MIN_CHANGE
 from tracekit.analysis.listing import flattened, groups
 from tracekit.analysis.moments import Moment
 from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed, require_requests
+from tracekit.diagnosis import incidents
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
@@ -157,6 +158,15 @@ class Trace:
         Advice is tried by replay, on samples of a long trace. `test_advice` true takes larger ones; false, none.
         """
         return worded(self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice))
+
+    def incidents(
+        self, *, slo_ttft_ms: float | None = None, slo_tpot_ms: float | None = None, slo_itl_ms: float | None = None
+    ) -> "pd.DataFrame":
+        """The periods in which service was worse than usual or than its targets, worst first, each with its cause."""
+        import pandas as pd  # Slow to import.
+
+        found = incidents.incidents(self._db, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms))
+        return pd.DataFrame(found, columns=incidents.COLUMNS)
 
     def whatif(self, *, recorded: Mapping[str, Any] | None = None, **settings: Any) -> Prediction:
         """Predict this load under other settings, such as `token_budget=256` or `rate=2`. docs/whatif.md lists them.

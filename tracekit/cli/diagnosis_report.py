@@ -6,12 +6,11 @@ from tracekit.cli.reports import show_latencies
 from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
 from tracekit.present.clock import clock_range
 from tracekit.present.diagnosis import OUTCOME_WORDS, attainment_in_words, before_and_after
-from tracekit.present.fleet import PACE_EXPLAINED, instance_rows
+from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration, percent, period
 from tracekit.present.results import Diagnosis, Finding
 
 _STYLES = {"found": "yellow", "clear": "green", "cannot_tell": "dim"}
-_MOST_INSTANCES = 12
 _LARGEST_PHASES = 3
 
 
@@ -64,10 +63,10 @@ def show_finding(finding: Finding, *, with_summary: bool, with_table: bool = Tru
 
 def _show_instances(instances: list[dict[str, Any]]) -> None:
     heading(count(len(instances), "instance"))
-    headers, body = instance_rows(instances[:_MOST_INSTANCES])
+    headers, body = instance_rows(instances[:MOST_INSTANCES_SHOWN])
     show_table(headers, body, left=(0, len(headers) - 1))
-    rest = f"The other {len(instances) - _MOST_INSTANCES:,} lost no more; --json has all. " * (
-        len(instances) > _MOST_INSTANCES
+    rest = f"The other {len(instances) - MOST_INSTANCES_SHOWN:,} lost no more; --json has all. " * (
+        len(instances) > MOST_INSTANCES_SHOWN
     )
     say(rest + PACE_EXPLAINED * ("pace" in headers), "dim")
 

@@ -23,11 +23,11 @@ WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers;
 
 PROMPT_TOKENS = Blame(
     "SELECT request_no, input_tokens - coalesce(cached_tokens, 0) AS weight FROM _suspects",
-    "sent {share} of the prompt tokens",
+    "{who} sent {share} of the prompt tokens",
 )
 SLOT_TIME = Blame(
     "SELECT request_no, end_ns - admitted_ns AS weight FROM _suspects JOIN _admissions USING (request_no)",
-    "held {share} of the slots",
+    "{who} held {share} of the slots",
 )
 
 _OVERLOAD_SHARE = 0.85
@@ -144,13 +144,16 @@ class Case:
         """The estimated share of the instance's time that prompts needed while they arrived, if that is too much."""
         load = self.row(
             """
+            WITH own AS (
+                FROM _requests WHERE instance = $1
+                    AND request_no IN (SELECT request_no FROM _selected UNION ALL FROM _bystanders)
+            )
             SELECT sum(fresh_ns + avoidable_ns) / (
-                SELECT nullif(max(start_ns) - min(start_ns) - _idle_ns($1), 0) FROM requests WHERE instance = $1
+                SELECT nullif(max(start_ns) - min(start_ns) - _idle_ns($1), 0) FROM own
             ) AS share, count(DISTINCT request_no) AS prompts, (
-                SELECT (max(start_ns) - min(start_ns)) / median(end_ns - first_step_ns)
-                FROM _selected WHERE instance = $1
+                SELECT (max(start_ns) - min(start_ns)) / median(end_ns - first_step_ns) FROM own
             ) AS services
-            FROM _prompt_costs SEMI JOIN (FROM requests WHERE instance = $1) AS own USING (request_no)
+            FROM _prompt_costs SEMI JOIN own USING (request_no)
             """,
             self.instance["instance"],
         )

@@ -78,7 +78,7 @@ class Blame:
     weights: str
     """SQL that gives `request_no` and `weight`. `_suspects` has the requests of the finding's place and time."""
     deed: str
-    """What a label with a `{share}` of that weight did, such as "sent {share} of the prompt tokens"."""
+    """What a label did with its share of that weight, such as "{who} sent {share} of the prompt tokens"."""
     is_of_instances: bool = False
     """Whether the labels to weigh are those of the requests' instances, such as a version."""
 

@@ -13,6 +13,7 @@ from tracekit.store.database import Connection
 _THROUGHOUT_SHARE = 0.8
 # The sentence already names the instance.
 _PLACES = ("host.name", "k8s.pod.name")
+_USUALLY = " (usually {usual_share} of requests)"
 _OTHERS = """
     SELECT count(DISTINCT request_no) AS requests, count(DISTINCT value) AS others
     FROM _case_charges JOIN _own_labels USING (request_no) WHERE attribute = ? AND value IS DISTINCT FROM ?
@@ -55,7 +56,7 @@ def _caused(case: Case, blame: Blame | None, groups: list[Group]) -> Fact | None
     if not (blame and (group := _worth_naming(groups))):
         return None
     others = case.row(_OTHERS, group.attribute, group.value)
-    template = "{who} " + blame.deed + ", against {usual_share} of requests usually"
+    template = blame.deed + ("" if blame.is_of_instances else _USUALLY)
     if others["requests"]:
         template += "; {requests:request} with {others:other value} of {attribute} lost time to it"
     return Fact(template + ".", who=_who(group), **vars(group), **others)
@@ -65,9 +66,7 @@ def _suffered(groups: list[Group], culprits: list[Group]) -> Fact | None:
     named = {group.attribute for group in culprits}
     if not (group := _worth_naming([group for group in groups if group.attribute not in named])):
         return None
-    return Fact(
-        "{who} bore {share} of the loss, against {usual_share} of requests usually.", who=_who(group), **vars(group)
-    )
+    return Fact("{who} bore {share} of the loss" + _USUALLY + ".", who=_who(group), **vars(group))
 
 
 def _worth_naming(groups: list[Group]) -> Group | None:

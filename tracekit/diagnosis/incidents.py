@@ -63,22 +63,25 @@ _TOLL = """
             sum(ns)::BIGINT AS cost_ns
          FROM places JOIN _instance_names USING (instance)),
         (SELECT
-            count(*) AS requests, count(*) FILTER (violates) AS missed,
+            count(*) AS requests, min(start_ns) AS first_arrival_ns, count(*) FILTER (violates) AS missed,
             _percentiles(ttft_ns / 1e6) AS ttft_ms, _percentiles(tpot_ns / 1e6) AS tpot_ms
          FROM hurt)
 """
-COLUMNS = (
+
+
+COLUMNS = [
     "start_ns",
     "end_ns",
+    "cause",
     "instances",
     "instance_names",
-    "cause",
     "cost_ns",
     "requests",
+    "first_arrival_ns",
     "missed",
     "ttft_ms",
     "tpot_ms",
-)
+]
 
 
 class _Trouble(NamedTuple):
@@ -163,5 +166,4 @@ def _described(db: Connection, trouble: _Trouble) -> dict[str, Any]:
         period = find_period(
             db, trouble.cause, toll["instances"], period, builds_up=cause_named(trouble.cause).builds_up
         )
-    described = {**vars(period), "cause": trouble.cause, **toll}
-    return {name: described[name] for name in COLUMNS}
+    return {**vars(period), "cause": trouble.cause, **toll}

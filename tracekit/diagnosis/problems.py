@@ -45,7 +45,7 @@ _BESIDE_STEPS = {
 }
 _AT_CLIENTS = {
     ("client request", "with no span from the server, so in no latency here"): (
-        "SELECT count(*) FROM _unserved_clients WHERE _is_selected(NULL, start_ns)"
+        "SELECT count(*) FROM _picked_unserved_clients"
     ),
     (
         "planned request",

@@ -75,7 +75,7 @@ def explain(case: Case) -> Explanation:
         [*evidence, Observation(seen)],
         request_ids(case.rows(alone, MAX_CULPRITS)),
         Advice(Fact(move), Fact("Another replica costs a device.")),
-        Blame(_STARTERS, "started {share} of the slow steps"),
+        Blame(_STARTERS, "{who} started {share} of the slow steps"),
     )
 
 

@@ -14,7 +14,7 @@ _UNACCOUNTED = """
         (SELECT count(*) AS requests FROM _selected),
         (SELECT count(*) AS stepless, list(DISTINCT name ORDER BY name) AS names
          FROM _selected SEMI JOIN _stepless_instances USING (instance) JOIN _instance_names USING (instance)),
-        (SELECT count(*) AS unserved FROM _unserved_clients WHERE status NOT IN ('failed', 'refused') AND _is_selected(NULL, start_ns)),
+        (SELECT count(*) AS unserved FROM _picked_unserved_clients WHERE status NOT IN ('failed', 'refused')),
         (SELECT count(DISTINCT (stretch.instance, key)) AS strangers
          FROM _stretches AS stretch JOIN _met_steps ON step_no = first_step_no WHERE request_no IS NULL)
 """
@@ -32,8 +32,8 @@ def blind_share(inquiry: Inquiry) -> float | None:
 
 
 def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None) -> Fact:
-    db, unaccounted = inquiry.db, _unaccounted(inquiry.db)
-    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unaccounted)
+    db, unseen = inquiry.db, unaccounted(inquiry.db)
+    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unseen)
     if causes:
         hidden = Fact(
             "But {share} of request time is unexplained, and may hide a larger cause.",
@@ -41,7 +41,7 @@ def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any],
         )
         conclusion = paragraph(causes[0].explanation.summary, hidden if share else None)
     else:
-        conclusion = _without_a_cause(inquiry, met, is_partial=unaccounted is not None)
+        conclusion = _without_a_cause(inquiry, met, is_partial=unseen is not None)
     return paragraph(PREDICTED if figures["predicted"] else None, *caveats, conclusion)
 
 
@@ -66,7 +66,7 @@ def _hung_up(db: Connection, causes: list[FoundCause]) -> Fact | None:
     return Fact(template, **gone) if gone["number"] and not is_said else None
 
 
-def _unaccounted(db: Connection) -> Fact | None:
+def unaccounted(db: Connection) -> Fact | None:
     unseen = row(db, _UNACCOUNTED)
     if unseen["share"] <= _BLIND_SHARE:
         return None

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracekit.model.cost_fit import size_class
 from tracekit.model.step_cost import Floats, Shape
@@ -68,7 +69,7 @@ def _kinds(work: Shape) -> Floats:
     return kinds
 
 
-def _runs(is_slow: Floats) -> list[tuple[int, int]]:
+def _runs(is_slow: NDArray[np.bool_]) -> list[tuple[int, int]]:
     """The first and last index of each run, where a short break does not end one."""
     slow = np.flatnonzero(is_slow)
     parts = np.split(slow, np.flatnonzero(np.diff(slow) > _MIN_STEPS) + 1)

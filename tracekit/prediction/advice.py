@@ -93,8 +93,17 @@ class _Adviser:
         dropped: recommending.Dropped = []
         for search, ladders in searches:
             if settings := self._vetted(search, ladders, dropped):
+                tested = recommending.recommended(self._trial.db, rehearsal, found, settings, dropped, is_own=has_moves)
+                assert tested.recommendation is not None
+                # What only eases a cause must not meet one target at the price of all that has none.
+                if (
+                    not has_moves
+                    and len(self._trial.targets.given) == 1
+                    and "e2e_p50_ms" in tested.recommendation.worse
+                ):
+                    return found
                 self._advised = settings
-                return recommending.recommended(self._trial.db, rehearsal, found, settings, dropped, is_own=has_moves)
+                return tested
         if not has_moves:
             return found
         if any(search.gain({}, self._advised) >= search.least_gain for search, _ in searches):

@@ -12,6 +12,11 @@ def clock_time(at_ns: int) -> str:
     return f"{moment:%Y-%m-%d} {moment.time().isoformat('milliseconds')} {moment:%Z}"
 
 
+def iso_time(at_ns: int) -> str:
+    """To the second, rounded down, for a command line."""
+    return _local(at_ns).isoformat(timespec="seconds")
+
+
 def clock_range(start_ns: int, end_ns: int, *, with_date: bool = False) -> str:
     """To the second, or a tenth of one if it is short. It has dates if it crosses midnight."""
     start, end = _local(start_ns), _local(end_ns)

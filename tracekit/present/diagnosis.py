@@ -8,7 +8,7 @@ from tracekit.present.numbers import amount, percent
 from tracekit.present.results import Check, Diagnosis, Evidence, Finding
 from tracekit.present.sentences import word, word_each
 
-OUTCOME_WORDS = {"found": "problem", "clear": "ok", "cannot_tell": "unknown"}
+OUTCOME_WORDS = {"found": "✗ problem", "clear": "✓ ok", "cannot_tell": "? cannot tell"}
 
 _BEYOND_THE_ENGINE = frozenset({"replicas", "link_gbit_per_s"})
 _ALWAYS_SHOWN, _MOST_GAINS_SHOWN = ("ttft_p50_ms", "ttft_p99_ms", "e2e_p50_ms"), 4

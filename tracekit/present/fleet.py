@@ -11,6 +11,7 @@ from tracekit.present.sentences import word
 Row = dict[str, Any]
 Table = tuple[list[str], list[list[str]]]
 
+MOST_INSTANCES_SHOWN = 12
 PACE_EXPLAINED = "Pace is an instance's time over its peers' time for the same work."
 
 

@@ -9,7 +9,7 @@ from tracekit.ledger.delays import Delay
 _RUNNING = "SELECT request_no, instance, greatest(left_ns, admitted_ns) AS start_ns, end_ns, 1 AS weight FROM _hang_ups"
 _WASTED_SLOTS = Blame(
     f"SELECT request_no, end_ns - start_ns AS weight FROM ({_RUNNING}) SEMI JOIN _suspects USING (request_no)",
-    "left {share} of the abandoned work",
+    "{who} left {share} of the abandoned work",
 )
 # Each slot that serves nobody is that share of the engine's time lost to the queue.
 _OF_WAITS = f"""

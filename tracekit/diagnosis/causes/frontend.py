@@ -8,7 +8,7 @@ from tracekit.model.abilities import Ability
 
 _COMPETES = Fact("More frontend work in parallel competes with the engine for cores.")
 _TOKENIZING = Blame(
-    "SELECT request_no, tokenize_ns AS weight FROM _suspects", "took {share} of the time spent tokenizing"
+    "SELECT request_no, tokenize_ns AS weight FROM _suspects", "{who} took {share} of the time spent tokenizing"
 )
 
 

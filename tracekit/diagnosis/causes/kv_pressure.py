@@ -21,7 +21,7 @@ _HELD_BLOCKS = Blame(
     SELECT request_no, (input_tokens + coalesce(output_tokens, 0) / 2) * (end_ns - admitted_ns) AS weight
     FROM _suspects JOIN _admissions USING (request_no)
     """,
-    "held about {share} of the KV in use",
+    "{who} held about {share} of the KV in use",
 )
 
 

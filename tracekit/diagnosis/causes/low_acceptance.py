@@ -11,7 +11,7 @@ _REJECTED = Blame(
     SELECT request_no, stretch.new_tokens - stretch.output_tokens AS weight
     FROM _stretches AS stretch SEMI JOIN _suspects USING (request_no) WHERE kind = 'decode'
     """,
-    "had {share} of the rejected drafts",
+    "{who} had {share} of the rejected drafts",
 )
 _DRAFTS = """
     SELECT

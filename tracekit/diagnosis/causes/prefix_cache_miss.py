@@ -54,7 +54,7 @@ _OTHERWISE = {
 }
 _MISSED = Blame(
     "SELECT request_no, tokens AS weight FROM _misses SEMI JOIN _suspects USING (request_no)",
-    "had {share} of the missed tokens",
+    "{who} had {share} of the missed tokens",
 )
 _HIT_RATES = """
     SELECT

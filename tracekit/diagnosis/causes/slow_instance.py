@@ -7,7 +7,7 @@ from tracekit.diagnosis.symptoms import beyond_the_untouched, knock_on, unless_h
 from tracekit.ledger.delays import Delay
 
 _SERVED_THERE = Blame(
-    "SELECT request_no, 1 AS weight FROM _suspects", "ran {share} of the slowed requests", is_of_instances=True
+    "SELECT request_no, 1 AS weight FROM _suspects", "{share} of the slowed requests ran on {who}", is_of_instances=True
 )
 # How the worst instance's labels differ from those of every peer that it is slower than.
 _DIFFERENCES = r"""

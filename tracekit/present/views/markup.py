@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from tracekit.present.charts.style import PHASE_COLOURS
-
-OUTCOME_LABELS = {"found": "● found", "clear": "✓ clear", "cannot_tell": "? cannot tell"}
+from tracekit.present.diagnosis import OUTCOME_WORDS
 
 
 def element(name: str, *children: object, css_class: str = "") -> Markup:
@@ -27,7 +26,7 @@ def phase_label(phase: str) -> Markup:
 
 
 def badge(outcome: str) -> Markup:
-    return element("span", OUTCOME_LABELS[outcome], css_class=f"tk-badge tk-{outcome}")
+    return element("span", OUTCOME_WORDS[outcome], css_class=f"tk-badge tk-{outcome}")
 
 
 def bullets(items: Iterable[object]) -> Markup:

@@ -4,6 +4,7 @@ from markupsafe import Markup
 
 from tracekit.present.charts import timeline
 from tracekit.present.diagnosis import attainment_in_words, before_and_after
+from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration
 from tracekit.present.results import Finding
 from tracekit.present.views.markup import bullets, element, folded, request_link, table
@@ -31,6 +32,12 @@ def verdict(context: Context) -> None:
         missed = f"within target; {diagnosis.targets['violated']:,} missed"
         tiles.append(_tile(attainment_in_words(diagnosis.targets), missed))
     page.add(element("div", *tiles, css_class="tk-tiles"))
+    if len(diagnosis.instances) > 1:
+        headers, body = instance_rows(diagnosis.instances)
+        shown = table(headers, body, left=(0, len(headers) - 1)) + element(
+            "p", PACE_EXPLAINED * ("pace" in headers), css_class="tk-hint"
+        )
+        page.add(shown if len(body) <= MOST_INSTANCES_SHOWN else folded(count(len(body), "instance"), shown))
     page.say("A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint")
     preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
     if diagnosis.cannot_tell:

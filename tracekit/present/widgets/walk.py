@@ -11,11 +11,11 @@ import pandas as pd
 from tracekit.errors import TracekitError
 from tracekit.formats.spreadsheet import write_csv
 from tracekit.ledger.scope import find_requests
+from tracekit.present.diagnosis import OUTCOME_WORDS
 from tracekit.present.results import Diagnosis
 from tracekit.present.views import verdict
 from tracekit.present.views.catalog import VIEWS, DiagnosedRun, require_view
 from tracekit.present.views.latency import COHORT_METRICS, band_name
-from tracekit.present.views.markup import OUTCOME_LABELS
 from tracekit.present.views.page import Page
 from tracekit.present.views.selection import Scope, Selection
 from tracekit.present.widgets.panel import Panel
@@ -187,7 +187,7 @@ class Walk:
             self._verdict.show(self._run.page(verdict.verdict, Selection()))
         for index, name in enumerate(self._names):
             check = self._run.check(name)
-            outcome = f" \u2003 {OUTCOME_LABELS[check.outcome]}" if check else ""
+            outcome = f" \u2003 {OUTCOME_WORDS[check.outcome]}" if check else ""
             self._sections.set_title(index, VIEWS[name].title + outcome)
 
     def _say(self, text: str) -> None:

@@ -1,0 +1,72 @@
+"""`tracekit incidents`."""
+
+import shlex
+from typing import Any
+
+from tracekit.cli import options
+from tracekit.cli.options import AsJson, Top, TracePath
+from tracekit.cli.selection import Selection, with_selection
+from tracekit.cli.terminal import say, show_command, show_json, show_table, warn
+from tracekit.diagnosis.facts import PREDICTED
+from tracekit.diagnosis.incidents import incidents as find_incidents
+from tracekit.diagnosis.problems import problems
+from tracekit.diagnosis.scene import selected_period
+from tracekit.diagnosis.targets import Targets
+from tracekit.diagnosis.verdict import unaccounted
+from tracekit.model.instances import is_predicted
+from tracekit.present.clock import clock_range, iso_time
+from tracekit.present.fleet import incident_rows
+from tracekit.present.numbers import count
+from tracekit.present.sentences import word_each
+from tracekit.trace import connection
+
+_MOST_INSTANCE_FLAGS = 3
+
+
+@with_selection
+def incidents(
+    trace: TracePath,
+    selection: Selection,
+    slo_ttft_ms: options.TtftTarget = None,
+    slo_tpot_ms: options.TpotTarget = None,
+    slo_itl_ms: options.ItlTarget = None,
+    top: Top = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List the bad stretches of a long trace, each with its time, place and cause."""
+    targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
+    db = connection(selection.open(trace))
+    found = find_incidents(db, targets)
+    for problem in word_each([PREDICTED] * is_predicted(db) + problems(db) + list(filter(None, [unaccounted(db)]))):
+        warn(f"warning: {problem}")
+    if as_json:
+        show_json(found)
+        return
+    searched = clock_range(**vars(selected_period(db)), with_date=True)
+    if not found:
+        say(
+            f"No incident shows from {searched}." + " Give targets to judge by those too." * (not targets.given), "bold"
+        )
+        return
+    say(f"{count(len(found), 'incident')} from {searched}, worst first.", "bold")
+    show_table(*incident_rows(found[:top]), left=(0, 1, 2))
+    say(f"The worst {top:,} are shown. " * (len(found) > top) + "Latencies are those of the requests hurt.", "dim")
+    say()
+    say("For who caused the first, and what to change:")
+    show_command(shlex.join(["tracekit", "diagnose", str(trace), *_flags(found[0], selection, targets)]))
+
+
+def _flags(incident: dict[str, Any], selection: Selection, targets: Targets) -> list[str]:
+    places = incident["instance_names"] if len(incident["instances"]) <= _MOST_INSTANCE_FLAGS else selection.instance
+    repeated = {"--instance": places, "--where": selection.where, "--run": selection.run}
+    return [
+        *(
+            "--since",
+            iso_time(min(incident["start_ns"], incident["first_arrival_ns"])),
+            "--until",
+            iso_time(incident["end_ns"] + 10**9),
+        ),
+        *(word for flag, values in repeated.items() for one in values or () for word in (flag, one)),
+        *["--all-runs"] * selection.all_runs,
+        *(word for name, ms in targets.given.items() for word in (f"--slo-{name}-ms", f"{ms:g}")),
+    ]
