@@ -5,13 +5,14 @@ import itertools
 import os
 import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import DEFAULT_MODEL, EngineConfig, Pools, SamplingParams, TraceConfig
 from instrumented_engine.core import Core
 from instrumented_engine.errors import EngineError, RequestRefused
+from instrumented_engine.labels import checked_labels
 from instrumented_engine.model.loading import Model, load_codec, load_model
 from instrumented_engine.model.text import Prompt
 from instrumented_engine.pools.coordinator import Coordinator
@@ -62,15 +63,17 @@ class Engine:
         keep_last_tokens: int | None = None,
         traceparent: str | None = None,
         arrival_ns: int | None = None,
+        labels: Mapping[str, str | int] | None = None,
     ) -> Stream:
         """Queue text, chat messages or token ids. Raises `RequestRefused` if it could never finish.
 
         Only requests with equal `cache_salt` share cached prefixes. `keep_last_tokens` cuts a longer
         prompt from the front. `arrival_ns`, on the clock of `now_ns`, is when the request was due,
-        for a caller that is running late.
+        for a caller that is running late. `labels`, such as `{"user.id": "acme"}`, go on its spans.
         """
         start_ns = now_ns()
         params = params or SamplingParams()
+        own_labels = checked_labels(labels or {})
         request_id = request_id or f"cmpl-{uuid.uuid4().hex[:12]}"
         refusal: str | None
         try:
@@ -87,7 +90,8 @@ class Engine:
             if self._closed:
                 raise EngineError("the engine is closed")
             self._core.raise_if_failed()
-            arrival = Arrival(key, request_id, arrival_ns, start_ns, now_ns(), token_ids, cache_salt, traceparent)
+            times_ns = arrival_ns, start_ns, now_ns()
+            arrival = Arrival(key, request_id, *times_ns, token_ids, cache_salt, traceparent, labels=own_labels)
             if refusal:
                 self._core.refuse(arrival, reason or refusal)
                 raise RequestRefused(refusal)

@@ -6,6 +6,8 @@ Token ids travel here so that cache misses can be explained; they never reach a 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from instrumented_engine.labels import Labels
+
 Kind = Literal["prefill", "decode", "recompute"]
 WaitReason = Literal["none", "max_seqs", "token_budget", "kv_blocks", "policy"]
 Status = Literal["ok", "aborted", "failed", "refused"]
@@ -24,6 +26,9 @@ class Arrival(NamedTuple):
     """Whether its span ends with a `Delivery`, rather than when it leaves the engine."""
     explains_cache: bool = True
     """Whether its token ids alone decide what it could reuse."""
+    labels: Labels = ()
+    is_text: bool = True
+    """False if token ids only stand in for some of the prompt, such as an image."""
 
 
 class Preemption(NamedTuple):

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from instrumented_engine.clock import now_ns
 from instrumented_engine.server.generation import Call, Frontend
+from instrumented_engine.server.label_headers import LabelHeaders
 from instrumented_engine.server.remote_engine import RemoteEngine
 from instrumented_engine.server.replies import Reply, error_response
 from instrumented_engine.server.schema import ApiError, ChatRequest, CompletionRequest
@@ -28,6 +29,7 @@ class ApiConfig:
     max_body_bytes: int
     max_queued: int
     drain_s: int
+    label_headers: LabelHeaders
 
 
 def create_app(
@@ -51,9 +53,9 @@ def create_app(
             raise ApiError(400, "invalid_value", f"X-Request-Id must be {limit}.")
         body = kind.parse(await _read_body(request, config.max_body_bytes))
         require_model(body.model)
-        return Reply(
-            frontend, Call(body, request_id, arrival_ns, request.headers.get("traceparent")), config.model_name
-        )
+        labels = config.label_headers.labels(request.headers.raw, body.user)
+        call = Call(body, request_id, arrival_ns, request.headers.get("traceparent"), labels)
+        return Reply(frontend, call, config.model_name)
 
     card = {"id": config.model_name, "object": "model", "created": int(time.time()), "owned_by": "tracekit"}
     card["max_model_len"] = max_context_tokens

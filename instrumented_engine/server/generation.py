@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from instrumented_engine.clock import now_ns
 from instrumented_engine.config import SamplingParams
 from instrumented_engine.errors import RequestRefused
+from instrumented_engine.labels import Labels
 from instrumented_engine.model.text import TextCodec
 from instrumented_engine.records import Arrival, Delivery, Status
 from instrumented_engine.scheduling.limits import Limits
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     request_id: str
     arrival_ns: int
     traceparent: str | None
+    labels: Labels
 
     @property
     def is_chat(self) -> bool:
@@ -111,7 +113,8 @@ class Frontend:
 
         def arrival(*, is_served: bool) -> Arrival:
             key, times_ns = next(self._keys), (call.arrival_ns, start_ns, now_ns())
-            return Arrival(key, call.request_id, *times_ns, token_ids, body.cache_salt, call.traceparent, is_served)
+            details = token_ids, body.cache_salt, call.traceparent
+            return Arrival(key, call.request_id, *times_ns, *details, awaits_delivery=is_served, labels=call.labels)
 
         def refuse(status: int, code: str, reason: str, message: str | None = None) -> ApiError:
             self._engine.refuse(arrival(is_served=False), reason)

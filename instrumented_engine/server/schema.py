@@ -62,8 +62,8 @@ class Options(_Strict):
     truncate_prompt_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # These label a request, or tune what this server does not have. None changes the answer, so they are ignored.
     user: str | None = None
+    # These label a request, or tune what this server does not have. None changes the answer, so they are ignored.
     metadata: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None

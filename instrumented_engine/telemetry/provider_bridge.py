@@ -9,6 +9,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.errors import EngineError, first_line
 from instrumented_engine.records import Arrival, Record
+from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from instrumented_engine.telemetry.spans import SCOPE, Resources, Span, SpanBuilder, caller_context
 
 
@@ -19,13 +20,13 @@ def current_traceparent() -> str | None:
 
 
 class ProviderBridge:
-    def __init__(self, trace: TraceConfig, resources: Resources) -> None:
+    def __init__(self, trace: TraceConfig, resources: Resources, hasher: PrefixHasher | None) -> None:
         assert trace.tracer_provider is not None
         # The resource is the host's, so the engine's own description goes on the scope.
         own = ("tracekit.", "gen_ai.", "service.instance.id")
         scopes = ({name: fact for name, fact in resource.items() if name.startswith(own)} for resource in resources)
         self._tracers = [trace.tracer_provider.get_tracer(SCOPE, attributes=facts) for facts in scopes]
-        self._builder = SpanBuilder(resources, trace.detail)
+        self._builder = SpanBuilder(resources, trace.detail, hasher=hasher)
         self._requests: dict[int, otel.Span] = {}
         """By the id that the builder gave them."""
         self._step_link: list[otel.Link] = []

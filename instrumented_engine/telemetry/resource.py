@@ -1,5 +1,6 @@
 """The resource attributes that say which engine, model and settings a span came from."""
 
+import socket
 import time
 import uuid
 from collections.abc import Mapping
@@ -23,7 +24,9 @@ def describe_run(trace: TraceConfig, limits: Limits, facts: Mapping[str, Any]) -
     return resource
 
 
-def describe_process(service: str, trace: TraceConfig, facts: Mapping[str, Any]) -> dict[str, Any]:
+def describe_process(
+    service: str, trace: TraceConfig, facts: Mapping[str, Any], version: str | None = None
+) -> dict[str, Any]:
     """`OTEL_SERVICE_NAME` and `OTEL_RESOURCE_ATTRIBUTES` add to these, but cannot falsify a fact."""
     run_name = time.strftime("%Y-%m-%d-%H%M%S")
     if trace.path:
@@ -31,13 +34,15 @@ def describe_process(service: str, trace: TraceConfig, facts: Mapping[str, Any])
     # Keys and step ids restart with each engine. This tells engines apart even if the operator gives them one id.
     life = uuid.uuid4().hex[:16]
     given = {name: text for name, text in OTELResourceDetector().detect().attributes.items() if text != ""}
-    if facts.get("tracekit.run.predicted"):
-        given.pop("service.instance.id", None)  # That is some real process's.
     is_unnamed = isinstance(trace, ServerTrace) and not (trace.run_name or "tracekit.run.name" in given)
     defaults = Resource.create({"service.name": service, "service.instance.id": life, "tracekit.run.name": run_name})
+    named = {**defaults.attributes, "host.name": socket.gethostname()}
+    named |= ({"service.version": version} if version else {}) | given
+    if facts.get("tracekit.run.predicted"):  # It ran nowhere, and the variables name some real process.
+        named = {name: text for name, text in named.items() if name not in ("host.name", "k8s.pod.name")}
+        named["service.instance.id"] = life
     return {
-        **defaults.attributes,
-        **given,
+        **named,
         "tracekit.instance.life": life,
         "tracekit.schema.version": SCHEMA_VERSION,
         **({"tracekit.run.name": trace.run_name} if trace.run_name else {}),

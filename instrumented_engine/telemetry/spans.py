@@ -12,6 +12,7 @@ from opentelemetry.trace import get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from instrumented_engine.config import Detail
+from instrumented_engine.labels import ADAPTER
 from instrumented_engine.records import (
     Arrival,
     Delivery,
@@ -24,6 +25,7 @@ from instrumented_engine.records import (
     Step,
     Transfer,
 )
+from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
 
 SCOPE = "instrumented_engine"
@@ -95,10 +97,13 @@ class _OpenRequest:
 class SpanBuilder:
     """Feed it one engine's records in order. Each span comes out as soon as its end is known."""
 
-    def __init__(self, resources: Resources, detail: Detail, sampler: Sampler | None = None) -> None:
+    def __init__(
+        self, resources: Resources, detail: Detail, sampler: Sampler | None = None, hasher: PrefixHasher | None = None
+    ) -> None:
         resource = resources[0]
         self._last_instance = resources[-1]["service.instance.id"]
         self._sampler = sampler
+        self._hasher = hasher
         self._detail = detail
         self._ids = RandomIdGenerator()
         self._history = PrefixHistory(
@@ -239,6 +244,8 @@ class SpanBuilder:
         if request.cache:
             verdict = request.cache._asdict().items()
             attributes.update({f"tracekit.cache.{name}": value for name, value in verdict if value is not None})
+        if self._hasher and arrival.is_text and departure.status != "refused":
+            attributes |= self._hasher.attributes(arrival.prompt, arrival.cache_salt, dict(arrival.labels).get(ADAPTER))
         # One whose client has gone is the engine's until its blocks are freed.
         end_ns = ending.end_ns if ending.status == "ok" else max(ending.end_ns, departure.end_ns)
         extent = (request.caller_span_id, arrival.arrival_ns, end_ns)
@@ -273,6 +280,7 @@ class SpanBuilder:
 
 def _identity(arrival: Arrival) -> dict[str, Any]:
     return {
+        **dict(arrival.labels),
         "gen_ai.response.id": arrival.request_id,
         "tracekit.request.key": arrival.key,
         "gen_ai.usage.input_tokens": len(arrival.prompt),

@@ -11,6 +11,7 @@ from instrumented_engine.config import TraceConfig
 from instrumented_engine.records import Loss, Record
 from instrumented_engine.telemetry.gc_watch import GcWatch
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from instrumented_engine.telemetry.provider_bridge import ProviderBridge
 from instrumented_engine.telemetry.writer_process import WriterProcess
 
@@ -30,9 +31,10 @@ class Tracer:
     def __init__(self, trace: TraceConfig, *resources: Mapping[str, Any], watches_gc: bool = True) -> None:
         # A host's provider has its own exporters, which the same variables have set up.
         backend = None if trace.tracer_provider else OtlpSettings.from_environment()
-        sinks: list[Sink] = [WriterProcess(trace, backend, resources)] if trace.path or backend else []
+        hasher = PrefixHasher.from_environment()
+        sinks: list[Sink] = [WriterProcess(trace, backend, resources, hasher)] if trace.path or backend else []
         if trace.tracer_provider:
-            sinks.append(ProviderBridge(trace, resources))
+            sinks.append(ProviderBridge(trace, resources, hasher))
         self._pumps = [_Pump(sink) for sink in sinks]
         self._gc_watch = GcWatch(self.record) if watches_gc else None
 

@@ -19,8 +19,8 @@ from instrumented_engine.telemetry.spans import SpanBuilder
 
 def main() -> None:
     become_child()
-    path, backend, detail, resources = pickle.load(sys.stdin.buffer)
-    builder = SpanBuilder(resources, detail, TracerProvider().sampler if backend else None)
+    path, backend, detail, resources, hasher = pickle.load(sys.stdin.buffer)
+    builder = SpanBuilder(resources, detail, TracerProvider().sampler if backend else None, hasher)
     destinations = Destinations(path, backend, *resources)
     if hasattr(os, "nice"):
         os.nice(10)  # Where cores are few, the engine goes first.

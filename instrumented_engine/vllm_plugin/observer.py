@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instrumented_engine.clock import now_ns
+from instrumented_engine.labels import ADAPTER, MAX_VALUE_CHARACTERS, PRIORITY, Labels
 from instrumented_engine.records import Arrival, Departure, Kind, Preemption, Recorder, Status, Step, WaitReason
 
 # Inside, an id gains a sample's number in front, and a prompt's number and a random suffix behind.
@@ -46,7 +47,9 @@ class Observer:
         arrival_ns = seen_ns - max(time.time_ns() - round(request.arrival_time * 1e9), 0)
         followed = self._followed[request.request_id] = _Followed(request, next(self._keys))
         # Equal token ids need not mean equal KV, nor does every kind of cache reuse whatever is equal.
-        is_plain = request.prompt_token_ids is not None and not (request.mm_features or request.lora_request)
+        has_embeddings = getattr(request, "prompt_embeds", None) is not None
+        is_text = request.prompt_token_ids is not None and not (request.mm_features or has_embeddings)
+        is_plain = is_text and not request.lora_request
         self._record(
             Arrival(
                 followed.key,
@@ -58,6 +61,8 @@ class Observer:
                 request.cache_salt,
                 (request.trace_headers or {}).get("traceparent"),
                 explains_cache=is_plain and len(self._scheduler.kv_cache_config.kv_cache_groups) == 1,
+                labels=self._labels(request),
+                is_text=is_text,
             )
         )
 
@@ -103,6 +108,15 @@ class Observer:
             status, reason = "ok", "stop_or_abort"
         followed.departure = Departure(followed.key, now_ns(), status, reason, output)
         self._depart_if_done(followed)
+
+    def _labels(self, request: Any) -> Labels:
+        """All that reaches the scheduler: vLLM's API server keeps `user` and the headers to itself."""
+        labels: dict[str, str] = {}
+        if request.lora_request:
+            labels[ADAPTER] = request.lora_request.lora_name[:MAX_VALUE_CHARACTERS]
+        if self._scheduler.scheduler_config.policy == "priority":
+            labels[PRIORITY] = str(request.priority)[:MAX_VALUE_CHARACTERS]
+        return tuple(labels.items())
 
     def _depart_if_done(self, followed: _Followed) -> None:
         """A request's last record must follow every step that it was in."""

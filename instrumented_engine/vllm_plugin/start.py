@@ -26,7 +26,8 @@ def start_tracer(scheduler: Any, logger: logging.Logger) -> Tracer:
     path = Path(folder) / f"vllm-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl" if folder else None
     detail: Any = os.environ.get("TRACEKIT_DETAIL") or "full"
     trace = TraceConfig(path, os.environ.get("TRACEKIT_RUN_NAME") or "vllm", detail)
-    tracer = Tracer(trace, describe_process("vllm", trace, {**_describe(scheduler), "service.version": version}))
+    facts = {**_describe(scheduler), "tracekit.engine.version": version}
+    tracer = Tracer(trace, describe_process("vllm", trace, facts, version))
     logger.info("tracekit: spans go to %s", " and ".join(str(to) for to in (path, backend and backend.name) if to))
     return tracer
 

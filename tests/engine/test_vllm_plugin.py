@@ -9,6 +9,7 @@ import pytest
 import tracekit
 from instrumented_engine.vllm_plugin import TracedScheduler
 from instrumented_engine.vllm_plugin.observer import callers_id
+from tests.support.paper import attributes_of, read_spans
 
 
 class StandIn:
@@ -56,11 +57,11 @@ class AsyncStandIn(StandIn):
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    def scheduler(is_async=False, version="0.32.0"):
+    def scheduler(is_async=False, version="0.32.0", policy="fcfs"):
         monkeypatch.setitem(sys.modules, "vllm", Bag(__version__=version))
         monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.scheduler", Bag(Scheduler=StandIn))
         monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.async_scheduler", Bag(AsyncScheduler=AsyncStandIn))
-        settings = Bag(async_scheduling=is_async, policy="fcfs", enable_chunked_prefill=True)
+        settings = Bag(async_scheduling=is_async, policy=policy, enable_chunked_prefill=True)
         model = Bag(model="m", dtype="torch.float32", max_model_len=64)
         cache = Bag(enable_prefix_caching=True)
         return TracedScheduler(vllm_config=Bag(scheduler_config=settings, model_config=model, cache_config=cache))
@@ -69,10 +70,10 @@ def start(monkeypatch, tmp_path):
     return scheduler
 
 
-def request(name):
+def request(name, **others):
     counts = {"num_prompt_tokens": 5, "num_computed_tokens": 0, "num_output_tokens": 0}
     unused = dict.fromkeys(["mm_features", "lora_request", "cache_salt", "trace_headers"])
-    return Bag(
+    plain = Bag(
         request_id=f"cmpl-{name}-0-1a2b3c4d",
         arrival_time=time.time(),
         prompt_token_ids=[1] * 5,
@@ -81,6 +82,7 @@ def request(name):
         **counts,
         **unused,
     )
+    return Bag(**vars(plain) | others)
 
 
 def test_overlapping_steps_give_a_ledger_that_sums(start, tmp_path, caplog):
@@ -113,6 +115,25 @@ def test_a_fault_is_one_warning_and_serving_goes_on(fault, start, monkeypatch, c
     assert served.num_output_tokens == 3
     assert not isinstance(scheduler, AsyncStandIn)
     assert ["tracing is off" in message for message in caplog.messages] == [True]
+
+
+def test_prefixes_are_hashed_per_adapter_and_never_for_an_image(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACEKIT_PREFIX_KEY", "k" * 16)
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.version=canary")
+    scheduler = start(policy="priority")
+    kinds = [{}, {}, {"lora_request": Bag(lora_name="sql")}, {"mm_features": ["an image"]}]
+    for index, kind in enumerate(kinds):
+        scheduler.add_request(request(index, prompt_token_ids=[1] * 20, num_prompt_tokens=20, priority=index, **kind))
+    for _ in range(3):
+        scheduler.update_from_output(scheduler.schedule())
+    scheduler.shutdown()
+    (path,) = tmp_path.glob("*.jsonl")
+    ended = [attributes_of(span) for span in read_spans(path) if span["name"] == "request"]
+    plain, same, adapted, image = (seen.get("tracekit.cache.prefix_hashes") for seen in ended)
+    assert (plain == same, plain == adapted, len(adapted), image) == (True, False, 1, None)
+    assert [seen.get("tracekit.request.adapter") for seen in ended] == [None, None, "sql", None]
+    assert [seen["tracekit.request.priority"] for seen in ended] == ["0", "1", "2", "3"]
+    assert '"service.version","value":{"stringValue":"canary"}' in path.read_text()
 
 
 def test_an_untested_version_is_warned_of(start, caplog):

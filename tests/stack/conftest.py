@@ -7,6 +7,7 @@ from tests.support.servers import collecting, serving
 from tests.support.waiting import wait_until
 
 KEY = "open-sesame"
+PREFIX_KEY = "a key for the whole fleet"
 AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 
 
@@ -14,7 +15,8 @@ AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     flags = ("--out", folder / "server.jsonl", "--max-body-mib", 1, "--max-seqs", 8, "--max-queued", 40)
-    with serving(folder, *flags, TRACEKIT_API_KEY=KEY) as running:
+    flags += ("--label-header", "X-Tenant=user.id", "--label-header", "x-conversation-id=gen_ai.conversation.id")
+    with serving(folder, *flags, TRACEKIT_API_KEY=KEY, TRACEKIT_PREFIX_KEY=PREFIX_KEY) as running:
         running.trace = folder / "server.jsonl"
         yield running
         assert running.stop() == 0

@@ -12,6 +12,7 @@ import requests
 import instrumented_engine as ie
 from instrumented_engine.server.stop_text import StopFilter
 from tests.stack.conftest import AUTHORIZED, KEY, metrics_of, recorded
+from tests.support.paper import attributes_of, read_spans
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client says so of /v1/completions.
@@ -37,6 +38,22 @@ def test_it_lists_its_model_and_only_health_needs_no_key(client, server):
     assert statuses == [200, 401, 401]
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").completions.create(model=MODEL, prompt="hi")
+
+
+def test_the_user_and_the_named_headers_become_labels_from_the_moment_of_arrival(server):
+    cases = {
+        "by-body": ({"user": "ann"}, {"x-other": "not named"}, "ann"),
+        "by-gateway": ({"user": "ann"}, {"x-tenant": "Zoë".encode()}, "Zoë"),
+        "by-refused": ({"user": "u" * 999, "max_tokens": 10**6}, {"x-tenant": ""}, "u" * 256),
+        "by-nobody": ({"user": ""}, {}, None),
+    }
+    for name, (body, headers, _) in cases.items():
+        post(server, {"prompt": "hi", "max_tokens": 1, **body}, headers={"x-request-id": name, **headers})
+    recorded(server, *cases)
+    spans = list(map(attributes_of, read_spans(server.trace)))
+    for name, (_, _, user) in cases.items():
+        assert [seen.get("user.id") for seen in spans if seen.get("gen_ai.response.id") == name] == [user] * 2
+    assert "not named" not in server.trace.read_text()
 
 
 def test_a_completion_is_what_the_engine_gives_in_process(client, tiny_model):

@@ -9,6 +9,7 @@ import requests
 
 import instrumented_engine as ie
 import tracekit
+from tests.support.paper import attributes_of, read_spans
 from tests.support.servers import serving
 from tests.support.waiting import wait_until
 
@@ -76,8 +77,9 @@ def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_m
 
 
 def test_a_server_whose_decode_worker_dies_says_so_and_leaves_nothing(tmp_path):
-    with serving(tmp_path, "--disaggregate", "--decode", "max_seqs=2", "--out", tmp_path / "t.jsonl") as server:
-        url, body = f"{server.url}/v1/completions", {"prompt": "hello", "max_tokens": 5}
+    flags = ("--disaggregate", "--decode", "max_seqs=2", "--out", tmp_path / "t.jsonl")
+    with serving(tmp_path, *flags, TRACEKIT_PREFIX_KEY="k" * 16) as server:
+        url, body = f"{server.url}/v1/completions", {"prompt": "hello" * 4, "max_tokens": 5, "user": "acme"}
         assert requests.post(url, json=body).json()["usage"]["completion_tokens"] == 5
         everyone = psutil.Process(server.process.pid).children(recursive=True)
         with requests.post(url, json=body | {"max_tokens": 8000, "stream": True}, stream=True) as response:
@@ -89,6 +91,8 @@ def test_a_server_whose_decode_worker_dies_says_so_and_leaves_nothing(tmp_path):
     wait_until(lambda: not any(process.is_running() for process in everyone), 20)
     trace = tracekit.open(tmp_path / "t.jsonl")
     assert list(trace.requests().status) == ["ok", "failed"]
+    ended = [attributes_of(span) for span in read_spans(tmp_path / "t.jsonl") if span["name"] == "request"]
+    assert [(seen["user.id"], seen["tracekit.cache.prefix_lengths"]) for seen in ended] == [("acme", [16])] * 2
     assert trace.sql("SELECT role, max_seqs FROM instances ORDER BY 1").values.tolist() == [
         ["decode", 2],
         ["prefill", 64],

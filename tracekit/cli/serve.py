@@ -11,7 +11,9 @@ import typer
 import instrumented_engine as ie
 from instrumented_engine.config import DEFAULT_MODEL, ServerTrace
 from instrumented_engine.errors import explaining_missing_extra
+from instrumented_engine.server.label_headers import LabelHeaders
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from tracekit.cli import engine_options as flags
 from tracekit.cli.engine_options import option
 from tracekit.cli.engine_setup import quieten_libraries
@@ -29,6 +31,10 @@ def serve(
     max_body_mib: Annotated[int, option("Server", "A larger body gets 413.", min=1)] = 8,
     max_queued: Annotated[int, option("Server", "Open requests beyond --max-seqs; more get 429.", min=0)] = 1024,
     drain_s: Annotated[int, option("Server", "On SIGTERM, how long open requests may go on.", min=0)] = 30,
+    label_header: Annotated[
+        list[str] | None,
+        option("Server", "Record a header as a label, like x-tenant=user.id. Repeatable.", metavar="HEADER=LABEL"),
+    ] = None,
     model: flags.ModelName = DEFAULT_MODEL,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -55,6 +61,8 @@ def serve(
     trace = ServerTrace(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
     pools = flags.chosen_pools(arguments)
     backend = OtlpSettings.from_environment()
+    label_headers = LabelHeaders.parse(label_header or ())
+    PrefixHasher.from_environment()  # A bad key is found before the model is loaded.
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):
         raise ie.EngineError("the API key must be printable ASCII, not empty, and without spaces at its ends")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -80,6 +88,7 @@ def serve(
             max_body_bytes=max_body_mib * 2**20,
             max_queued=max_queued,
             drain_s=drain_s,
+            label_headers=label_headers,
         )
         recording = trace if out or backend else None
         run_server(listener, model, flags.load_options(arguments), config, recording, pools, api, announce)
