@@ -7,7 +7,7 @@ import pytest
 import requests
 
 import tracekit
-from tests.stack.conftest import KEY, recorded
+from tests.stack.conftest import KEY, PREFIX_KEY, recorded
 from tests.support.paper import attributes_of, read_spans
 from tests.support.servers import free_port, http_stand_in
 from tests.toolkit.conftest import check_named
@@ -64,6 +64,24 @@ def test_client_spans_join_the_servers_with_a_time_for_every_token(load_and_join
     spans = read_spans(tmp_path / "both" / "client.jsonl")
     assert [len(attributes_of(span)["tracekit.client.token_offsets_ns"]) for span in spans] == [60] * 4
     assert {span["spanId"] for span in spans} <= set(trace.sql("FROM spans WHERE name = 'request'").parent_span_id)
+
+
+def test_tenants_and_conversations_reach_both_sides_and_turns_share_their_prefix(cli, server, tmp_path):
+    flags = ("--workload", workload(tmp_path, "talk", 2, output_tokens=2), "--out", tmp_path / "client.jsonl")
+    flags += ("--tenants", 2, "--turns", 2, "--turn-gap-s", 0, "--concurrency", 1)
+    assert cli("load", "--url", server.url, "--api-key", KEY, *flags).code == 0
+    sent = {seen["gen_ai.response.id"]: seen for seen in map(attributes_of, read_spans(tmp_path / "client.jsonl"))}
+    recorded(server, *sent)
+    ended = (attributes_of(span) for span in read_spans(server.trace) if span["name"] == "request")
+    served = {seen["gen_ai.response.id"]: seen for seen in ended}
+    for label in ("user.id", "gen_ai.conversation.id"):
+        assert [served[name][label] for name in sent] == [seen[label] for seen in sent.values()]
+        assert len({seen[label] for seen in sent.values()}) == 2
+    first, second, other = (served[name] for name in ("talk-0", "talk-0-turn-2", "talk-1"))
+    assert (second["gen_ai.usage.cache_read.input_tokens"], second["tracekit.cache.prefix_lengths"]) == (16, [16, 32])
+    hashes = [seen["tracekit.cache.prefix_hashes"][0] for seen in (first, second, other)]
+    assert hashes[0] == hashes[1] != hashes[2]
+    assert PREFIX_KEY not in server.trace.read_text() + server.log.read_text()
 
 
 def test_behind_a_buffering_proxy_no_token_arrives_before_the_engine_has_made_the_last(load_and_join, server):

@@ -1,11 +1,13 @@
 import json
 import os.path
+from collections import Counter
 
 import pytest
 
 from benchmarks.simulation import Costs
 from tracekit import TracekitError
 from tracekit.experiments.scenarios import SCENARIOS
+from tracekit.experiments.tenants import with_burst, with_tenants, with_turns
 from tracekit.experiments.traffic import Traffic
 from tracekit.formats.workloads.files import read_workload
 from tracekit.formats.workloads.jsonl_layout import write_workload
@@ -153,3 +155,51 @@ def test_json_may_be_an_array_with_keys_in_any_case(read):
 def test_a_time_under_a_name_that_is_not_read_gets_a_warning(read, caplog):
     read([{"arrival_time": 5, "prompt": "a"}])
     assert "arrival_time is not read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{HEADER.strip()},User ID,Session ID\n0,20,1,ann,7.0\n1,50,1,ann,7.0\n2,50,1,,\n",
+        [
+            {"input_length": 20, "output_length": 1, "user": "ann", "user_id": 3, "conversation_id": 7},
+            {"input_length": 50, "output_length": 1, "Tenant": " ann", "gen_ai.conversation.id": 7.0},
+            {"input_length": 50, "output_length": 1, "user": "", "conversation_id": None},
+        ],
+    ],
+)
+def test_rows_name_their_user_and_the_turns_of_a_conversation_share_a_prefix(read, text):
+    workload = read(text)
+    assert [(r.user, r.conversation_id) for r in workload] == [("ann", "7"), ("ann", "7"), (None, None)]
+    first, second, other = (synthetic_prompt(request, row, 50_000) for row, request in enumerate(workload))
+    assert first == second[:20] != other[:20]
+
+
+def test_a_user_that_is_no_id_gets_one_warning(read, caplog):
+    assert [r.user for r in read([{"prompt": "a", "user": {"name": "ann"}}] * 2)] == [None, None]
+    assert caplog.messages == ["line 1: user is not read, because it is neither text nor a whole number"]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [{"input_length": 9}, {"prompt": "hi"}, {"prompt": [4, 5]}, {"messages": [{"role": "user", "content": "hi"}]}],
+)
+def test_each_turn_extends_the_one_before_whatever_the_prompt_is(read, opening):
+    turns = with_turns(read([opening | {"output_length": 4}]), 3, gap_ns=5)
+    prompts = [request.prompt or synthetic_prompt(request, row, 256) for row, request in enumerate(turns)]
+    assert [(r.arrival_ns, r.conversation_id) for r in turns] == [(ns, "conversation-1") for ns in (0, 5, 10)]
+    assert len(prompts[0]) < len(prompts[1]) < len(prompts[2])
+    assert [prompts[2][: len(prompt)] for prompt in prompts] == prompts
+    with pytest.raises(TracekitError, match="has its own already"):
+        with_turns(turns, 2, gap_ns=5)
+
+
+def test_tenants_get_whole_conversations_and_a_burst_is_a_new_tenants(read, tmp_path):
+    rows = [{"timestamp": ms, "input_length": 9, "output_length": 1} for ms in range(7)]
+    rows[0]["user"] = "tenant-5"
+    workload = with_burst(with_tenants(with_turns(read(rows), 2, gap_ns=0), 3), 10)
+    assert Counter(r.user for r in workload) == {"tenant-5": 2, "tenant-6": 10} | {f"tenant-{n}": 4 for n in (1, 2, 3)}
+    assert len({(r.user, r.conversation_id) for r in workload}) == 7 + 1
+    assert {r.arrival_ns for r in workload if r.user == "tenant-6"} == {3_000_000}
+    write_workload(workload, tmp_path / "saved.jsonl")
+    assert read_workload(tmp_path / "saved.jsonl") == workload

@@ -12,6 +12,7 @@ import typer
 import instrumented_engine as ie
 from instrumented_engine.config import DEFAULT_MODEL
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
+from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from tracekit.cli import engine_options as flags
 from tracekit.cli import workload_options as load_flags
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, quieten_libraries, showing_progress
@@ -32,6 +33,10 @@ def run(
     time_scale: load_flags.TimeScale = 1.0,
     length_scale: load_flags.LengthScale = 1.0,
     output_scale: load_flags.OutputScale = None,
+    turns: load_flags.Turns = 1,
+    turn_gap_s: load_flags.TurnGap = 2.0,
+    tenants: load_flags.Tenants = None,
+    noisy_tenant: load_flags.NoisyTenant = None,
     save_workload: load_flags.SaveWorkload = None,
     model: flags.ModelName = DEFAULT_MODEL,
     device: flags.Device = "auto",
@@ -60,6 +65,7 @@ def run(
     chosen = flags.chosen_settings(arguments)
     trace = ie.TraceConfig(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
     OtlpSettings.from_environment()
+    PrefixHasher.from_environment()
     choice = load_flags.WorkloadChoice(arguments)
     flags.chosen_pools(arguments, ie.Pools() if scenario else None)
 

@@ -83,6 +83,7 @@ class Api:
             "seed": request.seed,
             "cache_salt": request.cache_salt,
             "truncate_prompt_tokens": request.keep_last_tokens,
+            "user": request.user,
         }
         body = {
             "model": self.model,

@@ -9,11 +9,14 @@ from typing import Any
 from urllib.parse import quote
 
 from instrumented_engine.clock import now_ns
+from instrumented_engine.labels import MAX_VALUE_CHARACTERS, checked_labels
 from instrumented_engine.telemetry.destinations import Destinations
 from instrumented_engine.telemetry.spans import Span, SpanId
 from tracekit.experiments.api_client import Api, Exchange
 from tracekit.experiments.replay import Progress
 from tracekit.formats.workloads.request import Request, Workload
+
+CONVERSATION_HEADER = "x-conversation-id"
 
 _LEAD_NS = 20_000_000  # Time to make up the first prompt.
 _FLUSH_INTERVAL_S = 0.5
@@ -68,6 +71,8 @@ class LoadRun:
         span_id = SpanId(secrets.randbits(128) or 1, secrets.randbits(64) or 1)
         request_id = quote(request.request_id or f"req-{row}", safe=_HEADER_SAFE, errors="replace")[:256]
         headers = {"traceparent": f"00-{span_id.trace_id:032x}-{span_id.span_id:016x}-01", "x-request-id": request_id}
+        if request.conversation_id:
+            headers[CONVERSATION_HEADER] = _header_value(request.conversation_id)
         exchange = Exchange(request_id, sent_ns=0)
         try:
             async with slots or nullcontext():
@@ -93,6 +98,11 @@ class LoadRun:
         self._destinations.put(spans)
 
 
+def _header_value(text: str) -> str:
+    """As it is wherever HTTP allows, so that the server's label equals the client's."""
+    return (text if text.isprintable() else quote(text, safe=_HEADER_SAFE, errors="replace"))[:MAX_VALUE_CHARACTERS]
+
+
 def _attributes(request: Request, exchange: Exchange, due_ns: int, end_ns: int) -> dict[str, Any]:
     details = exchange.usage.get("prompt_tokens_details")
     counts = {
@@ -101,6 +111,7 @@ def _attributes(request: Request, exchange: Exchange, due_ns: int, end_ns: int) 
         "cache_read.input_tokens": details.get("cached_tokens") if isinstance(details, dict) else None,
     }
     return {
+        **dict(checked_labels(request.labels)),
         "gen_ai.response.id": exchange.response_id,
         "gen_ai.response.finish_reasons": [str(exchange.finish_reason or exchange.status)],
         "tracekit.request.status": exchange.status,

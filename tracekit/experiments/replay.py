@@ -99,6 +99,7 @@ def _send_all(
                 cache_salt=request.cache_salt,
                 keep_last_tokens=request.keep_last_tokens,
                 arrival_ns=due_ns,
+                labels=request.labels,
             )
         except ie.RequestRefused as refusal:
             outcome.statuses["refused"] += 1

@@ -64,7 +64,7 @@ class Traffic:
         turn_tokens = min(self.tokens(turn_steps), self.calibration.max_prompt_tokens // (3 * len(arrivals_ns)))
         for turn, at_ns in enumerate(arrivals_ns):
             parts.append(Part(f"{name} turn {turn}", self._about(turn_tokens)))
-            workload.append(self._request(name, at_ns, tuple(parts), 0, (8, 20)))
+            workload.append(replace(self._request(name, at_ns, tuple(parts), 0, (8, 20)), conversation_id=name))
         return workload
 
     def timestamped(self, arrivals_ns: list[int], steps: float) -> Workload:

@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, replace
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.formats.workloads.dates import parse_times_ns
+from tracekit.formats.workloads.label_fields import LabelReader
 from tracekit.formats.workloads.request import MAX_TOKENS, Part, Request, Workload
 
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -70,10 +72,12 @@ _logger = logging.getLogger(__name__)
 def parse_jsonl(text: str) -> Workload:
     workload: Workload = []
     times: list[tuple[str, str]] = []
+    label_reader = LabelReader()
     for where, item in _items(text):
         try:
             row = _checked_row(item)
-            workload.append(_request(row))
+            labels = label_reader.read({_letters(name): cell for name, cell in row.items()}, where)
+            workload.append(_request(row, labels))
             if "timestamp" in row:
                 stamp = row["timestamp"]
                 times.append((where, stamp.strip() if isinstance(stamp, str) else f"{Decimal(repr(stamp)):f}"))
@@ -118,7 +122,7 @@ def _checked_row(given: Any) -> dict[str, Any]:
         raise TracekitError("this is a span file, not a workload")
     row: dict[str, Any] = {}
     for spelling, item in given.items():
-        name = _FIELD_OF_LETTERS.get(re.sub(r"[\W_]", "", spelling.lower())) or spelling
+        name = _FIELD_OF_LETTERS.get(_letters(spelling)) or spelling
         if item is not None and row.setdefault(name, _whole(item)) != item and name in _FIELDS:
             raise TracekitError(f"{name} is given twice, in different spellings")
     for name, (is_valid, expected) in _FIELDS.items():
@@ -127,12 +131,17 @@ def _checked_row(given: Any) -> dict[str, Any]:
     return row
 
 
+@lru_cache(maxsize=256)
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def _whole(item: Any) -> Any:
     """pandas writes 5 as 5.0 in a column that has gaps."""
     return int(item) if isinstance(item, float) and math.isfinite(item) and item.is_integer() else item
 
 
-def _request(row: dict[str, Any]) -> Request:
+def _request(row: dict[str, Any], labels: dict[str, Any]) -> Request:
     if "prompt" in row and "messages" in row:
         raise TracekitError("give prompt or messages, not both")
     prompt = row.get("prompt", row.get("messages"))
@@ -149,6 +158,7 @@ def _request(row: dict[str, Any]) -> Request:
         parts=_parts(row) if prompt is None else (),
         prompt=prompt,
         **{name: row[name] for name in _VERBATIM if name in row},
+        **labels,
     )
 
 

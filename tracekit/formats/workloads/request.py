@@ -20,7 +20,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The prompt is `prompt` if given; otherwise it is `parts`, then unique tokens up to `input_tokens`."""
+    """The prompt is `prompt` if given; otherwise it is `parts`, then tokens of its own up to `input_tokens`.
+
+    The turns of a conversation have those tokens in common, so that a longer turn begins with a shorter one.
+    """
 
     arrival_ns: int
     output_tokens: int
@@ -34,6 +37,13 @@ class Request:
     seed: int | None = None
     cache_salt: str | None = None
     keep_last_tokens: int | None = None
+    user: str | None = None
+    conversation_id: str | None = None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels = {"user.id": self.user, "gen_ai.conversation.id": self.conversation_id}
+        return {name: value for name, value in labels.items() if value}
 
 
 Workload = list[Request]
@@ -43,7 +53,8 @@ def synthetic_prompt(request: Request, row: int, vocab_size: int) -> list[int]:
     """The same tokens on every run, so that a replay meets the same cache hits."""
     assert request.input_tokens is not None
     seeds = [(f"part {part.name}", part.tokens) for part in request.parts]
-    seeds.append((f"row {row}", request.input_tokens - sum(part.tokens for part in request.parts)))
+    owner = f"conversation {request.conversation_id!a}" if request.conversation_id else f"row {row}"
+    seeds.append((owner, request.input_tokens - sum(part.tokens for part in request.parts)))
     return [token for seed, length in seeds for token in random.Random(seed).choices(range(vocab_size), k=length)]
 
 
