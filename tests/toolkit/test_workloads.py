@@ -80,6 +80,7 @@ def test_a_saved_scenario_reads_back_the_same(tmp_path, name):
         (f"{HEADER}1,5,5\n2,5,-1", "line 3: GeneratedTokens"),
         (f"{HEADER}1,1,200,5", "line 2: has 4 fields"),
         ('{"prompt": "a"}\n{oops', "line 2: not valid JSON"),
+        ('{"prompt": "a", "timestamp": NaN}', "timestamp must be a number"),
         ('{"input_length": 5}', "needs output_length"),
         ('{"input_length": "many", "output_length": 1}', "input_length must be"),
         ('{"prompt": "a", "timestamp": 1}\n{"prompt": "b"}', "every row or in none"),

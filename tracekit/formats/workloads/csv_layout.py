@@ -16,7 +16,7 @@ _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,'\u00a0\u202f ]\d{3}){1,2}")
 
 
 def parse_csv(text: str) -> Workload:
-    lines = text.splitlines()
+    lines = text.splitlines(keepends=True)
     header_index, delimiter, names = _find_header(lines)
     positions = [names.index(column) for column in _COLUMNS]
     reader = csv.reader(lines[header_index + 1 :], delimiter=delimiter, skipinitialspace=True)

@@ -123,8 +123,11 @@ def _checked_row(given: Any) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for spelling, item in given.items():
         name = _FIELD_OF_LETTERS.get(_letters(spelling)) or spelling
-        if item is not None and row.setdefault(name, _whole(item)) != item and name in _FIELDS:
+        if item is None:
+            continue
+        if name in _FIELDS and name in row and row[name] != item:
             raise TracekitError(f"{name} is given twice, in different spellings")
+        row.setdefault(name, _whole(item))
     for name, (is_valid, expected) in _FIELDS.items():
         if name in row and not is_valid(row[name]):
             raise TracekitError(f"{name} must be {expected}, not {json.dumps(row[name])[:40]}")
