@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
 
 install: $(INSTALLED)
 
@@ -77,6 +77,9 @@ bench-scale: install
 bench-diagnosis: install
 	$(BIN)/python -m benchmarks.diagnosis_accuracy
 
+bench-fleet: install
+	$(BIN)/python -m benchmarks.real_fleet
+
 bench-split: install
 	$(BIN)/python -m benchmarks.split_accuracy
 
@@ -98,6 +101,9 @@ bench-walk: install
 samples: install
 	$(BIN)/python -m benchmarks.record_samples
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.record_pools
+
+samples-fleet: install
+	$(BIN)/python -m benchmarks.real_fleet --sample $(or $(FAULT),noisy_tenant)
 
 samples-vllm: install $(or $(VLLM_PYTHON),.venv-vllm/bin/python)
 	VLLM_PYTHON="$(abspath $(lastword $^))" $(BIN)/python -m benchmarks.record_vllm

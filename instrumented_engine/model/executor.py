@@ -23,7 +23,8 @@ from instrumented_engine.model.loading import Model
 from instrumented_engine.model.memory import explaining_shortage, release_cached, require_room_for_pool
 from instrumented_engine.model.sampling import sample
 from instrumented_engine.model.self_checks import check_attention
-from instrumented_engine.model.timing import CpuTimer, CudaTimer, StepTimer
+from instrumented_engine.model.throttle import cpu_timer
+from instrumented_engine.model.timing import CudaTimer, StepTimer
 from instrumented_engine.scheduling.limits import Limits
 from instrumented_engine.scheduling.plan import Plan
 from instrumented_engine.scheduling.sequence import Sequence
@@ -100,7 +101,7 @@ class ModelExecutor:
                 KVCache(model.layers, limits.num_blocks, limits.block_size, model.dtype, model.device),
                 *(backend, limits.most_members, limits.longest_table),
             )
-            self._timer: StepTimer = CudaTimer() if model.device.type == "cuda" else CpuTimer()
+            self._timer: StepTimer = CudaTimer() if model.device.type == "cuda" else cpu_timer()
             self._warm_up()
             if model.graphs and backend.can_replay:
                 self._capture("decode_graphs", model.graphs, model.graphs.decode_shapes(limits))

@@ -42,7 +42,7 @@ def test_help_and_analysis_need_no_torch(base_install, stall_file):
     assert "prefill_interference" in base_install("diagnose", stall_file).stdout
 
 
-@pytest.mark.parametrize("command", [["demo"], ["serve", "--port", "0"]])
+@pytest.mark.parametrize("command", [["demo"], ["demo", "--fleet"], ["serve", "--port", "0"]])
 def test_a_command_that_needs_the_engine_says_how_to_get_it(base_install, command):
     result = base_install(*command)
     assert result.returncode == 2

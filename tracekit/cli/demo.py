@@ -12,8 +12,10 @@ from instrumented_engine.config import DEFAULT_MODEL, TINY_MODEL
 from instrumented_engine.errors import ModelUnavailable
 from tracekit.cli.diagnosis_report import show_finding
 from tracekit.cli.engine_setup import calibrate_aloud, load_quietly, showing_progress
+from tracekit.cli.fleet_demo import tell_fleet_story
 from tracekit.cli.run import INTERRUPTED, as_flags
 from tracekit.cli.terminal import heading, say, show_command, show_json, show_list, show_table, warn
+from tracekit.experiments.fleet.faults import FAULTS
 from tracekit.experiments.replay import replay
 from tracekit.experiments.scenarios import balanced, prefill_interference
 from tracekit.experiments.traffic import Traffic
@@ -32,8 +34,17 @@ def demo(
     model: Annotated[str | None, typer.Option(help=f"Default: {DEFAULT_MODEL}.")] = None,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where the traces go.")] = Path("tracekit-demo"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document instead of the story.")] = False,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Find a fault among replicas behind a router.")] = False,
+    fault: Annotated[str | None, typer.Option(help=f"With --fleet: {', '.join(FAULTS)}. Default: the first.")] = None,
 ) -> None:
     """Watch a long prompt stall a real model's streams, find the culprit, and fix it."""
+    if fault is not None and not fleet:
+        raise tracekit.TracekitError("--fault needs --fleet")
+    if fleet and model not in (None, TINY_MODEL):
+        raise tracekit.TracekitError(f"--fleet runs {TINY_MODEL}, so that its replicas fit any machine; omit --model")
+    if fleet:
+        tell_fleet_story(next(iter(FAULTS)) if fault is None else fault, out, as_json=as_json)
+        return
     tell_story(load_quietly(model) if model else _default_or_tiny(), out, out / "report.html", as_json=as_json)
 
 

@@ -1,0 +1,1 @@
+"""Real replicas of the engine on loopback, behind a router, with one planted fault."""
