@@ -53,10 +53,13 @@ def judged(fault: Fault, findings: list[dict[str, Any]]) -> tuple[str, str, str]
         return cause, "", ""
     instances = findings[0]["instances"]
     groups = [f"{group['attribute']}={group['value']}" for group in findings[0]["culprit_groups"]]
+    # Naming the slow replica's pod is true, and naming any tenant is not.
+    allowed = {f"k8s.pod.name={fault.slow_replica}"} if fault.slow_replica else set()
+    are_groups_right = groups[:1] == [f"user.id={fault.noisy_tenant}"] if fault.noisy_tenant else set(groups) <= allowed
     return (
         cause,
         _verdict(set(instances) == ({fault.slow_replica} if fault.slow_replica else set(REPLICAS)), instances),
-        _verdict(groups[:1] == ([f"user.id={fault.noisy_tenant}"] if fault.noisy_tenant else []), groups),
+        _verdict(are_groups_right, groups),
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.real_fleet import judged
 from instrumented_engine import EngineError
 from instrumented_engine.model import throttle
-from tests.support.paper import attributes_of, read_spans
+from tests.support.paper import attributes_of, one_stall, read_spans
 from tests.support.servers import http_stand_in
 from tracekit import TracekitError
 from tracekit.experiments.fleet import faults, recording, replicas
@@ -63,6 +63,16 @@ def test_the_demo_plants_its_fault_and_replaces_an_earlier_recording(
     assert len({replica.variables["TRACEKIT_PREFIX_KEY"] for replica in fleet.replicas}) == 1
     users = {json.loads(sent.body or "{}").get("user") for server in fleet.servers for sent in server.requests}
     assert users - {None} == {attributes_of(span)["user.id"] for span in read_spans(folder / "client.jsonl.gz")}
+
+
+def test_the_story_says_what_was_planted_and_then_what_was_found(cli, monkeypatch, tmp_path):
+    def record(fault, folder, show_progress):
+        folder.mkdir()
+        one_stall().write(folder / "replica-1.jsonl")
+
+    monkeypatch.setattr(recording, "record_fleet", record)
+    story = cli("demo", "--fleet", "--out", tmp_path).words
+    assert story.index("replica-2 takes twice") < story.index("1. prefill_interference") < story.index("--fault none")
 
 
 def test_a_noisy_tenant_adds_a_burst_larger_than_the_fleet_and_changes_nothing_else():

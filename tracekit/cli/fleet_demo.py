@@ -9,7 +9,7 @@ import typer
 
 import tracekit
 from instrumented_engine.errors import explaining_missing_extra
-from tracekit.cli import reports
+from tracekit.cli.diagnosis_report import show_diagnosis
 from tracekit.cli.engine_setup import showing_progress
 from tracekit.cli.run import INTERRUPTED
 from tracekit.cli.terminal import heading, say, show_command, show_json, warn
@@ -42,7 +42,7 @@ def tell_fleet_story(fault_name: str, out: Path, *, as_json: bool) -> None:
     if as_json:
         show_json({"fault": fault.name, "trace": str(folder), "diagnosis": diagnosis.to_dict()})
         return
-    reports.show_diagnosis(diagnosis)
+    show_diagnosis(diagnosis)
     heading("What to open next")
     place = shlex.quote(str(folder))
     for command in (f"incidents {place}", f"requests {place} --by user.id", f"lab {place}"):
