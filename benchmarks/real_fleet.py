@@ -20,7 +20,9 @@ def main(
     seeds: Annotated[int, typer.Option(min=1, help="How many loads to try each on.")] = 1,
     out: Annotated[Path, typer.Option(help="Where the recordings go.")] = OUT / "fleet",
     record: Annotated[bool, typer.Option(help="Or else judge the recordings that are there.")] = True,
-    sample: Annotated[str | None, typer.Option(help="Keep this fault's recording as sample_traces/fleet/.")] = None,
+    sample: Annotated[
+        str | None, typer.Option(help="Keep this fault's replicas' spans as sample_traces/fleet/.")
+    ] = None,
 ) -> None:
     names = faults or ([sample] if sample else list(FAULTS))
     if set(names) - FAULTS.keys() or sample not in (None, *names):
@@ -37,7 +39,7 @@ def main(
     print(f"\n{describe_machine()}")
     if sample:
         _SAMPLE.mkdir(exist_ok=True)
-        for path in (out / f"{sample}-0").glob("*.jsonl.gz"):
+        for path in (out / f"{sample}-0").glob("replica-*.jsonl.gz"):
             # As one gzip member, it is under half the size.
             (_SAMPLE / path.name).write_bytes(gzip.compress(gzip.decompress(path.read_bytes()), mtime=0))
         print(f"{_SAMPLE} holds {sum(path.stat().st_size for path in _SAMPLE.iterdir()) / 1000:,.0f} KB")

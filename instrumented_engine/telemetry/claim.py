@@ -18,7 +18,7 @@ _logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def claimed(path: Path, *, keeps_previous: bool = False) -> Iterator[Path]:
+def claimed(path: Path, *, keeps_previous: bool = False, keeps_cut_off: bool = True) -> Iterator[Path]:
     """Empties the file, and until the block ends, stops any other recording from doing the same.
 
     What it held is first moved aside if `keeps_previous`, or if its recording was cut off: that is a crash's evidence.
@@ -30,7 +30,9 @@ def claimed(path: Path, *, keeps_previous: bool = False) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.is_fifo():  # Opening a pipe would wait for its reader.
                 file = _open_locked(path, stack)
-                if real.stat().st_size and (keeps_previous or marker.exists() or _is_cut_off(real)):
+                if real.stat().st_size and (
+                    keeps_previous or (keeps_cut_off and (marker.exists() or _is_cut_off(real)))
+                ):
                     _logger.warning("the recording that was at %s is kept as %s", path, _move_aside(real))
                     file = _open_locked(path, stack)
                 file.truncate(0)

@@ -52,7 +52,8 @@ def test_the_demo_plants_its_fault_and_replaces_an_earlier_recording(
 ):
     monkeypatch.setattr(recording, "fleet_workload", lambda fault, _, seed: fleet_workload(fault, 10**4, seed))
     (folder := tmp_path / f"fleet-{fault}").mkdir()
-    (folder / "replica-1.jsonl.gz").write_text("from last time")
+    for name in ("replica-1.jsonl.gz", "client.jsonl.gz", ".client.jsonl.gz.recording"):
+        (folder / name).write_text("from a demo that was killed")
     result = cli("demo", "--fleet", "--fault", fault, "--out", tmp_path, "--json")
     assert (result.json["fault"], result.json["diagnosis"]["metrics"]["statuses"]) == (fault, {"ok": 8})
     assert [path.name for path in folder.iterdir()] == ["client.jsonl.gz"]

@@ -50,7 +50,7 @@ ShowProgress = Callable[[int], AbstractContextManager[Progress]]
 def record_fleet(fault: Fault, folder: Path, show_progress: ShowProgress, seed: int = 0) -> None:
     """It replaces the files of an earlier recording, which would otherwise be read as part of this one."""
     key = secrets.token_hex(32)
-    with claimed(_file(folder, _CLIENT)) as path:
+    with claimed(_file(folder, _CLIENT), keeps_cut_off=False) as path:
         _remove_earlier_files(folder)
         with serving([_replica(name, fault, folder, key) for name in REPLICAS]) as urls:
             asyncio.run(_send_load(fault, urls, path, show_progress, seed))
@@ -58,8 +58,8 @@ def record_fleet(fault: Fault, folder: Path, show_progress: ShowProgress, seed: 
 
 def _remove_earlier_files(folder: Path) -> None:
     try:
-        for path in (*(_file(folder, name) for name in REPLICAS), *folder.glob(f"{_CLIENT}.previous-*.jsonl.gz")):
-            path.unlink(missing_ok=True)
+        for name in REPLICAS:
+            _file(folder, name).unlink(missing_ok=True)
     except OSError as error:
         raise TracekitError(f"cannot replace the recording in {folder}: {error.strerror}") from error
 
