@@ -23,6 +23,8 @@ class Claim(NamedTuple):
 class Takeover(NamedTuple):
     """Time that other causes claim, but that is only a symptom of this one."""
 
+    when: str
+    """SQL that gives a row if there may be anything to take."""
     delays: tuple[Delay, ...]
     shares: str
     """SQL over `_symptoms`, which has the charges for those delays. It gives `request_no`, `delay` and the `share` taken."""

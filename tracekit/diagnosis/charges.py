@@ -25,7 +25,8 @@ def charge(db: Connection, causes: Sequence[Cause], targets: Targets) -> None:
     run_script(db, __package__, "charges")
     for cause in causes:
         for takeover in cause.takes_over:
-            _take_over(db, cause.name, takeover)
+            if value(db, f"SELECT EXISTS ({takeover.when})"):
+                _take_over(db, cause.name, takeover)
     for script in ("harms", "case"):
         run_script(db, __package__, script)
 
@@ -39,11 +40,9 @@ def _take_over(db: Connection, cause: str, takeover: Takeover) -> None:
         CREATE OR REPLACE TEMP TABLE _taken AS
         SELECT charge_no, request_no, stage, delay, reason, floor(ns * least(share, 1))::BIGINT AS taken_ns
         FROM _symptoms JOIN ({takeover.shares}) USING (request_no, delay) WHERE share > 0 AND taken_ns > 0;
+
+        UPDATE _charges SET ns = ns - taken_ns FROM _taken WHERE _charges.rowid = charge_no;
+        DELETE FROM _charges WHERE ns = 0;
+        INSERT INTO _charges BY NAME
+        SELECT request_no, stage, delay, reason, taken_ns AS ns, {quote(cause)} AS cause, true AS is_symptom FROM _taken;
     """)
-    if value(db, "SELECT count(*) FROM _taken"):
-        db.execute(f"""
-            UPDATE _charges SET ns = ns - taken_ns FROM _taken WHERE _charges.rowid = charge_no;
-            DELETE FROM _charges WHERE ns = 0;
-            INSERT INTO _charges BY NAME
-            SELECT request_no, stage, delay, reason, taken_ns AS ns, {quote(cause)} AS cause, true AS is_symptom FROM _taken;
-        """)

@@ -1,7 +1,7 @@
 """The labels that hold far more of a finding's blame, or of its loss, than of the usual traffic."""
 
 from tracekit.diagnosis.facts import Blame, Group, Period
-from tracekit.store.database import Connection, rows
+from tracekit.store.database import Connection, rows, value
 
 _LEAST_SHARE = 0.25
 # Against its usual share, its odds must be this many times as high, and the difference this many standard errors.
@@ -54,6 +54,7 @@ _STANDING_OUT = f"""
         AND share - chance >= {_STANDARD_ERRORS} * sqrt(greatest(chance * (1 - chance), 0.05) * variance)
     ORDER BY round(share - usual_share, 2) DESC, attribute, value
 """
+_HAS_NO_LABELS = "SELECT NOT EXISTS (FROM _own_labels) AND (SELECT count(*) FROM _instances) = 1"
 _OF_INSTANCES = "SELECT request_no, attribute, value FROM _all_requests JOIN _instance_labels USING (instance)"
 
 
@@ -73,5 +74,9 @@ def victim_groups(db: Connection, period: Period, culprits: list[Group]) -> list
 
 
 def _standing_out(db: Connection, weights: str, traffic: str, labels: str, period: Period) -> list[Group]:
+    if value(db, _HAS_NO_LABELS):
+        return []
     query = _STANDING_OUT.format(weights=weights, traffic=traffic, labels=labels)
-    return [Group(**found) for found in rows(db, query, period.start_ns, period.end_ns)]
+    groups = [Group(**found) for found in rows(db, query, period.start_ns, period.end_ns)]
+    # Where some value stands out, the lack of another label is most often just a trait of those requests.
+    return [group for group in groups if group.value is not None] or groups

@@ -25,8 +25,8 @@ _INSTANCES = """
         losses AS (SELECT instance, sum(ns)::BIGINT AS cost_ns, arg_max(cause, (ns, cause)) AS cause FROM costs GROUP BY instance)
     SELECT
         instance, name, version, coalesce(requests, 0) AS requests, served.* EXCLUDE (instance, requests),
-        if(is_slow OR NOT is_lower_bound, coalesce(decode_ratio, prompt_ratio), NULL) AS pace,
-        coalesce(is_lower_bound AND is_slow, false) AS pace_is_lower_bound,
+        if(is_slow OR may_be_unlike OR NOT is_lower_bound, coalesce(decode_ratio, prompt_ratio), NULL) AS pace,
+        coalesce(is_lower_bound AND pace IS NOT NULL, false) AS pace_is_lower_bound,
         coalesce(cost_ns, 0) AS cost_ns, cause
     FROM _selected_instances JOIN _instance_names USING (instance) LEFT JOIN _peer_groups USING (instance)
     LEFT JOIN served USING (instance) LEFT JOIN losses USING (instance) LEFT JOIN _peer_paces USING (instance)

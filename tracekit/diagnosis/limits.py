@@ -19,9 +19,8 @@ _MIN_DECODE_STEPS = 10
 _BUNDLED_TOKENS = 1.05
 
 _NOT_COMPARED = """
-    SELECT list(name ORDER BY name) FROM _selected_instances SEMI JOIN _peer_pairs USING (instance)
-    JOIN _instance_names USING (instance) LEFT JOIN _peer_paces USING (instance)
-    WHERE is_slow IS NULL OR is_lower_bound AND NOT is_slow
+    SELECT list(name ORDER BY name) FROM _selected_instances JOIN _instance_names USING (instance)
+    JOIN _peer_paces USING (instance) WHERE is_lower_bound IS NOT FALSE AND NOT is_slow AND NOT may_be_unlike
 """
 _OF_KIND = """
     WITH

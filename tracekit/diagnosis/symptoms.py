@@ -31,7 +31,7 @@ def beyond_the_untouched(root: Delay) -> Takeover:
             direct AS (SELECT request_no, sum(ns) AS direct_ns FROM _charges WHERE delay = '{root}' GROUP BY request_no),
             sides AS (
                 SELECT request_no, direct_ns, direct_ns >= {_TOUCHED_SHARE} * e2e_ns IS TRUE AS is_touched
-                FROM _selected LEFT JOIN direct USING (request_no) WHERE EXISTS (FROM direct)
+                FROM _selected LEFT JOIN direct USING (request_no)
             ),
             own AS (SELECT request_no, delay, sum(ns) AS ns FROM _symptoms GROUP BY ALL),
             sizes AS (SELECT count(*) FILTER (is_touched) AS touched, count(*) - touched AS untouched FROM sides),
@@ -46,7 +46,9 @@ def beyond_the_untouched(root: Delay) -> Takeover:
             excess * least({_MOST_TIMES_DIRECT} * direct_ns / sum(excess * ns) OVER (PARTITION BY request_no), 1) AS share
         FROM own JOIN sides USING (request_no) JOIN rates USING (delay) WHERE is_touched AND excess > 0
     """
-    return Takeover((*WAITS_FOR_ROOM, *LACK_OF_BLOCKS, *SLOWER_SERVICE), shares)
+    return Takeover(
+        f"FROM _charges WHERE delay = '{root}'", (*WAITS_FOR_ROOM, *LACK_OF_BLOCKS, *SLOWER_SERVICE), shares
+    )
 
 
 def knock_on(case: Case) -> list[Observation]:

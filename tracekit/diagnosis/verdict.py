@@ -32,8 +32,8 @@ def blind_share(inquiry: Inquiry) -> float | None:
 
 
 def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None) -> Fact:
-    db, unseen = inquiry.db, unaccounted(inquiry.db)
-    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unseen)
+    db, unseen, slower = inquiry.db, unaccounted(inquiry.db), _far_slower(inquiry.db)
+    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unseen, slower)
     if causes:
         hidden = Fact(
             "But {share} of request time is unexplained, and may hide a larger cause.",
@@ -41,7 +41,7 @@ def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any],
         )
         conclusion = paragraph(causes[0].explanation.summary, hidden if share else None)
     else:
-        conclusion = _without_a_cause(inquiry, met, is_partial=unseen is not None)
+        conclusion = _without_a_cause(inquiry, met, is_partial=bool(unseen or slower))
     return paragraph(PREDICTED if figures["predicted"] else None, *caveats, conclusion)
 
 
@@ -64,6 +64,19 @@ def _hung_up(db: Connection, causes: list[FoundCause]) -> Fact | None:
     is_said = bool(causes) and causes[0].cause == "abandoned_work"
     template = "{number:client} ({share}) hung up before the answer was complete, typically after {after_ns}."
     return Fact(template, **gone) if gone["number"] and not is_said else None
+
+
+def _far_slower(db: Connection) -> Fact | None:
+    query = """
+        SELECT list(name ORDER BY name) AS names, min(coalesce(decode_ratio, prompt_ratio)) AS ratio
+        FROM _peer_paces SEMI JOIN instances USING (instance) JOIN _instance_names USING (instance) WHERE may_be_unlike
+    """
+    slower = row(db, query)
+    template = (
+        "The same work takes {ratio:.0f} times as long on {names} as elsewhere. The spans name no device: unless that "
+        "is other hardware, it is the root of any slowness there."
+    )
+    return Fact(template, names=first_few(slower["names"]), ratio=slower["ratio"]) if slower["names"] else None
 
 
 def unaccounted(db: Connection) -> Fact | None:
@@ -94,5 +107,5 @@ def _without_a_cause(inquiry: Inquiry, met: dict[str, Any] | None, *, is_partial
             cause=cause,
         )
     if is_partial:
-        return Fact("No cause found in the rest.")
+        return Fact("No other cause was found.")
     return Fact("No findings: no cause that this trace can show cost requests much time.")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from tracekit.model.peers import compare_peers
 from tracekit.model.phases import PHASES
 from tracekit.model.step_fits import fit_instances
+from tracekit.model.stream_fits import fit_streams
 from tracekit.store.database import Connection, all_or_nothing, explaining_shortage, run_script, value
 from tracekit.store.progress import working
 
@@ -13,7 +14,7 @@ _BOOKING = {
     "overlap": ("pieces", "phases", "blame", "waterfall"),
     "client": ("phases",),
 }
-_DELAYS = {"steps": ("reuse", "waste", "costs", "delays"), "overlap": ("delays", "slowdowns"), "client": ("delays",)}
+_DELAYS = {"steps": ("waste", "costs", "delays"), "overlap": ("delays", "slowdowns"), "client": ("delays",)}
 
 
 @explaining_shortage()
@@ -39,9 +40,12 @@ def require_delays(db: Connection) -> Connection:
     """The ledger, and what each request waited for."""
     if not _has_table(require_ledger(db), "_delays"):
         with working("Finding what each request waited for"), all_or_nothing(db):
-            compare_peers(db, "_scoped_instances")
-            scripts = (f"{method}/{name}" for method in _methods(db) for name in _DELAYS[method])
-            _run(db, ("delays_schema", "traffic", *scripts, "outside_delays"))
+            _run(db, ("delays_schema", "traffic"))
+            fit_streams(db, "_scoped_instances")
+            if value(db, "SELECT count(*) > 1 FROM _peer_groups"):
+                compare_peers(db, "_scoped_instances")
+                _run(db, ("fleet/balance", "fleet/reuse"))
+            _run(db, (*(f"{method}/{name}" for method in _methods(db) for name in _DELAYS[method]), "outside_delays"))
     return db
 
 

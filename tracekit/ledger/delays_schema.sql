@@ -6,7 +6,7 @@ CREATE TEMP TABLE _delays (
     request_no BIGINT, stage VARCHAR, delay VARCHAR, reason VARCHAR, excess_ns BIGINT, ordinary_ns BIGINT
 );
 
--- Only the method for steps fills these three: see steps/costs.sql and steps/reuse.sql.
+-- Only the method for steps fills these three: see steps/costs.sql.
 CREATE TEMP TABLE _step_parts (
     step_no BIGINT, overhead_ns BIGINT, surprise_ns BIGINT, work_ns BIGINT, recompute_ns BIGINT, avoidable_ns BIGINT,
     fresh_ns BIGINT, stall_ns BIGINT, cuts_prompt BOOLEAN, has_outsized_prompt BOOLEAN, skips_streams BOOLEAN,
@@ -20,6 +20,16 @@ CREATE TEMP TABLE _prompt_costs (
 
 -- Prompt tokens that the cache could have supplied. `reason` is the request's `miss_reason`, or `routing`.
 CREATE TEMP TABLE _misses (request_no BIGINT, reason VARCHAR, tokens BIGINT);
+
+-- These three stay empty in a run with one instance. See fleet/ and model/peers.py.
+CREATE TEMP TABLE _held_elsewhere (request_no BIGINT, tokens BIGINT);
+CREATE TEMP TABLE _balance (
+    request_no BIGINT, own_open BIGINT, fair_open DOUBLE, peer_open DOUBLE, open_excess DOUBLE, routed_excess DOUBLE
+);
+CREATE TEMP TABLE _peer_paces (
+    instance VARCHAR, decode_ratio DOUBLE, prompt_ratio DOUBLE, is_lower_bound BOOLEAN, is_slow BOOLEAN,
+    may_be_unlike BOOLEAN, peers VARCHAR[]
+);
 
 -- Requests that say what their prompt shares with others, in a way that holds across instances.
 CREATE TEMP VIEW _marked AS

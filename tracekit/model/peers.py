@@ -2,7 +2,7 @@
 
 import pickle
 from statistics import median_high
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +16,21 @@ _MOST_PEERS_OF_A_VERSION = 8
 _LEAST_RATIO, _LEAST_PROMPT_RATIO, _SURE_RATIO = 1.15, 1.4, 1.6
 _WANDERS = 5
 
-_PAIRS = """
-    CREATE TEMP TABLE _peer_pairs AS
-    WITH compared AS (
-        FROM _peer_groups QUALIFY row_number() OVER (PARTITION BY peer_group, version ORDER BY hash(instance)) <= {most}
-    )
-    SELECT own.instance, peer.instance AS peer, peer.version
-    FROM (FROM _peer_groups SEMI JOIN {instances} AS wanted USING (instance)) AS own
-    JOIN compared AS peer ON own.peer_group = peer.peer_group AND own.instance != peer.instance;
+# Where no device is named, a gap this wide is as likely to be other hardware as a fault.
+_OTHER_DEVICE_RATIO = 5
 
-    CREATE TEMP TABLE _peer_paces (
-        instance VARCHAR, decode_ratio DOUBLE, prompt_ratio DOUBLE, is_lower_bound BOOLEAN, is_slow BOOLEAN,
-        peers VARCHAR[]
-    );
+_PEERS = """
+    WITH
+        compared AS (
+            FROM _peer_groups QUALIFY row_number() OVER (PARTITION BY peer_group, version ORDER BY hash(instance)) <= ?
+        ),
+        versions AS (
+            SELECT own.instance, peer.version, list(peer.instance ORDER BY peer.instance) AS peers
+            FROM (FROM _peer_groups SEMI JOIN {} AS wanted USING (instance)) AS own
+            JOIN compared AS peer ON own.peer_group = peer.peer_group AND own.instance != peer.instance
+            GROUP BY ALL
+        )
+    SELECT instance, device, list(peers ORDER BY version) AS versions FROM versions JOIN _instances USING (instance) GROUP BY ALL
 """
 
 
@@ -40,30 +42,29 @@ class _Standing(NamedTuple):
 
 
 def compare_peers(db: Connection, instances: str) -> None:
-    """Into `_peer_paces`, for those in the table `instances` that have a peer."""
-    db.execute(_PAIRS.format(instances=instances, most=_MOST_PEERS_OF_A_VERSION))
+    """Into `_peer_paces`, for those in the table `instances` that have a peer. They must have been fitted."""
+    compared = rows(db, _PEERS.format(instances), _MOST_PEERS_OF_A_VERSION)
+    names = {name for one in compared for peers in [[one["instance"]], *one["versions"]] for name in peers}
+    db.execute("CREATE TEMP TABLE _compared AS SELECT unnest(?::VARCHAR[]) AS instance", [sorted(names)])
     for fit in (fit_instances, fit_streams):
-        fit(db, f"(SELECT instance FROM {instances} UNION SELECT peer FROM _peer_pairs)")
-    stored = db.execute(
-        "FROM _profiles WHERE instance IN (SELECT unnest([instance, peer]) FROM _peer_pairs)"
-    ).fetchall()
+        fit(db, "_compared")
+    stored = db.execute("FROM _profiles SEMI JOIN _compared USING (instance)").fetchall()
     profiles = {instance: pickle.loads(blob) for instance, blob in stored}  # This process wrote them.
-    query = """
-        SELECT instance, list(peers ORDER BY version) AS versions
-        FROM (SELECT instance, version, list(peer ORDER BY peer) AS peers FROM _peer_pairs GROUP BY ALL) GROUP BY ALL
-    """
-    for found in rows(db, query):
-        if standing := _standing(found["instance"], found["versions"], profiles):
-            _store(db, found["instance"], standing)
+    for one in compared:
+        _store(
+            db, one["instance"], _standing(one["instance"], one["versions"], profiles), has_device=bool(one["device"])
+        )
 
 
-def _standing(instance: str, versions: list[list[str]], profiles: dict[str, Profile]) -> _Standing | None:
+def _standing(instance: str, versions: list[list[str]], profiles: dict[str, Profile]) -> _Standing:
     """It is slow if it is slower than half of its peers, or than half of those of some version."""
     groups = [[peer for peers in versions for peer in peers], *(versions if len(versions) > 1 else ())]
     groups = [[peer for peer in peers if peer in profiles] for peers in groups] if instance in profiles else []
     standings = [_against(profiles[instance], {peer: profiles[peer] for peer in peers}) for peers in groups if peers]
     standings = [one for one in standings if one.decode or one.prompt]
-    return next((one for one in standings if one.is_slow), standings[0] if standings else None)
+    return next(
+        (one for one in standings if one.is_slow), standings[0] if standings else _Standing(None, None, False, [])
+    )
 
 
 def _against(own: Profile, peers: dict[str, Profile]) -> _Standing:
@@ -80,9 +81,9 @@ def _against(own: Profile, peers: dict[str, Profile]) -> _Standing:
     return _Standing(decode, prompt, any(found and found.times >= bar for found, bar in bars), list(peers))
 
 
-def _store(db: Connection, instance: str, standing: _Standing) -> None:
+def _store(db: Connection, instance: str, standing: _Standing, *, has_device: bool) -> None:
     main = standing.decode or standing.prompt
-    assert main is not None
     ratios = (found.times if found else None for found in (standing.decode, standing.prompt))
-    values: list[Any] = [instance, *ratios, main.is_lower_bound, standing.is_slow, standing.peers]
-    db.execute("INSERT INTO _peer_paces VALUES (?, ?, ?, ?, ?, ?)", values)
+    may_be_unlike = bool(main and main.times >= _OTHER_DEVICE_RATIO and not has_device)
+    judged = (main and main.is_lower_bound, standing.is_slow and not may_be_unlike, may_be_unlike)
+    db.execute("INSERT INTO _peer_paces VALUES (?, ?, ?, ?, ?, ?, ?)", [instance, *ratios, *judged, standing.peers])

@@ -59,8 +59,8 @@ def _fitted_streams(db: Connection, instance: str) -> FittedSteps | None:
 
     is_streaming, prefill_ns = outputs > 0, np.maximum(first_ns - scheduled_ns, 1000)
     seqs, context = (
-        during_streams(first_ns, last_ns, is_streaming * each) / (to_ns - from_ns)
-        for each in (1.0, inputs + outputs / 2)
+        during_streams(first_ns, last_ns, each) / (to_ns - from_ns)
+        for each in (is_streaming * 1.0, is_streaming * (inputs + outputs / 2))
     )
     tokens, pairs = (
         during_streams(first_ns - prefill_ns, first_ns, each / prefill_ns) / gaps

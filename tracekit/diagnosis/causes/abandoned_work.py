@@ -16,14 +16,13 @@ _OF_WAITS = f"""
     WITH running AS ({_RUNNING})
     SELECT DISTINCT request_no, delay, weighted_ns / greatest(open - waiting, 1) / greatest(wait_ns, 1) AS share
     FROM _waste_waited_out('running') JOIN _company USING (request_no) JOIN _symptoms USING (request_no)
-    WHERE EXISTS (FROM _hang_ups)
 """
 # What the abandoned were of the company that a request kept.
 _OF_SERVICE = f"""
     WITH
         lives AS (
             SELECT request_no AS window_no, offset_ns + admitted_ns AS busy_start_ns, offset_ns + end_ns AS busy_end_ns
-            FROM _admissions JOIN _requests USING (request_no) WHERE EXISTS (FROM _hang_ups)
+            FROM _admissions JOIN _requests USING (request_no)
         ),
         company AS (
             SELECT false AS label, busy_start_ns, busy_end_ns, 1 AS weight FROM lives
@@ -84,8 +83,8 @@ CAUSE = Cause(
     claims=(Claim(Delay.ABANDONED),),
     explain=_explain,
     takes_over=(
-        Takeover((*WAITS_FOR_ROOM, Delay.NO_BLOCKS), _OF_WAITS),
-        Takeover((*LACK_OF_BLOCKS[1:], *SLOWER_SERVICE), _OF_SERVICE),
+        Takeover("FROM _hang_ups", (*WAITS_FOR_ROOM, Delay.NO_BLOCKS), _OF_WAITS),
+        Takeover("FROM _hang_ups", (*LACK_OF_BLOCKS[1:], *SLOWER_SERVICE), _OF_SERVICE),
     ),
     builds_up=True,
 )

@@ -69,8 +69,10 @@ CAUSE = Cause(
     claims=(Claim(Delay.CROWDING),),
     explain=_explain,
     takes_over=(
-        Takeover(WAITS_FOR_ROOM, _OF_QUEUES),
-        Takeover((*WAITS_FOR_ROOM, *LACK_OF_BLOCKS, *SLOWER_SERVICE), _OF_LOAD),
+        Takeover("FROM _balance WHERE open_excess > 0", WAITS_FOR_ROOM, _OF_QUEUES),
+        Takeover(
+            "FROM _balance WHERE routed_excess > 0", (*WAITS_FOR_ROOM, *LACK_OF_BLOCKS, *SLOWER_SERVICE), _OF_LOAD
+        ),
     ),
     builds_up=True,
 )

@@ -1,6 +1,18 @@
 -- What each step's time was spent on, in the terms that the diagnosis needs. See docs/diagnosis.md.
 --   busy_ns = overhead_ns + recompute_ns + avoidable_ns + fresh_ns + the parts of waste.sql
 
+-- An eviction is the router's doing too if another instance had the prefix and its cache does serve hits. Then every
+-- instance is made to hold every prefix.
+INSERT INTO _misses
+WITH judged AS (
+    SELECT
+        request_no, miss_reason, greatest(coalesce(lost_tokens, 0), 0) AS lost, elsewhere.tokens AS held,
+        held > 2 * lost OR held > 0 AND miss_reason = 'evicted' AND max(cached_tokens) OVER () > 0 AS is_routed
+    FROM _context LEFT JOIN _held_elsewhere AS elsewhere USING (request_no)
+)
+SELECT request_no, if(is_routed, 'routing', coalesce(miss_reason, 'unknown')), if(is_routed, greatest(held, lost), lost) AS tokens
+FROM judged WHERE tokens > 0;
+
 -- Each prompt's work in each step: repeated after preemption, avoidable by reuse, or fresh.
 INSERT INTO _prompt_costs
 WITH

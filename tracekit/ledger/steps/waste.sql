@@ -21,35 +21,49 @@ FROM _steps JOIN priced USING (instance) JOIN _step_estimates USING (step_no) LE
 WHERE draft_tokens > 0
 WINDOW nearby AS (PARTITION BY instance ORDER BY step_no ROWS BETWEEN 50 PRECEDING AND 50 FOLLOWING);
 
+-- Each part is taken from what the one before it left.
 CREATE TEMP TABLE _step_waste AS
-WITH paced AS (
-    SELECT
-        step.*, usual_base_ns, typical_prompt_pairs, typical_step_ns,
-        coalesce(estimate.cliff_ns / nullif(step.predicted_ns, 0), 0) AS cliff_share,
-        coalesce(greatest(1 - yield_ratio / cost_ratio, 0), 0) AS rejected_share,
-        coalesce(slowdown, 1) AS slowdown,
-        greatest(if(is_slow, if(prompt_seqs > 0, coalesce(prompt_ratio, decode_ratio), decode_ratio), 1), 1) AS peer_ratio
-    FROM _steps AS step JOIN _step_fits USING (instance) LEFT JOIN _peer_paces USING (instance)
-    LEFT JOIN _step_estimates AS estimate USING (step_no) LEFT JOIN _drafting_steps USING (step_no)
-)
+WITH
+    judged AS (
+        SELECT
+            step_no, busy_ns, prompt_seqs,
+            coalesce(estimate.cliff_ns / nullif(step.predicted_ns, 0), 0) AS cliff_share,
+            coalesce(greatest(1 - yield_ratio / cost_ratio, 0), 0) AS rejected_share,
+            coalesce(slowdown, 1) AS period_ratio,
+            greatest(if(is_slow, if(prompt_seqs > 0, coalesce(prompt_ratio, decode_ratio), decode_ratio), 1), 1) AS peer_ratio,
+            -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
+            if(
+                _is_surprise(busy_ns, step.predicted_ns * slowdown) AND _is_usual_work(prompt_pairs, typical_prompt_pairs)
+                    AND decode_seqs + prompt_seqs > 0,
+                busy_ns - (step.predicted_ns * slowdown)::BIGINT, 0
+            ) AS surprise_ns,
+            step.base_ns,
+            usual_base_ns,
+            _tolerated_prompt_ns(greatest(step.base_ns, typical_step_ns)) AS tolerated_ns
+        FROM _steps AS step JOIN _step_fits USING (instance) LEFT JOIN _peer_paces USING (instance)
+        LEFT JOIN _step_estimates AS estimate USING (step_no) LEFT JOIN _drafting_steps USING (step_no)
+    ),
+    paced AS (
+        SELECT
+            *,
+            ((busy_ns - surprise_ns) / period_ratio)::BIGINT AS steady_ns,
+            (steady_ns / peer_ratio)::BIGINT AS sound_ns,
+            (sound_ns * cliff_share)::BIGINT AS cliff_ns,
+            (if(surprise_ns > 0, usual_base_ns, base_ns / period_ratio) / peer_ratio)::BIGINT AS sound_base_ns
+        FROM judged
+    ),
+    split AS (
+        SELECT *, if(prompt_seqs = 0, sound_ns - cliff_ns, greatest(least(sound_base_ns, sound_ns) - cliff_ns, 0)) AS decode_ns
+        FROM paced
+    )
 SELECT
     step_no,
-    -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
-    if(
-        _is_surprise(busy_ns, predicted_ns * slowdown) AND _is_usual_work(prompt_pairs, typical_prompt_pairs)
-            AND decode_seqs + prompt_seqs > 0,
-        busy_ns - (predicted_ns * slowdown)::BIGINT, 0
-    ) AS surprise_ns,
-    ((busy_ns - surprise_ns) * (1 - 1 / slowdown))::BIGINT AS slow_period_ns,
-    ((busy_ns - surprise_ns - slow_period_ns) * (1 - 1 / peer_ratio))::BIGINT AS slow_instance_ns,
-    busy_ns - surprise_ns - slow_period_ns - slow_instance_ns AS paced_ns,
-    (paced_ns * cliff_share)::BIGINT AS cliff_ns,
-    CASE
-        WHEN prompt_seqs = 0 THEN paced_ns - cliff_ns
-        ELSE _clamp((if(surprise_ns > 0, usual_base_ns, base_ns / slowdown) / peer_ratio)::BIGINT - cliff_ns, 0, paced_ns - cliff_ns)
-    END AS decode_part_ns,
-    (decode_part_ns * rejected_share)::BIGINT AS rejected_ns,
-    decode_part_ns - rejected_ns AS overhead_ns,
-    paced_ns - cliff_ns - decode_part_ns AS work_ns,
-    _tolerated_prompt_ns(greatest(base_ns, typical_step_ns)) AS tolerated_ns
-FROM paced;
+    surprise_ns,
+    busy_ns - surprise_ns - steady_ns AS slow_period_ns,
+    steady_ns - sound_ns AS slow_instance_ns,
+    cliff_ns,
+    (decode_ns * rejected_share)::BIGINT AS rejected_ns,
+    decode_ns - rejected_ns AS overhead_ns,
+    sound_ns - cliff_ns - decode_ns AS work_ns,
+    tolerated_ns
+FROM split;

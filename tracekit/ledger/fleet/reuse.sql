@@ -1,7 +1,6 @@
--- Prompt tokens that a request computed although its own instance, or another, had seen them. See docs/fleet.md.
-
 -- What each request shared with one that another instance had finished, beyond what its own cache supplied.
-CREATE TEMP TABLE _held_elsewhere AS
+
+INSERT INTO _held_elsewhere
 WITH
     requests AS (
         SELECT
@@ -13,7 +12,6 @@ WITH
                 OVER (PARTITION BY instance ORDER BY end_ns) AS tokens_so_far
         FROM _all_requests JOIN _instances AS described USING (instance)
         WHERE key IS NOT NULL AND status != 'refused' AND prefix_caching IS NOT FALSE AND role IS DISTINCT FROM 'decode'
-        QUALIFY min(instance) OVER () != max(instance) OVER ()
     ),
     hashed AS (
         SELECT request_no, unnest(prefix_lengths) AS length, unnest(prefix_hashes) AS hash, list_max(prefix_lengths) AS longest
@@ -43,15 +41,3 @@ FROM matches AS match ASOF JOIN requests AS since ON since.instance = match.inst
 -- An instance that has since filled its whole pool again has most likely evicted it.
 WHERE length > match.cached AND since.tokens_so_far - match.tokens_so_far <= coalesce(match.pool_tokens, 1e18)
 GROUP BY match.request_no HAVING tokens > 0;
-
--- An eviction is the router's doing too if another instance had the prefix and its cache does serve hits. Then every
--- instance is made to hold every prefix.
-INSERT INTO _misses
-WITH judged AS (
-    SELECT
-        request_no, miss_reason, greatest(coalesce(lost_tokens, 0), 0) AS lost, elsewhere.tokens AS held,
-        held > 2 * lost OR held > 0 AND miss_reason = 'evicted' AND max(cached_tokens) OVER () > 0 AS is_routed
-    FROM _context LEFT JOIN _held_elsewhere AS elsewhere USING (request_no)
-)
-SELECT request_no, if(is_routed, 'routing', coalesce(miss_reason, 'unknown')), if(is_routed, greatest(held, lost), lost) AS tokens
-FROM judged WHERE tokens > 0;
