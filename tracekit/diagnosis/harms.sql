@@ -18,14 +18,18 @@ CREATE OR REPLACE TEMP MACRO _unremarkable_wait_ns(typical_prefill_ns) AS typica
 -- What the bars in significance.py are applied to.
 CREATE OR REPLACE TEMP TABLE _harms AS
 WITH
-    prefills AS (SELECT _unremarkable_wait_ns(median(own_ns)) FROM _stages WHERE stage = 'ttft'),
+    -- Of the requests around it, since one trace may hold several kinds of load.
+    prefills AS (
+        SELECT request_no, _unremarkable_wait_ns(median(own_ns) OVER nearby) AS wait_ns FROM _stages WHERE stage = 'ttft'
+        WINDOW nearby AS (ORDER BY request_no ROWS BETWEEN 20 PRECEDING AND 20 FOLLOWING)
+    ),
     stages AS (
         SELECT
             request_no,
             stage,
             length_ns + coalesce(outside.excess_ns, 0) AS length_ns,
             if(stage = 'ttft', seen_ttft_over_ns, over_ns) AS over_ns,
-            greatest(typical_step_ns, if(stage = 'ttft', (FROM prefills), 0)) AS unit_ns,
+            greatest(typical_step_ns, if(stage = 'ttft', wait_ns, 0)) AS unit_ns,
             if(stage = 'ttft', _target('ttft'), coalesce(_target('tpot'), _target('itl'))) IS NOT NULL AS has_target,
             worst_gap_ns,
             longest_stall_ns
@@ -34,6 +38,7 @@ WITH
         LEFT JOIN _outside_delays AS outside USING (request_no, stage)
         JOIN _requests USING (request_no)
         LEFT JOIN _typical_steps USING (instance)
+        LEFT JOIN prefills USING (request_no)
     ),
     costs AS (SELECT request_no, stage, cause, sum(ns) AS cost_ns FROM _charges GROUP BY ALL),
     totals AS (
@@ -52,6 +57,7 @@ SELECT
     if(stage = 'ttft', cost_ns / all_ttft_ns, 0) AS ttft_share,
     stage,
     cost_ns / nullif(length_ns, 0) AS stage_share,
+    cost_ns = max(cost_ns) OVER (PARTITION BY request_no) AS is_largest,
     -- Its part of its stage's overshoot, in proportion to its part of the charges. So a target on one stage hides no
     -- cause of the other's misses.
     coalesce(

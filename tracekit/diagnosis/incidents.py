@@ -1,19 +1,18 @@
 """The periods in which service was worse than usual or than its targets, each with its cause."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tracekit.diagnosis.causes import CAUSES, cause_named
 from tracekit.diagnosis.charges import charge
 from tracekit.diagnosis.facts import Period
-from tracekit.diagnosis.scene import find_period, find_scene
+from tracekit.diagnosis.scene import find_period
 from tracekit.diagnosis.significance import BADLY_HURT_STEPS, HURT_STEPS, significant_costs
 from tracekit.diagnosis.targets import Targets
 from tracekit.ledger.build import require_delays
-from tracekit.store.database import Connection, explaining_shortage, row, rows, value
+from tracekit.store.database import Connection, explaining_shortage, row
 from tracekit.store.progress import working
 
 # Among the arrivals of an incident, at least this share were hurt. It ends when this many in a row were not.
@@ -21,6 +20,7 @@ _HURT_SHARE, _CALM_REQUESTS = 0.25, 30
 # Fewer than this are an incident only if their cause is a finding of the whole selection.
 _MIN_BADLY_HURT, _MIN_HURT = 10, 3
 _SLOWED_SHARE = 0.15
+_HELD_SHARE, _TRIGGER_SHARE = 0.5, 0.05
 
 # A request is hurt if it noticed a loss, was much slowed by a steady one, missed a target or was not served.
 _REQUESTS = f"""
@@ -28,6 +28,8 @@ _REQUESTS = f"""
     WITH harms AS (
         SELECT
             request_no,
+            arg_max(cause, (cost_ns, cause)) AS cause,
+            max(cost_ns) AS cost_ns,
             max(felt_steps) AS felt_steps,
             bool_or(lost_steps >= {HURT_STEPS} AND stage_share >= {_SLOWED_SHARE} AND list_contains(?::VARCHAR[], cause)) AS is_slowed
         FROM _harms GROUP BY request_no
@@ -35,24 +37,34 @@ _REQUESTS = f"""
     SELECT
         row_number() OVER (ORDER BY instance, request_no) - 1 AS position,
         request_no, instance, start_ns, end_ns, ttft_ns, tpot_ns, violates,
+        coalesce(cause, 'unknown') AS cause, coalesce(cost_ns, 0) AS cost_ns,
         violates OR felt_steps >= {BADLY_HURT_STEPS} IS TRUE AS is_badly_hurt,
         violates OR felt_steps >= {HURT_STEPS} IS TRUE OR is_slowed IS TRUE AS is_hurt
     FROM requests JOIN _overshoots USING (request_no) LEFT JOIN harms USING (request_no)
 """
-_RUNS = """
-    WITH
-        runs AS (SELECT unnest($1::BIGINT[]) AS first, unnest($2::BIGINT[]) AS last),
-        hurt AS (FROM _hurt_requests ASOF JOIN runs ON position >= first WHERE position <= last AND is_hurt),
-        costs AS (SELECT first, cause, sum(ns) AS ns FROM hurt JOIN _charges USING (request_no) GROUP BY ALL),
-        causes AS (SELECT first, arg_max(cause, (ns, cause)) AS cause FROM costs GROUP BY first)
-    SELECT
-        coalesce(cause, 'unknown') AS cause, min(start_ns) AS start_ns, max(end_ns) AS end_ns,
-        list(request_no) AS request_nos, count(*) FILTER (is_badly_hurt) AS badly_hurt
-    FROM hurt LEFT JOIN causes USING (first) GROUP BY first, cause ORDER BY ALL
+# The hurt, by instance and by the cause that cost each most. A long silence parts them as calm arrivals do.
+_HURT = """
+    WITH arrivals AS (
+        SELECT
+            *,
+            start_ns - max(end_ns) OVER (in_order ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS silence_ns,
+            start_ns - lag(start_ns) OVER in_order AS gap_ns
+        FROM _hurt_requests WINDOW in_order AS (PARTITION BY instance ORDER BY position)
+    ),
+    parted AS (
+        SELECT *, silence_ns > _least_idle_ns(median(gap_ns) OVER (PARTITION BY instance)) IS TRUE AS follows_silence FROM arrivals
+    ),
+    numbered AS (SELECT *, sum(follows_silence::INT) OVER (ORDER BY position) AS part FROM parted)
+    SELECT instance, cause, list((position, request_no, start_ns, end_ns, cost_ns, is_badly_hurt) ORDER BY position)
+    FROM numbered WHERE is_hurt GROUP BY instance, cause, part
+"""
+_ALL_CHARGED = """
+    SELECT position, request_no, start_ns, end_ns, cost_ns, is_badly_hurt FROM _hurt_requests 
+    WHERE request_no IN (SELECT request_no FROM _charges WHERE cause = ?) ORDER BY request_no
 """
 _TOLL = """
     WITH
-        hurt AS (FROM _hurt_requests WHERE request_no IN (SELECT unnest($2::BIGINT[]))),
+        hurt AS (FROM _hurt_requests WHERE request_no IN (SELECT unnest($2::VARCHAR::BIGINT[]))),
         costs AS (
             SELECT instance, sum(ns) AS ns FROM _placed_charges SEMI JOIN hurt USING (request_no) WHERE cause = $1 GROUP BY ALL
         ),
@@ -84,12 +96,36 @@ COLUMNS = [
 ]
 
 
-class _Trouble(NamedTuple):
-    cause: str
+class _Hurt(NamedTuple):
+    position: int
+    """Among the arrivals of its instance."""
+    request_no: int
     start_ns: int
     end_ns: int
-    request_nos: list[int]
-    badly_hurt: int
+    cost_ns: int
+    is_badly_hurt: bool
+
+
+class _Trouble:
+    """Requests that one cause hurt at one time."""
+
+    def __init__(self, cause: str, instance: str, hurt: list[_Hurt]) -> None:
+        self.cause, self.instances, self.hurt = cause, {instance}, hurt
+        self.start_ns, self.end_ns = hurt[0].start_ns, max(one.end_ns for one in hurt)
+        self.cost_ns = sum(one.cost_ns for one in hurt)
+        self.side_effects: list[_Trouble] = []
+
+    @property
+    def intensity(self) -> float:
+        return self.cost_ns / max(self.end_ns - self.start_ns, 1)
+
+    def overlaps(self, other: "_Trouble") -> bool:
+        return self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
+
+    def join(self, other: "_Trouble") -> None:
+        self.instances |= other.instances
+        self.hurt += other.hurt
+        self.end_ns, self.cost_ns = max(self.end_ns, other.end_ns), self.cost_ns + other.cost_ns
 
 
 @explaining_shortage()
@@ -97,73 +133,77 @@ class _Trouble(NamedTuple):
 def incidents(db: Connection, targets: Targets) -> list[dict[str, Any]]:
     """Worst first. docs/fleet.md gives the method and the columns."""
     charge(require_delays(db), CAUSES, targets)
-    findings = list(significant_costs(db, CAUSES))
-    db.execute(_REQUESTS, [findings])
-    troubles = [
+    costs = significant_costs(db, CAUSES)
+    db.execute(_REQUESTS, [list(costs)])
+    troubles = _without_side_effects([
         trouble
-        for trouble in _merged(_troubles(db))
-        if trouble.badly_hurt >= _MIN_BADLY_HURT
-        or (trouble.cause in findings and len(trouble.request_nos) >= _MIN_HURT)
-    ]
-    # A cause that hurts the odd request all the time has no worse stretch, and must not pass for none at all.
-    if findings and all(trouble.cause != findings[0] for trouble in troubles):
-        troubles.append(_chronic(db, findings[0]))
+        for trouble in _across_instances(_troubles(db))
+        if trouble.cause in costs or sum(one.is_badly_hurt for one in trouble.hurt) >= _MIN_BADLY_HURT
+    ])  # fmt: skip
+    # A cause that hurts the odd request all the time has no worse stretch, and must not pass for little or none.
+    for cause, cost_ns in list(costs.items())[:1]:
+        if sum(one.cost_ns for one in troubles if one.cause == cause) < _HELD_SHARE * cost_ns:
+            hurt = [_Hurt(*entry) for entry in db.execute(_ALL_CHARGED, [cause]).fetchall()]
+            troubles = [*(one for one in troubles if one.cause != cause), _Trouble(cause, "", hurt)]
     found = [_described(db, trouble) for trouble in troubles]
     return sorted(found, key=lambda incident: (-incident["cost_ns"], -incident["requests"], incident["start_ns"]))
 
 
-def _troubles(db: Connection) -> list[_Trouble]:
-    columns = db.execute("SELECT instance, is_hurt FROM _hurt_requests ORDER BY position").fetchnumpy()
-    instances, is_hurt = np.asarray(columns["instance"]), np.asarray(columns["is_hurt"])
-    firsts = [0, *(np.flatnonzero(instances[1:] != instances[:-1]) + 1).tolist()]
-    runs = [
-        (offset + first, offset + last)
-        for offset, own in zip(firsts, np.split(is_hurt, firsts[1:]), strict=True)
-        for first, last in dense_runs(own)
-    ]
-    return [_Trouble(**found) for found in rows(db, _RUNS, [run[0] for run in runs], [run[1] for run in runs])]
+def _troubles(db: Connection) -> Iterator[_Trouble]:
+    for instance, cause, entries in db.execute(_HURT).fetchall():
+        hurt = [_Hurt(*entry) for entry in entries]
+        for first, last in dense_runs([one.position for one in hurt]):
+            if last - first + 1 >= _MIN_HURT:
+                yield _Trouble(cause, instance, hurt[first : last + 1])
 
 
-def dense_runs(is_hurt: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
-    """The first and last index of each run of arrivals in which the hurt are many."""
-    first, last, score, best = 0, -1, 0.0, 0.0
-    for index, number in enumerate(hurt := np.flatnonzero(is_hurt).tolist()):
-        score -= _HURT_SHARE * (number - hurt[index - 1] - 1) * (index > 0)
-        if score <= max(best - _HURT_SHARE * _CALM_REQUESTS, 0):
-            if last >= 0:
-                yield first, last
-            first, score, best = number, 0, 0
+def dense_runs(positions: list[int]) -> Iterator[tuple[int, int]]:
+    """Of rising positions among some arrivals: the first and last index of each run in which they lie thick."""
+    first, last, score, best = 0, 0, 0.0, 0.0
+    for index, (before, position) in enumerate(pairwise([positions[0] - 1, *positions])):
+        score -= _HURT_SHARE * (position - before - 1)
+        if index and score <= max(best - _HURT_SHARE * _CALM_REQUESTS, 0):
+            yield first, last
+            first, score, best = index, 0, 0
         score += 1 - _HURT_SHARE
         if score > best:
-            last, best = number, score
-    if last >= 0:
-        yield first, last
+            last, best = index, score
+    yield first, last
 
 
-def _merged(troubles: list[_Trouble]) -> list[_Trouble]:
-    """One cause on several instances at once is one incident. `troubles` are in order of cause and then of time."""
-    merged: list[_Trouble] = []
-    for trouble in (one for one in troubles if len(one.request_nos) >= _MIN_HURT):
-        if merged and (last := merged[-1]).cause == trouble.cause and trouble.start_ns <= last.end_ns:
-            last.request_nos.extend(trouble.request_nos)
-            merged[-1] = last._replace(
-                end_ns=max(last.end_ns, trouble.end_ns), badly_hurt=last.badly_hurt + trouble.badly_hurt
-            )
+def _across_instances(troubles: Iterable[_Trouble]) -> list[_Trouble]:
+    """One cause on several instances at once is one incident."""
+    joined: list[_Trouble] = []
+    for trouble in sorted(troubles, key=lambda one: (one.cause, one.start_ns, one.hurt[0].request_no)):
+        if joined and joined[-1].cause == trouble.cause and joined[-1].overlaps(trouble):
+            joined[-1].join(trouble)
         else:
-            merged.append(trouble)
-    return merged
+            joined.append(trouble)
+    return joined
 
 
-def _chronic(db: Connection, cause: str) -> _Trouble:
-    period = find_scene(db, cause, builds_up=False).period
-    request_nos = value(db, "SELECT list(DISTINCT request_no) FROM _charges WHERE cause = ?", cause)
-    return _Trouble(cause, period.start_ns, period.end_ns, request_nos, 0)
+def _without_side_effects(troubles: list[_Trouble]) -> list[_Trouble]:
+    """A milder and cheaper trouble in the same place and time is part of the other."""
+    kept: list[_Trouble] = []
+    for trouble in sorted(troubles, key=lambda one: -one.cost_ns):
+        hosts = (one for one in kept if one.overlaps(trouble) and one.instances & trouble.instances)
+        if host := next((one for one in hosts if one.intensity >= trouble.intensity), None):
+            host.side_effects.append(trouble)
+        else:
+            kept.append(trouble)
+    return kept
 
 
 def _described(db: Connection, trouble: _Trouble) -> dict[str, Any]:
-    toll, period = row(db, _TOLL, trouble.cause, trouble.request_nos), Period(trouble.start_ns, trouble.end_ns)
-    if toll["cost_ns"]:
-        period = find_period(
-            db, trouble.cause, toll["instances"], period, builds_up=cause_named(trouble.cause).builds_up
-        )
-    return {**vars(period), "cause": trouble.cause, **toll}
+    request_nos = [hurt.request_no for one in (trouble, *trouble.side_effects) for hurt in one.hurt]
+    toll = row(db, _TOLL, trouble.cause, json.dumps(request_nos))  # As text: DuckDB takes a list one object at a time.
+    period = _period(db, trouble, toll["instances"])
+    # What came first may have set it off, as a stall does a storm of retries.
+    triggers = (one for one in trouble.side_effects if one.cost_ns >= _TRIGGER_SHARE * trouble.cost_ns > 0)
+    onsets_ns = [_period(db, one, list(one.instances)).start_ns for one in triggers if one.start_ns < trouble.start_ns]
+    return {"start_ns": min([period.start_ns, *onsets_ns]), "end_ns": period.end_ns, "cause": trouble.cause, **toll}
+
+
+def _period(db: Connection, trouble: _Trouble, instances: list[str]) -> Period:
+    extent, builds_up = Period(trouble.start_ns, trouble.end_ns), cause_named(trouble.cause).builds_up
+    return find_period(db, trouble.cause, instances, extent, builds_up=builds_up) if trouble.cost_ns else extent

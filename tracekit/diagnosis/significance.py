@@ -18,13 +18,14 @@ HURT_STEPS, _HURT_SHARE, _MIN_HURT = 10, 0.05, 3
 BADLY_HURT_STEPS, _FEW_SHARE = 50, 0.01
 # Bursts and the odd long prompt make this many wait a little for their first token, and cost this much of all TTFT.
 _BURST_SHARE, _BURST_TTFT_SHARE = 0.15, 1 / 3
-# A cause this much cheaper than the first is most often its echo.
+# A cause this much cheaper than the first is most often its echo, unless it hit other requests.
 _ECHO_SHARE = 0.05
 
 _TOTALS = """
     SELECT
         cause,
-        sum(cost_ns)::BIGINT AS cost_ns,
+        sum(cost_ns)::BIGINT AS all_ns,
+        coalesce(sum(cost_ns) FILTER (is_largest), 0) / sum(cost_ns) AS own_share,
         sum(time_share) AS time_share,
         sum(ttft_share) AS ttft_share,
         coalesce(sum(overshoot_share) FILTER (stage = 'ttft'), 0) AS ttft_overshoot_share,
@@ -51,12 +52,12 @@ def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]
     totals, requests = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE), row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
     return {
-        total["cause"]: total["cost_ns"]
+        total["cause"]: total["all_ns"]
         for total in totals
         if _is_much_of_the_time(total, requests["all"])
         or any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
         or (
-            total["cost_ns"] >= _ECHO_SHARE * totals[0]["cost_ns"]
+            (total["all_ns"] >= _ECHO_SHARE * totals[0]["all_ns"] or total["own_share"] >= _MOST_SHARE)
             and (_hurts(total, requests["all"]) or (total["cause"] in comparisons and total["slowed"] >= _MIN_HURT))
         )
     }

@@ -1,7 +1,7 @@
 """Garbage collection, compilation, or gaps between steps."""
 
 from tracekit.diagnosis.case import Case, Row, span_ids
-from tracekit.diagnosis.cause import Cause, Claim
+from tracekit.diagnosis.cause import Cause, Claim, Takeover
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
@@ -49,6 +49,20 @@ _STALLS = """
     ASOF LEFT JOIN _pauses AS pause ON pieces.instance = pause.instance AND pieces.start_ns >= pause.start_ns
     GROUP BY 1 ORDER BY total_ns DESC
 """
+# A process that is frozen stops inside steps as well as between them. So where unnamed gaps keep holding requests up, a
+# step that is as much too long is the same stall.
+_OF_SLOW_STEPS = """
+    WITH freezes AS (
+        SELECT instance, median(gap_ns) AS freeze_ns
+        FROM (
+            SELECT instance, host_ns - pause_ns - _ordinary_host_ns(busy_end_ns - busy_start_ns) AS gap_ns FROM _states
+            WHERE state IN ('queue', 'prefilling', 'streaming') AND request_no NOT IN (SELECT request_no FROM _idle_holds)
+        ) JOIN _typical_steps USING (instance)
+        WHERE gap_ns >= 10 * typical_step_ns GROUP BY instance HAVING count(*) >= 3
+    )
+    SELECT request_no, delay, 1 AS share FROM _symptoms JOIN _requests USING (request_no) JOIN freezes USING (instance)
+    GROUP BY request_no, delay HAVING _is_most_of(sum(ns), any_value(freeze_ns))
+"""
 
 
 def _explain(case: Case) -> Explanation:
@@ -74,6 +88,7 @@ CAUSE = Cause(
     name="host_stall",
     claims=(Claim(Delay.HOST),),
     explain=_explain,
+    takes_over=(Takeover("FROM _charges WHERE delay = 'slow_step'", (Delay.SLOW_STEP,), _OF_SLOW_STEPS),),
     needs=frozenset({Ability.PAUSES}),
     blind_spot=lambda _: Fact("Whether the host paused: a pause would pass for prefill, decode or the frontend."),
 )
