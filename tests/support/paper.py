@@ -57,7 +57,12 @@ class Paper:
         columns = ("requests", "kinds", "new_tokens", "context_tokens", "output_tokens")
         attributes = {"id": self._next_step_id, "wait_reason": wait_reason, "num_waiting": 0, "kv_blocks_used": 1}
         attributes |= {name: [member[index] for member in members] for index, name in enumerate(columns)} | extra
-        self.add("engine_step", start, end, {f"tracekit.step.{name}": value for name, value in attributes.items()})
+        self.add(
+            "engine_step",
+            start,
+            end,
+            {f"tracekit.step.{name}": value for name, value in attributes.items() if value is not None},
+        )
         self._next_step_id += 1
 
     def pause(self, start, end):

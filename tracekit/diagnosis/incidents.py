@@ -59,7 +59,7 @@ _HURT = """
     FROM numbered WHERE is_hurt GROUP BY instance, cause, part
 """
 _ALL_CHARGED = """
-    SELECT position, request_no, start_ns, end_ns, cost_ns, is_badly_hurt FROM _hurt_requests 
+    SELECT position, request_no, start_ns, end_ns, cost_ns, is_badly_hurt FROM _hurt_requests
     WHERE request_no IN (SELECT request_no FROM _charges WHERE cause = ?) ORDER BY request_no
 """
 _TOLL = """
