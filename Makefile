@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-incidents bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
 
 install: $(INSTALLED)
 
@@ -76,6 +76,10 @@ bench-scale: install
 
 bench-diagnosis: install
 	$(BIN)/python -m benchmarks.diagnosis_accuracy
+
+bench-incidents: install
+	$(BIN)/python -m benchmarks.incident_accuracy
+	$(BIN)/python -m benchmarks.incident_accuracy --others
 
 bench-fleet: install
 	$(BIN)/python -m benchmarks.real_fleet

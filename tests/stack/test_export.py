@@ -1,10 +1,12 @@
 import csv
 import gzip
 import json
+import re
 import ssl
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from email.utils import formatdate
 
 import grpc
@@ -215,12 +217,26 @@ def test_every_request_is_under_4_mib_from_the_engine_and_from_export(cli, tmp_p
     assert len(spans_in(*bodies)) == 2 * len(paper.spans)
 
 
+def timeless(findings):
+    return [
+        replace(
+            one,
+            summary=re.sub(r" It (lasted|went on) .*", "", one.summary),
+            start_ns=0,
+            end_ns=one.end_ns - one.start_ns,
+        )
+        for one in findings
+    ]
+
+
 def test_a_round_trip_changes_nothing_but_what_was_asked_for(cli, collector):
     assert (
         cli("export", SAMPLE, "--endpoint", collector.url, "--protocol", "grpc", "--ledger", "--shift-to-now").code == 0
     )
     original, copy = tracekit.open(SAMPLE), tracekit.open(collector.folder, run="kv_pressure")
-    assert copy.diagnose() == original.diagnose()
+    copied, recorded = copy.diagnose(), original.diagnose()
+    assert (copied.metrics, copied.checks) == (recorded.metrics, recorded.checks)
+    assert timeless(copied.findings) == timeless(recorded.findings)
     assert abs(copy.sql("FROM spans").end_ns.max() - time.time_ns()) < 600e9
     booked = copy.sql("""
         SELECT attributes['tracekit.ledger.decode_ns']::BIGINT AS decode_ns

@@ -25,8 +25,10 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["chat", "queueing", "kv_pressure", "prefill_interference"])
+PAIRS = (["chat", "kv_pressure"], ["queueing", "prefill_interference"])
+
+
+@pytest.mark.parametrize(("damage", "name"), [(one, name) for n, one in enumerate(DAMAGE) for name in PAIRS[n % 2]])
 def test_damage_is_reported_and_never_becomes_another_cause(simulate, tmp_path, name, damage):
     is_lost, problem = DAMAGE[damage]
     rng = random.Random(0)

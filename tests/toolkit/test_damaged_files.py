@@ -14,6 +14,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 import tracekit
 from tests.support.other_formats import ALL
 from tests.support.paper import EPOCH_NS, one_stall
+from tests.support.traces import as_read
 from tracekit.formats.otlp import request_from_json
 from tracekit.transport.collector.folder import SpanFolder
 from tracekit.transport.collector.receiver import Receiver
@@ -68,7 +69,7 @@ BETWEEN = {
 def test_the_lines_around_a_bad_one_are_read(line, tmp_path, name):
     between, words = BETWEEN[name]
     (tmp_path / "t.jsonl").write_bytes(line("a") + between(line("cut")) + line("b"))
-    diagnosis = tracekit.open(tmp_path / "t.jsonl").diagnose(test_advice=False)
+    diagnosis = as_read(tmp_path / "t.jsonl")
     assert diagnosis.metrics["statuses"] == {"ok": 4}
     if words:
         assert f"t.jsonl, {words}" in diagnosis.problems[0]
@@ -108,7 +109,7 @@ def test_the_lines_around_a_bad_one_are_read(line, tmp_path, name):
 )
 def test_damage_at_either_end_and_in_other_framings(line, tmp_path, join, words):
     (tmp_path / "spans").write_bytes(join(line("a"), line("b"), line("cut")))
-    diagnosis = tracekit.open(tmp_path).diagnose(test_advice=False)
+    diagnosis = as_read(tmp_path)
     assert diagnosis.metrics["statuses"] == {"ok": 4}
     assert words in " ".join(diagnosis.problems)
 
@@ -119,7 +120,7 @@ def test_a_deep_span_costs_none_beside_it_and_a_spoiled_file_none_in_its_folder(
     (tmp_path / "a.jsonl").write_text(json.dumps(request))
     (tmp_path / "newer.jsonl").write_bytes(foreign(resource=NEWER))
     (tmp_path / "zeroed.jsonl.gz").write_bytes(b"\0" * 64 + gzip.compress(line("b"))[64:])
-    diagnosis = tracekit.open(tmp_path).diagnose(test_advice=False)
+    diagnosis = as_read(tmp_path)
     assert diagnosis.metrics["requests"] == 2
     assert [problem.split(",")[0] for problem in diagnosis.problems][:3] == [
         "a.jsonl",
@@ -130,7 +131,7 @@ def test_a_deep_span_costs_none_beside_it_and_a_spoiled_file_none_in_its_folder(
 
 def test_many_faults_are_counted_and_a_large_file_of_no_spans_is_not_read_to_its_end(line, tmp_path):
     (tmp_path / "t.jsonl").write_bytes(line("a") + b"oops\n" * 500)
-    assert tracekit.open(tmp_path / "t.jsonl").diagnose().problems[10:] == ["t.jsonl has 490 more faults."]
+    assert as_read(tmp_path / "t.jsonl").problems[10:] == ["t.jsonl has 490 more faults."]
     (tmp_path / "t.jsonl").write_bytes(b"oops\n" * 500 + line("a"))
     assert len(tracekit.open(tmp_path).requests()) == 2
     (tmp_path / "t.jsonl").write_bytes(b"oops\n" * 300_000 + line("a"))
@@ -258,5 +259,5 @@ def test_whatever_collect_acknowledges_diagnose_reads(line, tmp_path, seed):
     ],
 )
 def test_the_reference_faults(shared_data, name, words):
-    problems = tracekit.open(shared_data / "faults" / name).diagnose(test_advice=False).problems
+    problems = as_read(shared_data / "faults" / name).problems
     assert words in problems[0] if words else problems == []

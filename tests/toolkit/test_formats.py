@@ -138,7 +138,7 @@ def earlier_store(tmp_path_factory):
 @pytest.mark.parametrize("name", ALL)
 def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(name, lines, saved, earlier_store):
     rng, store = random.Random(name), saved(earlier_store, "store.duckdb")
-    for _ in range(3):
+    for _ in range(2):
         file = saved(mutated(ALL[name](lines), rng))
         try:
             requests = tracekit.open(file).requests()

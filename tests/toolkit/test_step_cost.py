@@ -20,7 +20,7 @@ def steps(prompt_tokens, batches=None, number=3000):
 
 def fitted(work, true_ns):
     noise = np.random.default_rng(1).lognormal(0, 0.02, len(true_ns))
-    return fit_steps(np.column_stack(work).astype(float), true_ns * noise, Arithmetic())
+    return fit_steps(np.column_stack(np.broadcast_arrays(*work)).astype(float), true_ns * noise, Arithmetic())
 
 
 def chunk(tokens, batch=8):

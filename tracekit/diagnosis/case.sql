@@ -5,7 +5,8 @@ CREATE OR REPLACE TEMP MACRO _is_on_scene(instance, start_ns, end_ns) AS
     AND end_ns >= getvariable('case_start_ns')::BIGINT AND start_ns <= getvariable('case_end_ns')::BIGINT;
 
 CREATE OR REPLACE TEMP VIEW _case_charges AS
-FROM _placed_charges WHERE cause = getvariable('case_cause')::VARCHAR AND _is_on_scene(instance, start_ns, end_ns);
+FROM _placed_charges WHERE cause = getvariable('case_cause')::VARCHAR
+QUALIFY _is_on_scene(instance, start_ns, end_ns) OR NOT bool_or(_is_on_scene(instance, start_ns, end_ns)) OVER ();
 
 -- Whoever was there then, selected or not.
 CREATE OR REPLACE TEMP VIEW _suspects AS

@@ -42,6 +42,8 @@ class Cause:
     is_a_comparison: bool = False
     """Whether it is found only where work took clearly longer than like work elsewhere. It is then reported however
     small a part of the selection it touched."""
+    found_on: str | None = None
+    """For a fault of an instance: SQL that lists those that have it. With separate pools, its cost may show elsewhere."""
     builds_up: bool = False
     """Whether requests pile up before it costs them anything. Its onset is then when they began to."""
 

@@ -21,7 +21,7 @@ _OTHERS = """
 
 
 def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_causes: frozenset[str]) -> FoundCause:
-    scene = find_scene(db, cause.name, builds_up=cause.builds_up)
+    scene = find_scene(db, cause.name, builds_up=cause.builds_up, found_on=cause.found_on)
     case = Case(db, targets, cause.name, cost_ns, all_causes, scene)
     explanation = cause.explain(case)
     culprits = culprit_groups(db, explanation.blame, scene.period)

@@ -67,9 +67,16 @@ class Scene(NamedTuple):
     period: Period
 
 
-def find_scene(db: Connection, cause: str, *, builds_up: bool) -> Scene:
+def find_scene(db: Connection, cause: str, *, builds_up: bool, found_on: str | None) -> Scene:
     instances = value(db, _INSTANCES, cause, _INSTANCE_SHARE)
-    return Scene(instances, find_period(db, cause, instances, selected_period(db), builds_up=builds_up))
+    period = find_period(db, cause, instances, selected_period(db), builds_up=builds_up)
+    if found_on:
+        faulty = value(
+            db,
+            f"SELECT list(instance ORDER BY instance) FROM _scoped_instances SEMI JOIN ({found_on}) USING (instance)",
+        )
+        instances = [instance for instance in instances if instance in faulty] or faulty
+    return Scene(instances, period)
 
 
 def find_period(db: Connection, cause: str, instances: list[str], within: Period, *, builds_up: bool) -> Period:

@@ -32,6 +32,8 @@ def beyond_the_untouched(root: Delay) -> Takeover:
             sides AS (
                 SELECT request_no, direct_ns, direct_ns >= {_TOUCHED_SHARE} * e2e_ns IS TRUE AS is_touched
                 FROM _selected LEFT JOIN direct USING (request_no)
+                -- With separate pools, what a request met on one worker is no symptom of the other.
+                ANTI JOIN (SELECT request_no FROM _stays GROUP BY ALL HAVING min(instance) != max(instance)) USING (request_no)
             ),
             own AS (SELECT request_no, delay, sum(ns) AS ns FROM _symptoms GROUP BY ALL),
             sizes AS (SELECT count(*) FILTER (is_touched) AS touched, count(*) - touched AS untouched FROM sides),

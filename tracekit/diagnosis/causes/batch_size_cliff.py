@@ -61,6 +61,7 @@ CAUSE = Cause(
     name="batch_size_cliff",
     claims=(Claim(Delay.PAST_CLIFF),),
     explain=_explain,
+    found_on="FROM _cliffs",
     takes_over=(beyond_the_untouched(Delay.PAST_CLIFF),),
     needs=frozenset({Ability.STEPS}),
     blind_spot=lambda _: Fact("Whether steps jump in cost at some batch size, or drafted tokens go to waste."),

@@ -54,5 +54,6 @@ CAUSE = Cause(
     name="low_acceptance",
     claims=(Claim(Delay.REJECTED_DRAFTS),),
     explain=_explain,
+    found_on="FROM _drafting_steps",
     takes_over=(beyond_the_untouched(Delay.REJECTED_DRAFTS),),
 )

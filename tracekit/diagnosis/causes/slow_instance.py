@@ -69,6 +69,7 @@ CAUSE = Cause(
     name="slow_instance",
     claims=(Claim(Delay.SLOW_INSTANCE),),
     explain=_explain,
+    found_on="FROM _peer_paces WHERE is_slow",
     takes_over=(beyond_the_untouched(Delay.SLOW_INSTANCE),),
     is_a_comparison=True,
 )

@@ -54,6 +54,7 @@ CAUSE = Cause(
     name="slow_period",
     claims=(Claim(Delay.SLOW_PERIOD),),
     explain=_explain,
+    found_on="FROM _slow_spells",
     takes_over=(beyond_the_untouched(Delay.SLOW_PERIOD),),
     is_a_comparison=True,
 )
