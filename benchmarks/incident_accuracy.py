@@ -1,4 +1,4 @@
-"""Diagnoses every generated incident and healthy load, with and without its targets, and scores what, where, when and who."""
+"""Diagnoses every generated incident and healthy load, and scores what, where, when and who."""
 
 import os
 import tempfile

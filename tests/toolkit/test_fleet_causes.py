@@ -1,4 +1,4 @@
-"""Faults that differ by instance, by time or by tenant, each planted in a small fleet, beside what must not pass for them."""
+"""Faults that differ by instance, time or tenant, in a small fleet, beside what must not pass for them."""
 
 import random
 import shlex

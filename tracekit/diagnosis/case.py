@@ -91,7 +91,10 @@ class Case:
 
     def names(self, instances: list[str]) -> list[str | Fact]:
         """What an operator calls them, or the first few of many."""
-        query = "SELECT list(name ORDER BY list_position($1, instance)) FROM _instance_names WHERE list_contains($1, instance)"
+        query = """
+            SELECT list(name ORDER BY list_position($1, instance)) FROM _instance_names
+            WHERE list_contains($1, instance)
+        """
         return first_few(self.value(query, instances))
 
     def can(self, ability: Ability) -> bool:

@@ -19,4 +19,5 @@ CREATE OR REPLACE TEMP VIEW _case_steps AS FROM _met_steps WHERE _is_on_scene(in
 CREATE OR REPLACE TEMP VIEW _case_costs AS FROM _case_steps JOIN _step_parts USING (step_no);
 
 -- For a QUALIFY: whether a request did a large part of the harm, or far more than most who did any.
-CREATE OR REPLACE TEMP MACRO _stands_out(harm) AS harm >= 0.1 * sum(harm) OVER () OR _is_outsized(harm, median(harm) OVER ());
+CREATE OR REPLACE TEMP MACRO _stands_out(harm) AS harm >= 0.1 * sum(harm) OVER ()
+    OR _is_outsized(harm, median(harm) OVER ());

@@ -27,7 +27,7 @@ class Takeover(NamedTuple):
     """SQL that gives a row if there may be anything to take."""
     delays: tuple[Delay, ...]
     shares: str
-    """SQL over `_symptoms`, which has the charges for those delays. It gives `request_no`, `delay` and the `share` taken."""
+    """SQL over `_symptoms`, the charges for those delays. It gives `request_no`, `delay` and the `share` taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Cause:
     """Whether it is found only where work took clearly longer than like work elsewhere. It is then reported however
     small a part of the selection it touched."""
     found_on: str | None = None
-    """For a fault of an instance: SQL that lists those that have it. With separate pools, its cost may show elsewhere."""
+    """For a fault of an instance: SQL that lists those that have it. With pools, its cost may show elsewhere."""
     builds_up: bool = False
     """Whether requests pile up before it costs them anything. Its onset is then when they began to."""
 

@@ -35,7 +35,8 @@ def _take_over(db: Connection, cause: str, takeover: Takeover) -> None:
     delays = ", ".join(map(quote, takeover.delays))
     db.execute(f"""
         CREATE OR REPLACE TEMP VIEW _symptoms AS
-        SELECT rowid AS charge_no, * FROM _charges WHERE NOT is_symptom AND cause != {quote(cause)} AND delay IN ({delays});
+        SELECT rowid AS charge_no, * FROM _charges
+        WHERE NOT is_symptom AND cause != {quote(cause)} AND delay IN ({delays});
 
         CREATE OR REPLACE TEMP TABLE _taken AS
         SELECT charge_no, request_no, stage, delay, reason, floor(ns * least(share, 1))::BIGINT AS taken_ns
@@ -44,5 +45,6 @@ def _take_over(db: Connection, cause: str, takeover: Takeover) -> None:
         UPDATE _charges SET ns = ns - taken_ns FROM _taken WHERE _charges.rowid = charge_no;
         DELETE FROM _charges WHERE ns = 0;
         INSERT INTO _charges BY NAME
-        SELECT request_no, stage, delay, reason, taken_ns AS ns, {quote(cause)} AS cause, true AS is_symptom FROM _taken;
+        SELECT request_no, stage, delay, reason, taken_ns AS ns, {quote(cause)} AS cause, true AS is_symptom
+        FROM _taken;
     """)

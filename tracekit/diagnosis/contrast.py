@@ -93,10 +93,8 @@ def slowdown(db: Connection, contrast: Contrast | None) -> FoundCause | None:
         PROFILE_THE_DEVICE,
     )
     cost_ns = int(sum(value(db, own_ns, stage) * (1 - 1 / ratio) for stage, ratio in slower.items()))
-    instances = value(
-        db,
-        "SELECT list(instance ORDER BY ns DESC, instance) FROM (SELECT instance, sum(e2e_ns) AS ns FROM requests GROUP BY ALL)",
-    )
+    busiest = rows(db, "SELECT instance FROM requests GROUP BY instance ORDER BY sum(e2e_ns) DESC, instance")
+    instances = [one["instance"] for one in busiest]
     return FoundCause("unknown", cost_ns, explanation, instances, selected_period(db))
 
 

@@ -17,11 +17,15 @@ _IDENTITIES = (
 # The usual traffic is that of other times, if there is enough of it. Having no value counts as a value.
 _STANDING_OUT = f"""
     WITH
-        weights AS (SELECT request_no, sum(weight)::DOUBLE AS weight FROM ({{weights}}) GROUP BY ALL HAVING sum(weight) > 0),
+        weights AS (
+            SELECT request_no, sum(weight)::DOUBLE AS weight FROM ({{weights}}) GROUP BY ALL HAVING sum(weight) > 0
+        ),
         traffic AS (SELECT request_no, end_ns < $1 OR start_ns > $2 AS is_apart FROM {{traffic}}),
         usual AS (
             FROM traffic
-            QUALIFY is_apart OR count(*) FILTER (is_apart) OVER () < greatest({_MIN_USUAL_REQUESTS}, {_MIN_USUAL_SHARE} * count(*) OVER ())
+            QUALIFY is_apart
+                OR count(*) FILTER (is_apart)
+                    OVER () < greatest({_MIN_USUAL_REQUESTS}, {_MIN_USUAL_SHARE} * count(*) OVER ())
         ),
         totals AS (
             SELECT
@@ -32,7 +36,8 @@ _STANDING_OUT = f"""
         ),
         valued AS (
             SELECT
-                attribute, value, coalesce(sum(weight), 0) AS weight, count(weight) AS requests, count(usual.request_no) AS usual
+                attribute, value, coalesce(sum(weight), 0) AS weight, count(weight) AS requests,
+                count(usual.request_no) AS usual
             FROM ({{labels}}) LEFT JOIN weights USING (request_no) LEFT JOIN usual USING (request_no)
             WHERE NOT regexp_matches(attribute, '{_IDENTITIES}') GROUP BY attribute, value
         ),
@@ -44,7 +49,8 @@ _STANDING_OUT = f"""
         ),
         shares AS (
             SELECT
-                attribute, value, requests, least(greatest(weight / all_weight, 0), 1) AS share, usual / all_usual AS usual_share,
+                attribute, value, requests, least(greatest(weight / all_weight, 0), 1) AS share,
+                usual / all_usual AS usual_share,
                 (usual + 1) / (all_usual + 2) AS chance, 1 / effective_requests + 1 / all_usual AS variance
             FROM every, totals
         )

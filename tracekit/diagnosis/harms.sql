@@ -8,7 +8,8 @@ SELECT
     if(stage = 'ttft', request.start_ns, coalesce(first_token_ns, request.start_ns)) AS start_ns,
     if(stage = 'ttft', coalesce(first_token_ns, request.end_ns), request.end_ns) AS end_ns
 FROM _charges AS charge JOIN _requests AS request USING (request_no)
-JOIN (SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays GROUP BY request_no) USING (request_no);
+JOIN (SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays
+    GROUP BY request_no) USING (request_no);
 
 -- A wait for the first token is felt if it is half of that stage, and one in a stream if it is a quarter.
 CREATE OR REPLACE TEMP MACRO _is_felt(stage, cost_ns, length_ns) AS if(stage = 'ttft', 2, 4) * cost_ns >= length_ns;
@@ -20,7 +21,8 @@ CREATE OR REPLACE TEMP TABLE _harms AS
 WITH
     -- Of the requests around it, since one trace may hold several kinds of load.
     prefills AS (
-        SELECT request_no, _unremarkable_wait_ns(median(own_ns) OVER nearby) AS wait_ns FROM _stages WHERE stage = 'ttft'
+        SELECT request_no, _unremarkable_wait_ns(median(own_ns) OVER nearby) AS wait_ns FROM _stages
+        WHERE stage = 'ttft'
         WINDOW nearby AS (ORDER BY request_no ROWS BETWEEN 20 PRECEDING AND 20 FOLLOWING)
     ),
     stages AS (

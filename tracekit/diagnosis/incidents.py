@@ -31,7 +31,8 @@ _REQUESTS = f"""
             arg_max(cause, (cost_ns, cause)) AS cause,
             max(cost_ns) AS cost_ns,
             max(felt_steps) AS felt_steps,
-            bool_or(lost_steps >= {HURT_STEPS} AND stage_share >= {_SLOWED_SHARE} AND list_contains(?::VARCHAR[], cause)) AS is_slowed
+            bool_or(lost_steps >= {HURT_STEPS} AND stage_share >= {_SLOWED_SHARE}
+                AND list_contains(?::VARCHAR[], cause)) AS is_slowed
         FROM _harms GROUP BY request_no
     )
     SELECT
@@ -52,7 +53,8 @@ _HURT = """
         FROM _hurt_requests WINDOW in_order AS (PARTITION BY instance ORDER BY position)
     ),
     parted AS (
-        SELECT *, silence_ns > _least_idle_ns(median(gap_ns) OVER (PARTITION BY instance)) IS TRUE AS follows_silence FROM arrivals
+        SELECT *, silence_ns > _least_idle_ns(median(gap_ns) OVER (PARTITION BY instance)) IS TRUE AS follows_silence
+        FROM arrivals
     ),
     numbered AS (SELECT *, sum(follows_silence::INT) OVER (ORDER BY position) AS part FROM parted)
     SELECT instance, cause, list((position, request_no, start_ns, end_ns, cost_ns, is_badly_hurt) ORDER BY position)
@@ -66,12 +68,14 @@ _TOLL = """
     WITH
         hurt AS (FROM _hurt_requests WHERE request_no IN (SELECT unnest($2::VARCHAR::BIGINT[]))),
         costs AS (
-            SELECT instance, sum(ns) AS ns FROM _placed_charges SEMI JOIN hurt USING (request_no) WHERE cause = $1 GROUP BY ALL
+            SELECT instance, sum(ns) AS ns FROM _placed_charges SEMI JOIN hurt USING (request_no) WHERE cause = $1
+            GROUP BY ALL
         ),
         places AS (FROM costs UNION ALL SELECT DISTINCT instance, 0 FROM hurt WHERE NOT EXISTS (FROM costs))
     FROM
         (SELECT
-            list(instance ORDER BY ns DESC, instance) AS instances, list(name ORDER BY ns DESC, instance) AS instance_names,
+            list(instance ORDER BY ns DESC, instance) AS instances,
+            list(name ORDER BY ns DESC, instance) AS instance_names,
             sum(ns)::BIGINT AS cost_ns
          FROM places JOIN _instance_names USING (instance)),
         (SELECT

@@ -20,9 +20,13 @@ _INSTANCES = """
             FROM requests JOIN _overshoots USING (request_no) GROUP BY instance
         ),
         costs AS (
-            SELECT instance, cause, sum(ns)::BIGINT AS ns FROM _placed_charges WHERE list_contains($2::VARCHAR[], cause) GROUP BY ALL
+            SELECT instance, cause, sum(ns)::BIGINT AS ns FROM _placed_charges WHERE list_contains($2::VARCHAR[], cause)
+            GROUP BY ALL
         ),
-        losses AS (SELECT instance, sum(ns)::BIGINT AS cost_ns, arg_max(cause, (ns, cause)) AS cause FROM costs GROUP BY instance)
+        losses AS (
+            SELECT instance, sum(ns)::BIGINT AS cost_ns, arg_max(cause, (ns, cause)) AS cause FROM costs
+            GROUP BY instance
+        )
     SELECT
         instance, name, version, coalesce(requests, 0) AS requests, served.* EXCLUDE (instance, requests),
         if(is_slow OR may_be_unlike OR NOT is_lower_bound, coalesce(decode_ratio, prompt_ratio), NULL) AS pace,

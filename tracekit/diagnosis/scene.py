@@ -30,7 +30,8 @@ _LOSSES = """
     WITH
         own AS (
             FROM _placed_charges
-            WHERE cause = $cause AND list_contains($instances, instance) AND end_ns >= $since_ns AND start_ns <= $until_ns
+            WHERE cause = $cause AND list_contains($instances, instance) AND end_ns >= $since_ns
+                AND start_ns <= $until_ns
         ),
         struck AS (
             FROM _strikes
@@ -38,26 +39,30 @@ _LOSSES = """
                 AND end_ns > (SELECT min(start_ns) FROM own) AND start_ns < (SELECT max(end_ns) FROM own)
         ),
         moved AS (SELECT sum(ns) AS ns FROM own WHERE stage = 'stream' AND EXISTS (FROM struck))
-    SELECT start_ns - $origin_ns, end_ns - $origin_ns, ns::DOUBLE FROM own WHERE stage = 'ttft' OR NOT EXISTS (FROM struck)
+    SELECT start_ns - $origin_ns, end_ns - $origin_ns, ns::DOUBLE FROM own
+    WHERE stage = 'ttft' OR NOT EXISTS (FROM struck)
     UNION ALL
     SELECT start_ns - $origin_ns, end_ns - $origin_ns, ns * coalesce((FROM moved), 0) / sum(ns) OVER () FROM struck
 """
-# The last moment before a period at which no more requests were open than usual.
+# The last moment before a period at which no more requests were open than usual, give or take chance.
 _BUILD_UP = """
     WITH
         own AS (
-            SELECT start_ns, end_ns FROM _all_requests WHERE list_contains($instances, instance) AND start_ns < $start_ns
+            SELECT start_ns, end_ns FROM _all_requests
+            WHERE list_contains($instances, instance) AND start_ns < $start_ns
             ORDER BY start_ns DESC LIMIT $most_requests
         ),
         levels AS (
-            SELECT at_ns, change, sum(change) OVER (ORDER BY at_ns, change) AS open, lead(at_ns) OVER (ORDER BY at_ns, change) AS until_ns
+            SELECT at_ns, change, sum(change) OVER (ORDER BY at_ns, change) AS open,
+                lead(at_ns) OVER (ORDER BY at_ns, change) AS until_ns
             FROM (SELECT unnest([start_ns, end_ns]) AS at_ns, unnest([1, -1]) AS change FROM own)
         ),
-        usual AS (SELECT weighted_avg(open, least(until_ns, $start_ns) - at_ns) FROM levels WHERE at_ns < $start_ns)
+        before AS (SELECT *, least(until_ns, $start_ns) - at_ns AS ns FROM levels WHERE at_ns < $start_ns),
+        usual AS (SELECT weighted_avg(open, ns) AS mean FROM before)
     SELECT greatest(
         least(max(until_ns), $start_ns), $start_ns - $lifetimes * (SELECT median(end_ns - start_ns)::BIGINT FROM own)
     )
-    FROM levels WHERE at_ns < $start_ns AND open <= (FROM usual)
+    FROM before, usual WHERE open <= mean + sqrt(mean)
 """
 
 

@@ -36,7 +36,8 @@ _TRAITS = f"""
 """
 # Where several requests began in one step, any of them may be the one.
 _STARTERS = f"""
-    SELECT request_no, surprise_ns / count(*) OVER (PARTITION BY step_no) AS weight, count(*) OVER (PARTITION BY step_no) AS starters
+    SELECT request_no, surprise_ns / count(*) OVER (PARTITION BY step_no) AS weight,
+        count(*) OVER (PARTITION BY step_no) AS starters
     FROM ({_STARTS}) JOIN _case_costs USING (step_no) WHERE surprise_ns > 0
 """
 
@@ -56,11 +57,11 @@ def explain(case: Case) -> Explanation:
     evidence = [Observation(seen, span_ids(steps), "estimated")]
     if _is_common(traits, "idle"):
         summary = Fact(slow + "They came after the engine had been idle, for {idle_ns} or more.", **values)
-        move = "Keep the device awake: lock its clocks, or send a small request every few seconds. Or profile a first step."
+        move = "Keep the device awake: lock its clocks, or send a small request every few seconds."
         return Explanation(summary, evidence, [], Advice(Fact(move), Fact("An idle device then draws more power.")))
     if not _is_common(traits, "start"):
         return Explanation(Fact(slow + "The trace cannot say why.", **values), evidence, [], PROFILE_THE_DEVICE)
-    alone = f"FROM ({_STARTERS}) JOIN _requests USING (request_no) WHERE starters = 1 ORDER BY weight DESC, request_no LIMIT ?"
+    alone = f"FROM ({_STARTERS}) JOIN _requests USING (request_no) WHERE starters = 1 ORDER BY weight DESC LIMIT ?"
     summary = Fact(
         slow + "They were slow only when certain requests started, so those bring work that the spans omit.", **values
     )
@@ -69,7 +70,7 @@ def explain(case: Case) -> Explanation:
         **traits,
         start_chance_share=traits["start_chance"],
     )
-    move = "See what those requests carry, such as an image, audio or a new adapter, and serve them on replicas of their own."
+    move = "See what those requests carry, such as an image or a new adapter, and give them replicas of their own."
     return Explanation(
         summary,
         [*evidence, Observation(seen)],

@@ -28,12 +28,15 @@ def beyond_the_untouched(root: Delay) -> Takeover:
     """Of each symptom, as much as the requests that `root` delayed have more of it than the others do."""
     shares = f"""
         WITH
-            direct AS (SELECT request_no, sum(ns) AS direct_ns FROM _charges WHERE delay = '{root}' GROUP BY request_no),
+            direct AS (
+                SELECT request_no, sum(ns) AS direct_ns FROM _charges WHERE delay = '{root}' GROUP BY request_no
+            ),
             sides AS (
                 SELECT request_no, direct_ns, direct_ns >= {_TOUCHED_SHARE} * e2e_ns IS TRUE AS is_touched
                 FROM _selected LEFT JOIN direct USING (request_no)
                 -- With separate pools, what a request met on one worker is no symptom of the other.
-                ANTI JOIN (SELECT request_no FROM _stays GROUP BY ALL HAVING min(instance) != max(instance)) USING (request_no)
+                ANTI JOIN (SELECT request_no FROM _stays GROUP BY ALL
+                    HAVING min(instance) != max(instance)) USING (request_no)
             ),
             own AS (SELECT request_no, delay, sum(ns) AS ns FROM _symptoms GROUP BY ALL),
             sizes AS (SELECT count(*) FILTER (is_touched) AS touched, count(*) - touched AS untouched FROM sides),
@@ -45,7 +48,8 @@ def beyond_the_untouched(root: Delay) -> Takeover:
             )
         SELECT
             request_no, delay,
-            excess * least({_MOST_TIMES_DIRECT} * direct_ns / sum(excess * ns) OVER (PARTITION BY request_no), 1) AS share
+            excess * least({_MOST_TIMES_DIRECT} * direct_ns / sum(excess * ns) OVER (PARTITION BY request_no), 1)
+                AS share
         FROM own JOIN sides USING (request_no) JOIN rates USING (delay) WHERE is_touched AND excess > 0
     """
     return Takeover(

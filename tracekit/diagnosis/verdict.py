@@ -97,7 +97,7 @@ def _without_a_cause(inquiry: Inquiry, met: dict[str, Any] | None, *, is_partial
     if share := blind_share(inquiry):
         return Fact("No cause found, but {share} of request time is unexplained, so none is ruled out.", share=share)
     if met and (missed := met["violated"] - met["unserved"]):
-        query = "SELECT cause FROM _harms GROUP BY cause HAVING sum(overshoot_share) >= 0.5 ORDER BY sum(overshoot_share) DESC"
+        query = "SELECT cause, sum(overshoot_share) AS part FROM _harms GROUP BY 1 HAVING part >= 0.5 ORDER BY 2 DESC"
         cause = value(inquiry.db, query)
         return Fact(
             "No one cause stands out, though {missed:request} ({share}) missed a target"

@@ -12,10 +12,12 @@ WITH waits AS (
     FROM _requests WHERE method != 'client'
 ),
 marked AS (
-    SELECT *, waiting_ns > max(admitted_ns) OVER (in_order ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) IS NOT FALSE AS opens
+    SELECT *, waiting_ns > max(admitted_ns)
+        OVER (in_order ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) IS NOT FALSE AS opens
     FROM waits WINDOW in_order AS (PARTITION BY instance ORDER BY waiting_ns, request_no)
 )
-SELECT * EXCLUDE opens, max(if(opens, waiting_ns, NULL)) OVER (PARTITION BY instance ORDER BY waiting_ns, request_no) AS backlog_ns
+SELECT * EXCLUDE opens,
+    max(if(opens, waiting_ns, NULL)) OVER (PARTITION BY instance ORDER BY waiting_ns, request_no) AS backlog_ns
 FROM marked;
 
 -- While a backlog lasts, all that the engine wastes delays everyone in it. This is the waste that each request waited out.
@@ -52,7 +54,8 @@ SELECT
     request.end_ns, admitted_ns
 FROM _clients AS client JOIN _requests AS request USING (request_no)
 JOIN (SELECT request_no, admitted_ns FROM _admissions) USING (request_no) JOIN _typical_steps USING (instance)
-WHERE client.status = 'aborted' AND request.status != 'unfinished' AND request.end_ns - left_ns > _ordinary_abort_ns(typical_step_ns);
+WHERE client.status = 'aborted' AND request.status != 'unfinished'
+    AND request.end_ns - left_ns > _ordinary_abort_ns(typical_step_ns);
 
 -- What a step costs however few requests share it.
 CREATE TEMP VIEW _fixed_costs AS

@@ -8,7 +8,10 @@ WITH
         UNION
         SELECT instance, resource_id FROM _request_spans JOIN _all_requests USING (trace_id, span_id)
     ),
-    entries AS (SELECT instance, unnest(_labels_of(attributes), recursive := true) FROM owners JOIN _resources USING (resource_id))
+    entries AS (
+        SELECT instance, unnest(_labels_of(attributes), recursive := true)
+        FROM owners JOIN _resources USING (resource_id)
+    )
 SELECT instance, attribute, min(value) AS value FROM entries GROUP BY ALL;
 
 CREATE VIEW _own_labels AS
@@ -36,15 +39,19 @@ ANTI JOIN _own_labels USING (request_no, attribute);
 CREATE TABLE _instance_names AS
 WITH
     places AS (
-        SELECT instance, min(value) FILTER (attribute = 'k8s.pod.name') AS pod, min(value) FILTER (attribute = 'host.name') AS host
+        SELECT instance, min(value) FILTER (attribute = 'k8s.pod.name') AS pod,
+            min(value) FILTER (attribute = 'host.name') AS host
         FROM _instance_labels GROUP BY instance
     ),
-    placed AS (SELECT instance, pod, host, coalesce(pod, host) AS place FROM _instances LEFT JOIN places USING (instance))
+    placed AS (
+        SELECT instance, pod, host, coalesce(pod, host) AS place FROM _instances LEFT JOIN places USING (instance)
+    )
 SELECT
     instance,
     pod,
     host,
-    CASE WHEN place IS NULL THEN instance WHEN count(*) OVER (PARTITION BY place) = 1 THEN place ELSE place || '/' || instance END
+    CASE WHEN place IS NULL THEN instance WHEN count(*)
+        OVER (PARTITION BY place) = 1 THEN place ELSE place || '/' || instance END
         AS name
 FROM placed;
 
@@ -59,7 +66,8 @@ WITH facts AS (
 )
 SELECT
     instance,
-    dense_rank() OVER (ORDER BY source, engine, model, dtype, parameters, weight_bytes, device, role, is_predicted) AS peer_group,
+    dense_rank() OVER (ORDER BY source, engine, model, dtype, parameters, weight_bytes, device, role, is_predicted)
+        AS peer_group,
     version
 FROM _instances LEFT JOIN facts USING (instance)
 WHERE engine IS NOT NULL;

@@ -30,7 +30,8 @@ _PEERS = """
             JOIN compared AS peer ON own.peer_group = peer.peer_group AND own.instance != peer.instance
             GROUP BY ALL
         )
-    SELECT instance, device, list(peers ORDER BY version) AS versions FROM versions JOIN _instances USING (instance) GROUP BY ALL
+    SELECT instance, device, list(peers ORDER BY version) AS versions FROM versions JOIN _instances USING (instance)
+    GROUP BY ALL
 """
 
 

@@ -27,7 +27,8 @@ _OF_SERVICE = f"""
         company AS (
             SELECT false AS label, busy_start_ns, busy_end_ns, 1 AS weight FROM lives
             UNION ALL
-            SELECT true, offset_ns + start_ns, offset_ns + end_ns, 1 FROM ({_RUNNING}) JOIN _admissions USING (request_no)
+            SELECT true, offset_ns + start_ns, offset_ns + end_ns, 1
+            FROM ({_RUNNING}) JOIN _admissions USING (request_no)
         ),
         shares AS (
             SELECT window_no AS request_no, sum(ns) FILTER (label) / nullif(sum(ns) FILTER (NOT label), 0) AS share
@@ -38,7 +39,8 @@ _OF_SERVICE = f"""
 # A retry has its first try's prompt, and is sent soon after that was given up.
 _RETRIES = """
     WITH given_up AS (
-        SELECT input_tokens, left_ns, (left_ns - start_ns) // 10 AS slack_ns FROM _hang_ups JOIN _requests USING (request_no)
+        SELECT input_tokens, left_ns, (left_ns - start_ns) // 10 AS slack_ns
+        FROM _hang_ups JOIN _requests USING (request_no)
     )
     SELECT count(*) FROM _suspects AS retry
     ASOF JOIN given_up ON retry.input_tokens = given_up.input_tokens AND retry.start_ns >= left_ns - slack_ns
@@ -56,11 +58,12 @@ def _explain(case: Case) -> Explanation:
                 AS slot_share,
             median(work_ns) OVER () AS usual_ns
         FROM ({_RUNNING}) AS work JOIN _hang_ups USING (request_no) JOIN _requests AS request USING (request_no)
-        WHERE request_no IN (SELECT request_no FROM _suspects) OR NOT EXISTS (FROM _hang_ups SEMI JOIN _suspects USING (request_no))
+        WHERE request_no IN (SELECT request_no FROM _suspects)
+            OR NOT EXISTS (FROM _hang_ups SEMI JOIN _suspects USING (request_no))
         ORDER BY work_ns DESC, request_no LIMIT {MAX_CULPRITS}
     """)
     summary = Fact(
-        "The engine went on with {total:request} after their clients had hung up, which cost {cost_ns} of request time.",
+        "The engine went on with {total:request} after their clients had hung up, which cost requests {cost_ns}.",
         **gone[0],
         cost_ns=case.cost_ns,
     )

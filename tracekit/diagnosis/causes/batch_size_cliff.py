@@ -10,7 +10,8 @@ from tracekit.model.abilities import Ability
 _NEAREST_STEPS = 20
 _SIDES = """
     WITH nearest AS (
-        SELECT *, decode_seqs > $2 AS is_above FROM _all_steps WHERE instance = $1 AND prompt_seqs = 0 AND decode_seqs > 0
+        SELECT *, decode_seqs > $2 AS is_above FROM _all_steps
+        WHERE instance = $1 AND prompt_seqs = 0 AND decode_seqs > 0
         QUALIFY rank() OVER (PARTITION BY is_above ORDER BY abs(decode_seqs - $2 - 0.5)) <= $3
     )
     SELECT
@@ -41,7 +42,7 @@ def _explain(case: Case) -> Explanation:
     seen = Fact("A decode step takes {sides}. {share} of step time was past that size.", sides=sides, **use)
     evidence = [Observation(seen, span_ids([above, below]))]
     for name, template in {
-        "replayed_share": "{below_share} of steps below it were replayed from a graph, and {above_share} of those above.",
+        "replayed_share": "{below_share} of steps below it were replayed from a graph, and {above_share} above.",
         "launch_share": "Launching kernels took {below_share} of a step below it, and {above_share} above.",
     }.items():
         if None not in (below[name], above[name]):

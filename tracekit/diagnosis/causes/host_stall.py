@@ -56,7 +56,8 @@ _OF_SLOW_STEPS = """
         SELECT instance, median(gap_ns) AS freeze_ns
         FROM (
             SELECT instance, host_ns - pause_ns - _ordinary_host_ns(busy_end_ns - busy_start_ns) AS gap_ns FROM _states
-            WHERE state IN ('queue', 'prefilling', 'streaming') AND request_no NOT IN (SELECT request_no FROM _idle_holds)
+            WHERE state IN ('queue', 'prefilling', 'streaming')
+                AND request_no NOT IN (SELECT request_no FROM _idle_holds)
         ) JOIN _typical_steps USING (instance)
         WHERE gap_ns >= 10 * typical_step_ns GROUP BY instance HAVING count(*) >= 3
     )

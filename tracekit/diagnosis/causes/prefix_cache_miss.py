@@ -100,7 +100,10 @@ def can_trace_reuse(db: Connection) -> bool:
 def _explain(case: Case) -> Explanation:
     reasons = misses_by_reason(case.db)
     culprits = case.rows(
-        "FROM _misses JOIN _suspects USING (request_no) QUALIFY _stands_out(tokens) ORDER BY tokens DESC, request_no LIMIT ?",
+        """
+        FROM _misses JOIN _suspects USING (request_no) QUALIFY _stands_out(tokens)
+        ORDER BY tokens DESC, request_no LIMIT ?
+        """,
         MAX_CULPRITS,
     )
     seen = "{reason}: {requests:request} ran {tokens:reusable token} again, {prefill_ns} of prefill."

@@ -23,11 +23,13 @@ _USUAL_SHARE = 0.05
 _ROOMY_POOL_SHARE = 0.5
 _SURGE = 1.25
 _ARRIVAL_RATES = """
-    WITH arrivals AS (SELECT start_ns, start_ns BETWEEN $2 AND $3 AS is_then FROM _all_requests WHERE list_contains($1, instance))
+    WITH arrivals AS (SELECT start_ns, start_ns BETWEEN $2 AND $3 AS is_then FROM _all_requests
+        WHERE list_contains($1, instance))
     SELECT
         max(start_ns) FILTER (is_then) - min(start_ns) FILTER (is_then) AS then_ns,
         count(*) FILTER (is_then) * 1e9 / nullif(then_ns, 0) AS then,
-        if(count(*) FILTER (NOT is_then) >= 20, count(*) FILTER (NOT is_then) * 1e9 / (max(start_ns) - min(start_ns) - then_ns), NULL)
+        if(count(*) FILTER (NOT is_then) >= 20,
+            count(*) FILTER (NOT is_then) * 1e9 / (max(start_ns) - min(start_ns) - then_ns), NULL)
             AS otherwise
     FROM arrivals
 """

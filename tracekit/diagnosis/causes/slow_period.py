@@ -9,7 +9,8 @@ from tracekit.ledger.delays import Delay
 _MOST_SPELLS_SHOWN = 3
 _STILL_RISING = 1.15
 _SPELLS = """
-    SELECT *, end_ns >= (SELECT max(end_ns) - 2 * max(end_ns - start_ns) / steps FROM _all_requests WHERE instance = $1) AS lasts
+    SELECT *, end_ns >= (SELECT max(end_ns) - 2 * max(end_ns - start_ns) / steps FROM _all_requests WHERE instance = $1)
+        AS lasts
     FROM _slow_spells WHERE instance = $1
     ORDER BY _is_on_scene(instance, start_ns, end_ns) DESC, (end_ns - start_ns) * (1 - 1 / ratio) DESC
 """

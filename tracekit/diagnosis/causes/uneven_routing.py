@@ -9,7 +9,8 @@ from tracekit.ledger.delays import Delay
 # Peers have room if they hold fewer requests than this instance can run.
 _BESIDE_ROOM = """
     FROM _balance JOIN (
-        SELECT *, max(open - waiting) OVER (PARTITION BY instance) AS capacity FROM _company JOIN _admissions USING (request_no)
+        SELECT *, max(open - waiting) OVER (PARTITION BY instance) AS capacity
+        FROM _company JOIN _admissions USING (request_no)
     ) USING (request_no)
     WHERE peer_open < capacity
 """
@@ -20,7 +21,10 @@ _OF_QUEUES = f"""
 """
 # Larger requests would cause these too, so they count only as far as the instance was sent more than its share.
 # They grow faster than the load does: at twice its share, they are all the router's doing.
-_OF_LOAD = f"SELECT DISTINCT request_no, delay, 2 * routed_excess AS share FROM ({_BESIDE_ROOM}) JOIN _symptoms USING (request_no)"
+_OF_LOAD = f"""
+    SELECT DISTINCT request_no, delay, 2 * routed_excess AS share
+    FROM ({_BESIDE_ROOM}) JOIN _symptoms USING (request_no)
+"""
 _AS_THEY_ARRIVED = """
     SELECT median(own_open) AS own, median(peer_open) AS peers, arg_max(span_id, own_open - peer_open) AS span_id
     FROM _balance SEMI JOIN _case_charges USING (request_no) JOIN _requests USING (request_no)

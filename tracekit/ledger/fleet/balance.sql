@@ -2,7 +2,8 @@
 
 -- An instance with smaller limits is short of those, not of a router.
 CREATE TEMP TABLE _routing_groups AS
-SELECT instance, hash(peer_group, max_seqs, token_budget, round(log2(greatest(num_blocks * block_size, 1)))) AS routing_group
+SELECT instance,
+    hash(peer_group, max_seqs, token_budget, round(log2(greatest(num_blocks * block_size, 1)))) AS routing_group
 FROM _peer_groups JOIN _instances USING (instance)
 WHERE coalesce(role, 'colocated') = 'colocated'
 QUALIFY count(*) OVER (PARTITION BY routing_group) > 1;
@@ -15,10 +16,13 @@ WITH
         SELECT request_no, instance, routing_group, start_ns, end_ns
         FROM _all_requests JOIN _routing_groups USING (instance) WHERE status != 'refused'
     ),
-    lives AS (SELECT routing_group, instance, min(start_ns) AS start_ns, max(end_ns) AS end_ns FROM routed GROUP BY ALL),
+    lives AS (
+        SELECT routing_group, instance, min(start_ns) AS start_ns, max(end_ns) AS end_ns FROM routed GROUP BY ALL
+    ),
     events AS (
         SELECT
-            request_no, routing_group, instance, unnest([start_ns, start_ns + (end_ns - start_ns) // 2, end_ns]) AS at_ns,
+            request_no, routing_group, instance,
+            unnest([start_ns, start_ns + (end_ns - start_ns) // 2, end_ns]) AS at_ns,
             unnest([1, 0, -1]) AS opens, 0 AS joins
         FROM routed
         UNION ALL
@@ -35,21 +39,27 @@ WITH
         QUALIFY opens >= 0 AND joins = 0
     ),
     -- The part of its company that a fair share, with room for chance, does not account for.
-    excesses AS (SELECT *, greatest(1 - _fair_at_most(all_open / instances) / greatest(own_open, 1), 0) AS open_excess FROM readings),
+    excesses AS (
+        SELECT *, greatest(1 - _fair_at_most(all_open / instances) / greatest(own_open, 1), 0) AS open_excess
+        FROM readings
+    ),
     levels AS (
         SELECT *, max(open_excess) OVER (PARTITION BY request_no) AS most_excess FROM excesses QUALIFY opens = 1
     ),
     reaches AS (
         SELECT routing_group, min(lifetime_ns) // 2 AS reach_ns
-        FROM (SELECT routing_group, median(end_ns - start_ns)::BIGINT AS lifetime_ns FROM routed GROUP BY routing_group, instance)
+        FROM (SELECT routing_group, median(end_ns - start_ns)::BIGINT AS lifetime_ns FROM routed
+            GROUP BY routing_group, instance)
         GROUP BY routing_group
     ),
     arrivals AS (
         SELECT
             request_no,
-            count(*) OVER (PARTITION BY instance ORDER BY start_ns RANGE BETWEEN reach_ns PRECEDING AND reach_ns FOLLOWING)
+            count(*) OVER (PARTITION BY instance
+                ORDER BY start_ns RANGE BETWEEN reach_ns PRECEDING AND reach_ns FOLLOWING)
                 AS own_arrivals,
-            count(*) OVER (PARTITION BY routing_group ORDER BY start_ns RANGE BETWEEN reach_ns PRECEDING AND reach_ns FOLLOWING)
+            count(*) OVER (PARTITION BY routing_group
+                ORDER BY start_ns RANGE BETWEEN reach_ns PRECEDING AND reach_ns FOLLOWING)
                 AS all_arrivals
         FROM routed JOIN reaches USING (routing_group)
     )

@@ -14,7 +14,8 @@ WITH
         WHERE key IS NOT NULL AND status != 'refused' AND prefix_caching IS NOT FALSE AND role IS DISTINCT FROM 'decode'
     ),
     hashed AS (
-        SELECT request_no, unnest(prefix_lengths) AS length, unnest(prefix_hashes) AS hash, list_max(prefix_lengths) AS longest
+        SELECT request_no, unnest(prefix_lengths) AS length, unnest(prefix_hashes) AS hash,
+            list_max(prefix_lengths) AS longest
         FROM _digest_requests JOIN _all_requests USING (trace_id, span_id, key) SEMI JOIN requests USING (request_no)
     ),
     -- Without hashes, a turn of a conversation is taken to begin with the whole prompt of the turn before it.
@@ -34,7 +35,8 @@ WITH
         FROM (FROM marked SEMI JOIN _context USING (request_no)) AS own
         ASOF JOIN marked AS holder ON own.mark = holder.mark AND own.start_ns >= holder.end_ns
         WHERE holder.instance != own.instance AND holder.model IS NOT DISTINCT FROM own.model
-            AND holder.instance_end_ns > own.start_ns AND holder.input_tokens <= if(own.length IS NULL, own.input_tokens, 1e18)
+            AND holder.instance_end_ns > own.start_ns
+                AND holder.input_tokens <= if(own.length IS NULL, own.input_tokens, 1e18)
     )
 SELECT match.request_no, max(shared_tokens - match.cached) AS tokens
 FROM matches AS match ASOF JOIN requests AS since ON since.instance = match.instance AND match.start_ns >= since.end_ns

@@ -5,7 +5,8 @@ SELECT
     request_no, stream_instance AS instance, first_token_ns AS start_ns, last_token_ns AS end_ns,
     1 - 1 / coalesce(slowdown, 1) AS period_share,
     (1 - period_share) * (1 - 1 / greatest(if(is_slow, decode_ratio, 1), 1)) AS instance_share
-FROM _overlap_requests LEFT JOIN _stream_slowdowns USING (request_no) LEFT JOIN _peer_paces AS pace ON pace.instance = stream_instance
+FROM _overlap_requests LEFT JOIN _stream_slowdowns USING (request_no)
+LEFT JOIN _peer_paces AS pace ON pace.instance = stream_instance
 WHERE period_share + instance_share > 0 AND last_token_ns > first_token_ns;
 
 -- Each request's queue time that goes to another delay, as a share.
@@ -16,13 +17,15 @@ WITH
         FROM _slowed_streams GROUP BY instance HAVING weight > 0
     ),
     slow_periods AS (
-        SELECT instance, start_ns, end_ns, (1000 - 1000 / ratio)::INT AS weight FROM _slow_spells SEMI JOIN _offsets USING (instance)
+        SELECT instance, start_ns, end_ns, (1000 - 1000 / ratio)::INT AS weight
+        FROM _slow_spells SEMI JOIN _offsets USING (instance)
     ),
     -- Whoever starts at once, far below the most that ever ran, shows that there was room.
     let_in AS (
         SELECT instance, waiting_ns, count(*) OVER (PARTITION BY instance ORDER BY waiting_ns) AS so_far
         FROM (
-            FROM _admissions JOIN _company USING (request_no) JOIN _typical_steps USING (instance) SEMI JOIN _offsets USING (instance)
+            FROM _admissions JOIN _company USING (request_no) JOIN _typical_steps USING (instance)
+            SEMI JOIN _offsets USING (instance)
             QUALIFY _is_roomy(open - waiting, max(open - waiting) OVER (PARTITION BY instance))
                 AND admitted_ns - waiting_ns <= _ordinary_wait_ns(typical_step_ns)
         )
@@ -36,7 +39,8 @@ WITH
         WHERE _is_overtaken(last.so_far - coalesce(first.so_far, 0), admitted_ns - held.waiting_ns, typical_step_ns)
     ),
     claims AS (
-        SELECT request_no, 'slow_instance' AS delay, weighted_ns / 1000 / wait_ns AS share FROM _waste_waited_out('slow_instances')
+        SELECT request_no, 'slow_instance' AS delay, weighted_ns / 1000 / wait_ns AS share
+        FROM _waste_waited_out('slow_instances')
         UNION ALL SELECT request_no, 'slow_period', weighted_ns / 1000 / wait_ns FROM _waste_waited_out('slow_periods')
         UNION ALL SELECT request_no, 'held_back', share FROM overtaken
     )
@@ -52,7 +56,8 @@ FROM (SELECT request_no, sum(share) AS share FROM _moved_waits GROUP BY request_
 WHERE _delays.request_no = moved.request_no AND delay = 'queue';
 
 UPDATE _delays
-SET excess_ns = floor(excess_ns * (1 - period_share - instance_share)), ordinary_ns = floor(ordinary_ns * (1 - period_share - instance_share))
+SET excess_ns = floor(excess_ns * (1 - period_share - instance_share)),
+ordinary_ns = floor(ordinary_ns * (1 - period_share - instance_share))
 FROM _slowed_streams AS slowed WHERE _delays.request_no = slowed.request_no AND stage = 'stream';
 
 INSERT INTO _delays
@@ -61,4 +66,5 @@ FROM _slowed_streams, (VALUES ('slow_period', period_share), ('slow_instance', i
 WHERE share > 0;
 
 INSERT INTO _strikes
-SELECT instance, 'slow_period', start_ns, end_ns, (end_ns - start_ns) * (1 - 1 / ratio) FROM _slow_spells SEMI JOIN _offsets USING (instance);
+SELECT instance, 'slow_period', start_ns, end_ns, (end_ns - start_ns) * (1 - 1 / ratio)
+FROM _slow_spells SEMI JOIN _offsets USING (instance);

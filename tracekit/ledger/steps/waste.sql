@@ -14,7 +14,8 @@ SELECT
     draft_tokens,
     greatest(sampled_tokens - coalesce(first_tokens.tokens, 0) - decode_seqs, 0) AS accepted_tokens,
     is_priced,
-    if(is_priced, usual_base_ns / greatest(usual_base_ns - draft_ns, 1), _assumed_draft_cost(draft_tokens / decode_seqs))
+    if(is_priced, usual_base_ns / greatest(usual_base_ns - draft_ns, 1),
+        _assumed_draft_cost(draft_tokens / decode_seqs))
         AS cost_ratio,
     1 + sum(accepted_tokens) OVER nearby / sum(decode_seqs) OVER nearby AS yield_ratio
 FROM _steps JOIN priced USING (instance) JOIN _step_estimates USING (step_no) LEFT JOIN first_tokens USING (step_no)
@@ -30,10 +31,12 @@ WITH
             coalesce(estimate.cliff_ns / nullif(step.predicted_ns, 0), 0) AS cliff_share,
             coalesce(greatest(1 - yield_ratio / cost_ratio, 0), 0) AS rejected_share,
             coalesce(slowdown, 1) AS period_ratio,
-            greatest(if(is_slow, if(prompt_seqs > 0, coalesce(prompt_ratio, decode_ratio), decode_ratio), 1), 1) AS peer_ratio,
+            greatest(if(is_slow, if(prompt_seqs > 0, coalesce(prompt_ratio, decode_ratio), decode_ratio), 1), 1)
+                AS peer_ratio,
             -- A step far slower than its like is not its prompts' fault. One with unusual work has no like.
             if(
-                _is_surprise(busy_ns, step.predicted_ns * slowdown) AND _is_usual_work(prompt_pairs, typical_prompt_pairs)
+                _is_surprise(busy_ns, step.predicted_ns * slowdown)
+                    AND _is_usual_work(prompt_pairs, typical_prompt_pairs)
                     AND decode_seqs + prompt_seqs > 0,
                 busy_ns - (step.predicted_ns * slowdown)::BIGINT, 0
             ) AS surprise_ns,
@@ -53,7 +56,8 @@ WITH
         FROM judged
     ),
     split AS (
-        SELECT *, if(prompt_seqs = 0, sound_ns - cliff_ns, greatest(least(sound_base_ns, sound_ns) - cliff_ns, 0)) AS decode_ns
+        SELECT *, if(prompt_seqs = 0, sound_ns - cliff_ns, greatest(least(sound_base_ns, sound_ns) - cliff_ns, 0))
+            AS decode_ns
         FROM paced
     )
 SELECT
