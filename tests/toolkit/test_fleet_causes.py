@@ -88,6 +88,7 @@ def test_the_command_that_incidents_suggests_finds_the_noisy_tenant(path, cli):
     assert (finding["cause"], finding["culprits"], finding["victim_groups"]) == ("queueing", [], [])
     assert [(one["attribute"], one["value"]) for one in finding["culprit_groups"]] == [("user.id", "a b'c")]
     assert at_s(finding["start_ns"]) == pytest.approx(10, abs=0.7)
+    assert "limit the traffic with user.id=a b'c" in finding["advice"]
     assert "3 other values of user.id lost time to it" in finding["summary"]
 
 

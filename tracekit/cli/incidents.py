@@ -18,6 +18,7 @@ from tracekit.present.clock import clock_range, iso_time
 from tracekit.present.fleet import incident_rows
 from tracekit.present.numbers import count
 from tracekit.present.sentences import word_each
+from tracekit.store.database import value
 from tracekit.trace import connection
 
 _MOST_INSTANCE_FLAGS = 3
@@ -52,12 +53,14 @@ def incidents(
     show_table(*incident_rows(found[:top]), left=(0, 1, 2))
     say(f"The worst {top:,} are shown. " * (len(found) > top) + "Latencies are those of the requests hurt.", "dim")
     say()
+    is_everywhere = len(found[0]["instances"]) == value(db, "SELECT count(*) FROM instances")
     say("For who caused the first, and what to change:")
-    show_command(shlex.join(["tracekit", "diagnose", str(trace), *_flags(found[0], selection, targets)]))
+    show_command(shlex.join(["tracekit", "diagnose", str(trace), *_flags(found[0], is_everywhere, selection, targets)]))
 
 
-def _flags(incident: dict[str, Any], selection: Selection, targets: Targets) -> list[str]:
-    places = incident["instance_names"] if len(incident["instances"]) <= _MOST_INSTANCE_FLAGS else selection.instance
+def _flags(incident: dict[str, Any], is_everywhere: bool, selection: Selection, targets: Targets) -> list[str]:
+    is_local = not is_everywhere and len(incident["instances"]) <= _MOST_INSTANCE_FLAGS
+    places = incident["instance_names"] if is_local else selection.instance
     repeated = {"--instance": places, "--where": selection.where, "--run": selection.run}
     return [
         *(

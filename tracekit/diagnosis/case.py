@@ -24,10 +24,12 @@ WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers;
 PROMPT_TOKENS = Blame(
     "SELECT request_no, input_tokens - coalesce(cached_tokens, 0) AS weight FROM _suspects",
     "{who} sent {share} of the prompt tokens",
+    is_load=True,
 )
 SLOT_TIME = Blame(
     "SELECT request_no, end_ns - admitted_ns AS weight FROM _suspects JOIN _admissions USING (request_no)",
     "{who} held {share} of the slots",
+    is_load=True,
 )
 
 _OVERLOAD_SHARE = 0.85

@@ -79,6 +79,8 @@ class Blame:
     """SQL that gives `request_no` and `weight`. `_suspects` has the requests of the finding's place and time."""
     deed: str
     """What a label did with its share of that weight, such as "{who} sent {share} of the prompt tokens"."""
+    is_load: bool = False
+    """Whether it would help to limit whoever has most of it."""
     is_of_instances: bool = False
     """Whether the labels to weigh are those of the requests' instances, such as a version."""
 
@@ -136,6 +138,8 @@ class FoundCause:
     period: Period
     culprit_groups: list[Group] = field(default_factory=list)
     victim_groups: list[Group] = field(default_factory=list)
+    other_move: Fact | None = None
+    """What can be done about a culprit group, whatever the advice."""
     recommendation: Recommendation | None = None
 
 

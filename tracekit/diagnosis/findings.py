@@ -38,7 +38,10 @@ def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_ca
         ),
         evidence=[*explanation.evidence, Observation(worst_hit, [worst["span_id"]], "estimated")],
     )
-    return FoundCause(cause.name, cost_ns, explanation, scene.instances, scene.period, culprits, victims)
+    limit = None
+    if explanation.blame and explanation.blame.is_load and (group := _worth_naming(culprits)) and group.value:
+        limit = Fact("Or limit the traffic with {who}, or give it replicas of its own.", who=_who(group))
+    return FoundCause(cause.name, cost_ns, explanation, scene.instances, scene.period, culprits, victims, limit)
 
 
 def _where_and_when(case: Case) -> Fact:

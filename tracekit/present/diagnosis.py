@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracekit.diagnosis.facts import CheckId, FoundCause, Recommendation, Report
+from tracekit.diagnosis.facts import CheckId, FoundCause, Recommendation, Report, paragraph
 from tracekit.prediction.headlines import HEADLINES
 from tracekit.present.numbers import amount, percent
 from tracekit.present.results import Check, Diagnosis, Evidence, Finding
@@ -77,7 +77,7 @@ def _finding(found: FoundCause) -> Finding:
         cost_ns=found.cost_ns,
         evidence=[Evidence(word(seen.fact), seen.span_ids, seen.basis) for seen in explanation.evidence],
         culprits=explanation.culprits,
-        advice=word(explanation.advice.move),
+        advice=word(paragraph(explanation.advice.move, found.other_move)),
         trade_off=word(explanation.advice.price),
         recommendation=advised,
         settings=advised.settings if advised and _BEYOND_THE_ENGINE.isdisjoint(advised.settings) else None,

@@ -42,7 +42,7 @@ def incident_rows(incidents: list[Row]) -> Table:
         {
             "when": lambda one: clock_range(one["start_ns"], one["end_ns"]),
             "cause": lambda one: one["cause"],
-            "where": lambda one: word(Fact("{names}", names=first_few(one["instance_names"], 2))),
+            "where": lambda one: word(Fact("{names}", names=first_few(one["instance_names"], 1))),
             "requests hurt": lambda one: f"{one['requests']:,}",
             "missed": lambda one: f"{one['missed']:,}" if one["missed"] else None,
             "time lost": lambda one: f"~{duration(one['cost_ns'])}",

@@ -22,6 +22,7 @@ _HELD_BLOCKS = Blame(
     FROM _suspects JOIN _admissions USING (request_no)
     """,
     "{who} held about {share} of the KV in use",
+    is_load=True,
 )
 
 
