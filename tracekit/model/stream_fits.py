@@ -57,10 +57,10 @@ def _fitted_streams(db: Connection, instance: str) -> FittedSteps | None:
         amounts: Floats = np.maximum(np.interp(to_ns, edges_ns, so_far) - np.interp(from_ns, edges_ns, so_far), 0)
         return amounts
 
-    is_streaming, prefill_ns = outputs > 0, np.maximum(first_ns - scheduled_ns, 1000)
+    prefill_ns = np.maximum(first_ns - scheduled_ns, 1000)
     seqs, context = (
         during_streams(first_ns, last_ns, each) / (to_ns - from_ns)
-        for each in (is_streaming * 1.0, is_streaming * (inputs + outputs / 2))
+        for each in (np.sign(outputs), np.sign(outputs) * (inputs + outputs / 2))
     )
     tokens, pairs = (
         during_streams(first_ns - prefill_ns, first_ns, each / prefill_ns) / gaps

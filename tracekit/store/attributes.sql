@@ -12,8 +12,8 @@ CREATE MACRO _labels_of(attributes) AS [
     {'attribute': entry.key, 'value': entry.value ->> '$'} FOR entry IN map_entries(attributes)
     IF entry.value ->> '$' IS NOT NULL AND NOT regexp_matches(
         entry.key,
-        '^(gen_ai\.(usage\.|latency\.|re(sponse|quest)\.id$|response\.finish_reasons$)'
-            || '|tracekit\.(cache\.|client\.|request\.(key|status|frontend_ns)$))'
+        -- One literal, or it would be compiled for every attribute.
+        '^(gen_ai\.(usage\.|latency\.|re(sponse|quest)\.id$|response\.finish)|tracekit\.(cache\.|client\.|request\.(key|status|frontend_ns)$))'
     )
 ];
 

@@ -19,6 +19,8 @@ _WAITED_FOR = {
 _SLOWER_STEPS = Fact("Larger batches make each step slower, so every stream's gaps grow, and they use more KV.")
 # A limit on slots holds the number running constant for as long as anyone waits.
 _AT_LIMIT_SHARE = 0.85
+# In a large batch, a few slots are always between one request and the next.
+_NEARLY = 0.96
 _USUAL_SHARE = 0.05
 _ROOMY_POOL_SHARE = 0.5
 _SURGE = 1.25
@@ -115,8 +117,11 @@ def _by_crowding(case: Case) -> Explanation:
     }
     share = case.value("SELECT sum(ns) FILTER (phase = 'queue') / sum(ns) FROM ledger")
     evidence = [Observation(Fact("The queue is {share} of all request time.", share=share), span_ids(case.victims))]
-    if usual[0]["share"] >= _AT_LIMIT_SHARE and usual[0]["running"]:
-        seen = Fact("For {share} of the time that anyone waited, the number running was exactly {running}.", **values)
+    values["share"] = sum(
+        level["share"] for level in crowd if _NEARLY * values["running"] <= level["running"] <= values["running"]
+    )
+    if values["share"] >= _AT_LIMIT_SHARE and usual[0]["running"]:
+        seen = Fact("During {share} of the waiting, {running} were running, or all but a few.", **values)
         summary, price = waited + ", while {running} ran at a time.", _SLOWER_STEPS
         move = (
             "If {max_seqs} is {running}, raise it or add a replica. If it is higher, the KV pool may hold only that "

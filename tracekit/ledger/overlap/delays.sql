@@ -63,7 +63,7 @@ CREATE TEMP VIEW _met_pieces AS
 SELECT piece.* FROM _cut_time AS piece JOIN _offsets USING (instance), _window
 WHERE busy_end_ns > offset_ns + since_ns AND busy_start_ns < offset_ns + until_ns;
 
--- How many requests were running while selected ones were passed over, and for how long.
+-- How many requests were running while selected ones were passed over, and how much waiting that was.
 CREATE TEMP VIEW _crowding AS
 WITH
     changes AS (
@@ -80,4 +80,4 @@ WITH
             sum(sum(if(state = 'queue', 0, change))) OVER in_order AS running
         FROM changes GROUP BY instance, at_ns WINDOW in_order AS (ORDER BY at_ns)
     )
-SELECT instance, running::BIGINT AS running, sum(ns)::BIGINT AS ns FROM pieces WHERE waiting > 0 GROUP BY ALL;
+SELECT instance, running::BIGINT AS running, sum(ns * waiting)::BIGINT AS ns FROM pieces WHERE waiting > 0 GROUP BY ALL;
