@@ -221,7 +221,7 @@ def timeless(findings):
     return [
         replace(
             one,
-            summary=re.sub(r" It (lasted|went on) .*", "", one.summary),
+            summary=re.sub(r" (That was|That came|Time was lost) .*", "", one.summary),
             start_ns=0,
             end_ns=one.end_ns - one.start_ns,
         )

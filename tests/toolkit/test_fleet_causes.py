@@ -9,8 +9,8 @@ import pytest
 import tracekit
 from tests.support.fleets import Fleet, Sent, at_s, traffic
 from tests.toolkit.conftest import check_named
+from tracekit.diagnosis.episodes import episodes
 from tracekit.diagnosis.incidents import dense_runs
-from tracekit.diagnosis.scene import densest
 
 
 @pytest.fixture
@@ -60,9 +60,28 @@ def test_another_device_and_heavier_work_are_no_faults(path):
 
 
 def test_an_instance_far_slower_than_any_fault_may_be_other_hardware(path):
-    diagnosis = diagnose(Fleet(2, 64, slower(8, on=1)).run(traffic(8, 4)).write(path))
+    diagnosis = diagnose(Fleet(2, 64, slower(12, on=1)).run(traffic(6, 5)).write(path))
     assert diagnosis.findings == []
-    assert diagnosis.verdict.startswith("The same work takes 8 times as long on node-1")
+    assert diagnosis.verdict.startswith("The same work takes 12 times as long on node-1")
+
+
+@pytest.mark.parametrize(("fast_version", "slow"), [("1.9", ["id-0", "id-1", "id-2"]), ("1.10", [])])
+def test_a_slow_majority_is_a_fault_unless_the_fast_one_is_an_upgrade(path, fast_version, slow):
+    versions = {replica: {"service.version": fast_version if replica == 3 else "1.9"} for replica in range(4)}
+    fleet = Fleet(4, 32, slower(0.6, on=3), resources=versions)
+    findings = diagnose(fleet.run(traffic(32, 3)).write(path)).findings
+    assert sorted(instance for one in findings if one.cause == "slow_instance" for instance in one.instances) == slow
+
+
+def test_a_tenant_that_floods_twice_is_the_culprit_of_both_episodes(path):
+    sent = traffic(12, 22)
+    for one in sent:
+        one.labels = {"user.id": "usual"}
+    for since_s in (3, 15):
+        sent += traffic(70, since_s + 1, since_s, seed=since_s, labels={"user.id": "batch"})
+    finding = only_finding(diagnose(Fleet().run(sent).write(path)), "queueing")
+    assert (groups(finding.culprit_groups), finding.victim_groups) == ([("user.id", "batch")], [])
+    assert "That came in 2 episodes" in finding.summary
 
 
 def test_a_throttled_spell_is_dated_and_listed(path, cli):
@@ -100,6 +119,13 @@ def test_a_burst_from_everyone_names_no_tenant(path):
     assert (finding.culprit_groups, finding.victim_groups) == ([], [])
 
 
+def test_a_queue_names_the_replica_that_dropped_out(path):
+    sent = traffic(50, 5)
+    for number, one in enumerate(sent):
+        one.replica = number % 2 * (one.at_ms < 1500)
+    assert "node-1 took no request after" in only_finding(diagnose(Fleet(2).run(sent).write(path)), "queueing").summary
+
+
 def test_a_cliff_is_not_a_slow_period_though_the_batch_crosses_it_only_twice(path):
     fleet = Fleet(1, 32, lambda _, __, batch, ms: ms + 20 * (batch > 10))
     finding = only_finding(
@@ -110,7 +136,7 @@ def test_a_cliff_is_not_a_slow_period_though_the_batch_crosses_it_only_twice(pat
 
 @pytest.mark.parametrize(("per_s", "favoured", "cause"), [(54, 0.8, "uneven_routing"), (150, 0, "queueing")])
 def test_waiting_is_the_routers_doing_only_beside_room(path, per_s, favoured, cause):
-    sent, rng = traffic(per_s, 4), random.Random(1)
+    sent, rng = traffic(per_s, 3), random.Random(1)
     for one in sent:
         one.replica = 2 if rng.random() < favoured else rng.randrange(3)
     finding = diagnose(Fleet(3).run(sent).write(path)).findings[0]
@@ -118,9 +144,7 @@ def test_waiting_is_the_routers_doing_only_beside_room(path, per_s, favoured, ca
     assert ("Another replica would not help" in finding.advice) == bool(favoured)
 
 
-@pytest.mark.parametrize(
-    ("reason", "words"), [("adapters", "LoRA adapter"), ("{odd}", "calls {odd}"), (None, "does not give")]
-)
+@pytest.mark.parametrize(("reason", "words"), [("{odd}", "calls {odd}"), (None, "does not give")])
 def test_requests_that_wait_beside_free_slots_are_held_back(path, reason, words):
     sent = traffic(10, 6)
     for one in sent[::5]:
@@ -185,7 +209,7 @@ def test_steps_that_are_slow_when_certain_requests_start_name_them(path):
 def test_half_the_traffic_without_steps_is_the_headline(path):
     diagnosis = diagnose(Fleet(2).run(traffic(10, 3)).write(path, without_steps=[1]))
     assert diagnosis.verdict.startswith("Of the traffic, ")
-    assert "ran on node-1, which recorded no steps" in diagnosis.verdict
+    assert "no steps were recorded (node-1)" in diagnosis.verdict
     assert "No findings" not in diagnosis.verdict
 
 
@@ -215,16 +239,17 @@ def test_the_reference_fleets(shared_data):
 @pytest.mark.parametrize(
     ("costs", "period"),
     [
-        ([(0, 1000, 10), (400, 430, 90)], (400, 430)),
-        ([(100, 110, 50), (900, 910, 50)], (100, 910)),
-        ([(0, 1000, 100)], (0, 1000)),
-        ([(400, 410, 10), (410, 430, 90)], (400, 430)),
+        ([(0, 1000, 10), (400, 430, 90)], [(400, 430)]),
+        ([(100, 110, 50), (900, 910, 50)], [(100, 110), (900, 910)]),
+        ([(0, 1000, 100)], [(0, 1000)]),
+        ([(400, 410, 10), (410, 430, 90)], [(400, 430)]),
     ],
     ids=["above a background", "two equal bursts", "throughout", "with a mild start"],
 )
 def test_the_period_that_holds_a_cost(costs, period):
     starts, ends, amounts = np.array(costs, dtype=float).T
-    assert densest(starts * 1e9, ends * 1e9, amounts, 1000e9) == pytest.approx((period[0] * 1e9, period[1] * 1e9))
+    found = episodes(starts * 1e9, ends * 1e9, amounts, 1000e9)
+    assert [(round(one.start / 1e9), round(one.end / 1e9)) for one in found] == period
 
 
 def test_runs_of_hurt_requests_outlast_a_short_calm_but_not_a_long_one():

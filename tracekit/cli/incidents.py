@@ -51,7 +51,9 @@ def incidents(
         return
     say(f"{count(len(found), 'incident')} from {searched}, worst first.", "bold")
     show_table(*incident_rows(found[:top]), left=(0, 1, 2))
-    say(f"The worst {top:,} are shown. " * (len(found) > top) + "Latencies are those of the requests hurt.", "dim")
+    say(
+        f"The worst {top:,} are shown. " * (len(found) > top) + "The figures are of the requests that were hurt.", "dim"
+    )
     say()
     is_everywhere = len(found[0]["instances"]) == value(db, "SELECT count(*) FROM instances")
     say("For who caused the first, and what to change:")

@@ -1,6 +1,6 @@
 """What a cause is handed when it is asked to explain itself, and the questions that several of them ask."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -53,12 +53,9 @@ class Case:
     scene: Scene
 
     def __post_init__(self) -> None:
-        for name, setting in {
-            "cause": self.cause,
-            "instances": self.scene.instances,
-            **asdict(self.scene.period),
-        }.items():
-            self.db.execute(f"SET VARIABLE case_{name} = ?", [setting])
+        self.db.execute("SET VARIABLE case_cause = ?", [self.cause])
+        self.db.execute("SET VARIABLE case_instances = ?", [self.scene.instances])
+        self.db.execute("SET VARIABLE case_episodes = ?", [[[one.start_ns, one.end_ns] for one in self.scene.episodes]])
 
     def row(self, query: str, *parameters: object) -> Row:
         return database.row(self.db, query, *parameters)

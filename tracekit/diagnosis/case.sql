@@ -1,8 +1,10 @@
 -- The place and time of the finding that is being explained, which `Case` puts in variables.
 
+CREATE OR REPLACE TEMP MACRO _is_in_an_episode(start_ns, end_ns) AS
+    len([1 FOR one IN getvariable('case_episodes')::BIGINT[][] IF end_ns >= one[1] AND start_ns <= one[2]]) > 0;
+
 CREATE OR REPLACE TEMP MACRO _is_on_scene(instance, start_ns, end_ns) AS
-    list_contains(getvariable('case_instances')::VARCHAR[], instance)
-    AND end_ns >= getvariable('case_start_ns')::BIGINT AND start_ns <= getvariable('case_end_ns')::BIGINT;
+    list_contains(getvariable('case_instances')::VARCHAR[], instance) AND _is_in_an_episode(start_ns, end_ns);
 
 CREATE OR REPLACE TEMP VIEW _case_charges AS
 FROM _placed_charges WHERE cause = getvariable('case_cause')::VARCHAR

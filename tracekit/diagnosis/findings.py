@@ -14,18 +14,36 @@ _THROUGHOUT_SHARE = 0.8
 # The sentence already names the instance.
 _PLACES = ("host.name", "k8s.pod.name")
 _USUALLY = " (usually {usual_share} of requests)"
+_MOST_EPISODES_TOLD = 3
+_LONGEST_VALUE = 80
 _OTHERS = """
-    SELECT count(DISTINCT request_no) AS requests, count(DISTINCT value) AS others
-    FROM _case_charges JOIN _own_labels USING (request_no) WHERE attribute = ? AND value IS DISTINCT FROM ?
+    SELECT count(DISTINCT request_no) AS requests, count(DISTINCT value) AS others, min(value) AS other
+    FROM _case_charges JOIN _own_labels USING (request_no)
+    WHERE attribute = ? AND NOT list_contains(?::VARCHAR[], value)
 """
+# A peer that took no request while the worst instance took thirty, and that no new one replaced.
+_DROPPED_OUT = """
+    WITH
+        lives AS (
+            SELECT instance, min(start_ns) AS first_ns, max(start_ns) AS last_ns
+            FROM _all_requests JOIN _peer_groups USING (instance)
+            WHERE peer_group = (SELECT peer_group FROM _peer_groups WHERE instance = $1) GROUP BY ALL
+        ),
+        later AS (SELECT start_ns FROM _all_requests WHERE instance = $1 AND start_ns <= $2 ORDER BY 1 DESC LIMIT 30)
+    SELECT name, last_ns AS last_at_ns FROM lives JOIN _instance_names USING (instance)
+    WHERE last_ns < (SELECT min(start_ns) FROM later HAVING count(*) = 30)
+        AND NOT EXISTS (FROM lives AS new WHERE new.first_ns > lives.first_ns + $3)
+    ORDER BY last_ns DESC LIMIT 1
+"""
+_START_UP_NS = 5 * 10**9
 
 
 def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_causes: frozenset[str]) -> FoundCause:
     scene = find_scene(db, cause.name, builds_up=cause.builds_up, found_on=cause.found_on)
     case = Case(db, targets, cause.name, cost_ns, all_causes, scene)
     explanation = cause.explain(case)
-    culprits = culprit_groups(db, explanation.blame, scene.period)
-    victims = victim_groups(db, scene.period, culprits)
+    culprits = culprit_groups(db, explanation.blame)
+    victims = victim_groups(db, culprits)
     worst = case.victims[0]
     worst_hit = Fact("Worst hit: {request_id} lost {lost_ns} to this.", **worst)
     explanation = replace(
@@ -33,48 +51,77 @@ def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_ca
         summary=paragraph(
             explanation.summary,
             _where_and_when(case),
+            _dropped_out(case) if cause.builds_up else None,
             _caused(case, explanation.blame, culprits),
             _suffered(victims, culprits),
         ),
         evidence=[*explanation.evidence, Observation(worst_hit, [worst["span_id"]], "estimated")],
     )
     limit = None
-    if explanation.blame and explanation.blame.is_load and (group := _worth_naming(culprits)) and group.value:
-        limit = Fact("Or limit the traffic with {who}, or give it replicas of its own.", who=_who(group))
+    if explanation.blame and explanation.blame.is_load and (named := _worth_naming(culprits)) and named[0].value:
+        limit = Fact("Or limit the traffic with {who}, or give it replicas of its own.", **_together(named))
     return FoundCause(cause.name, cost_ns, explanation, scene.instances, scene.period, culprits, victims, limit)
 
 
 def _where_and_when(case: Case) -> Fact:
-    (instances, period), whole = case.scene, selected_period(case.db)
-    is_throughout = period.end_ns - period.start_ns >= _THROUGHOUT_SHARE * (whole.end_ns - whole.start_ns)
-    when = "It went on throughout, from {period}" if is_throughout else "It lasted from {period}"
+    (instances, episodes), period, whole = case.scene, case.scene.period, selected_period(case.db)
+    when = "That was from {period}"
+    if len(episodes) > _MOST_EPISODES_TOLD:
+        when = "That came in {number} episodes, from {period}"
+    elif len(episodes) > 1:
+        when = "That came in {number} episodes: {episodes}"
+    elif period.end_ns - period.start_ns >= _THROUGHOUT_SHARE * (whole.end_ns - whole.start_ns):
+        when = "Time was lost throughout, from {period}"
     fleet = case.row("SELECT count(*) AS size, count(coalesce(pod, host)) AS named FROM _instance_names")
     where = ", on {names}." if fleet["size"] > 1 or fleet["named"] else "."
     if len(instances) == fleet["size"] > 2:
         where = ", on all {size:,} instances."
-    return Fact(when + where, period=period, names=case.names(instances), **fleet)
+    return Fact(
+        when + where, period=period, episodes=episodes, number=len(episodes), names=case.names(instances), **fleet
+    )
+
+
+def _dropped_out(case: Case) -> Fact | None:
+    gone = case.rows(_DROPPED_OUT, case.scene.instances[0], case.scene.period.end_ns, _START_UP_NS)
+    return Fact("{name} took no request after {last_at_ns}.", **gone[0]) if gone else None
 
 
 def _caused(case: Case, blame: Blame | None, groups: list[Group]) -> Fact | None:
-    if not (blame and (group := _worth_naming(groups))):
+    if not (blame and (named := _worth_naming(groups))):
         return None
-    others = case.row(_OTHERS, group.attribute, group.value)
+    others = case.row(_OTHERS, named[0].attribute, [group.value for group in named])
     template = blame.deed + ("" if blame.is_of_instances else _USUALLY)
     if others["requests"]:
-        template += "; {requests:request} with {others:other value} of {attribute} lost time to it"
-    return Fact(template + ".", who=_who(group), **vars(group), **others)
+        whose = "{attribute}={other}" if others["others"] == 1 else "{others:other value} of {attribute}"
+        template += "; {requests:request} with " + whose + " lost time to it"
+    return Fact(template + ".", **_together(named), **others | {"other": _shortened(others["other"] or "")})
 
 
 def _suffered(groups: list[Group], culprits: list[Group]) -> Fact | None:
-    named = {group.attribute for group in culprits}
-    if not (group := _worth_naming([group for group in groups if group.attribute not in named])):
-        return None
-    return Fact("{who} bore {share} of the loss" + _USUALLY + ".", who=_who(group), **vars(group))
+    accused = {group.attribute for group in culprits}
+    named = _worth_naming([group for group in groups if group.attribute not in accused])
+    template = "{who} suffered most, with {share} of the lost time" + _USUALLY + "."
+    return Fact(template, **_together(named)) if named else None
 
 
-def _worth_naming(groups: list[Group]) -> Group | None:
-    return next((group for group in groups if group.attribute not in _PLACES), None)
+def _worth_naming(groups: list[Group]) -> list[Group]:
+    """The strongest, and any other values of the same label."""
+    groups = [group for group in groups if group.attribute not in _PLACES]
+    return [group for group in groups if group.attribute == groups[0].attribute]
 
 
-def _who(group: Group) -> Fact:
-    return Fact("Requests with no {attribute}" if group.value is None else "{attribute}={value}", **vars(group))
+def _together(groups: list[Group]) -> dict[str, object]:
+    def who(group: Group) -> Fact:
+        template = "Requests with no {attribute}" if group.value is None else "{attribute}={value}"
+        return Fact(template, attribute=group.attribute, value=_shortened(group.value or ""))
+
+    return {
+        "attribute": groups[0].attribute,
+        "who": [who(group) for group in groups],
+        "share": sum(group.share for group in groups),
+        "usual_share": sum(group.usual_share for group in groups),
+    }
+
+
+def _shortened(value: str) -> str:
+    return value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - 1] + "…"

@@ -1,6 +1,6 @@
-"""The labels that hold far more of a finding's blame, or of its loss, than of the usual traffic."""
+"""The labels that hold far more of the present case's blame, or of its loss, than of the usual traffic."""
 
-from tracekit.diagnosis.facts import Blame, Group, Period
+from tracekit.diagnosis.facts import Blame, Group
 from tracekit.store.database import Connection, rows, value
 
 _LEAST_SHARE = 0.25
@@ -20,12 +20,11 @@ _STANDING_OUT = f"""
         weights AS (
             SELECT request_no, sum(weight)::DOUBLE AS weight FROM ({{weights}}) GROUP BY ALL HAVING sum(weight) > 0
         ),
-        traffic AS (SELECT request_no, end_ns < $1 OR start_ns > $2 AS is_apart FROM {{traffic}}),
+        traffic AS (SELECT request_no, NOT _is_in_an_episode(start_ns, end_ns) AS is_apart FROM {{traffic}}),
         usual AS (
             FROM traffic
-            QUALIFY is_apart
-                OR count(*) FILTER (is_apart)
-                    OVER () < greatest({_MIN_USUAL_REQUESTS}, {_MIN_USUAL_SHARE} * count(*) OVER ())
+            QUALIFY is_apart OR count(*) FILTER (is_apart) OVER ()
+                < greatest({_MIN_USUAL_REQUESTS}, {_MIN_USUAL_SHARE} * count(*) OVER ())
         ),
         totals AS (
             SELECT
@@ -64,25 +63,25 @@ _HAS_NO_LABELS = "SELECT NOT EXISTS (FROM _own_labels) AND (SELECT count(*) FROM
 _OF_INSTANCES = "SELECT request_no, attribute, value FROM _all_requests JOIN _instance_labels USING (instance)"
 
 
-def culprit_groups(db: Connection, blame: Blame | None, period: Period) -> list[Group]:
+def culprit_groups(db: Connection, blame: Blame | None) -> list[Group]:
     if blame is None:
         return []
     labels = _OF_INSTANCES if blame.is_of_instances else "FROM _own_labels"
-    return _standing_out(db, blame.weights, "_all_requests", labels, period)[:_MOST_GROUPS]
+    return _standing_out(db, blame.weights, "_all_requests", labels)[:_MOST_GROUPS]
 
 
-def victim_groups(db: Connection, period: Period, culprits: list[Group]) -> list[Group]:
+def victim_groups(db: Connection, culprits: list[Group]) -> list[Group]:
     """Whoever floods an engine also waits most in it, which makes them no victim."""
     losses = "SELECT request_no, ns AS weight FROM _case_charges"
-    found = _standing_out(db, losses, "_picked", "FROM _all_labels", period)
+    found = _standing_out(db, losses, "_picked", "FROM _all_labels")
     guilty = {(group.attribute, group.value) for group in culprits}
     return [group for group in found if (group.attribute, group.value) not in guilty][:_MOST_GROUPS]
 
 
-def _standing_out(db: Connection, weights: str, traffic: str, labels: str, period: Period) -> list[Group]:
+def _standing_out(db: Connection, weights: str, traffic: str, labels: str) -> list[Group]:
     if value(db, _HAS_NO_LABELS):
         return []
     query = _STANDING_OUT.format(weights=weights, traffic=traffic, labels=labels)
-    groups = [Group(**found) for found in rows(db, query, period.start_ns, period.end_ns)]
+    groups = [Group(**found) for found in rows(db, query)]
     # Where some value stands out, the lack of another label is most often just a trait of those requests.
     return [group for group in groups if group.value is not None] or groups

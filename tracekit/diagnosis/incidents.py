@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tracekit.diagnosis.causes import CAUSES, cause_named
 from tracekit.diagnosis.charges import charge
 from tracekit.diagnosis.facts import Period
-from tracekit.diagnosis.scene import find_period
+from tracekit.diagnosis.scene import find_episodes
 from tracekit.diagnosis.significance import BADLY_HURT_STEPS, HURT_STEPS, significant_costs
 from tracekit.diagnosis.targets import Targets
 from tracekit.ledger.build import require_delays
@@ -22,7 +22,7 @@ _MIN_BADLY_HURT, _MIN_HURT = 10, 3
 _SLOWED_SHARE = 0.15
 _HELD_SHARE, _TRIGGER_SHARE = 0.5, 0.05
 
-# A request is hurt if it noticed a loss, was much slowed by a steady one, missed a target or was not served.
+# A request is hurt if it noticed a loss, was much slowed by a steady one, missed a target, failed or was given up.
 _REQUESTS = f"""
     CREATE OR REPLACE TEMP TABLE _hurt_requests AS
     WITH harms AS (
@@ -37,11 +37,14 @@ _REQUESTS = f"""
     )
     SELECT
         row_number() OVER (ORDER BY instance, request_no) - 1 AS position,
-        request_no, instance, start_ns, end_ns, ttft_ns, tpot_ns, violates,
+        request_no, instance, start_ns, end_ns, coalesce(client_ttft_ns, ttft_ns) AS ttft_ns, tpot_ns,
+        violates AND NOT is_unserved AS violates, is_unserved OR has_hung_up IS TRUE AS is_lost,
         coalesce(cause, 'unknown') AS cause, coalesce(cost_ns, 0) AS cost_ns,
-        violates OR felt_steps >= {BADLY_HURT_STEPS} IS TRUE AS is_badly_hurt,
-        violates OR felt_steps >= {HURT_STEPS} IS TRUE OR is_slowed IS TRUE AS is_hurt
+        is_lost OR violates OR felt_steps >= {BADLY_HURT_STEPS} IS TRUE AS is_badly_hurt,
+        is_lost OR violates OR felt_steps >= {HURT_STEPS} IS TRUE OR is_slowed IS TRUE AS is_hurt
     FROM requests JOIN _overshoots USING (request_no) LEFT JOIN harms USING (request_no)
+    LEFT JOIN (SELECT request_no, status = 'aborted' AS has_hung_up, ttft_ns AS client_ttft_ns FROM clients)
+        USING (request_no)
 """
 # The hurt, by instance and by the cause that cost each most. A long silence parts them as calm arrivals do.
 _HURT = """
@@ -80,24 +83,16 @@ _TOLL = """
          FROM places JOIN _instance_names USING (instance)),
         (SELECT
             count(*) AS requests, min(start_ns) AS first_arrival_ns, count(*) FILTER (violates) AS missed,
+            count(*) FILTER (is_lost) AS unanswered,
             _percentiles(ttft_ns / 1e6) AS ttft_ms, _percentiles(tpot_ns / 1e6) AS tpot_ms
          FROM hurt)
 """
 
 
-COLUMNS = [
-    "start_ns",
-    "end_ns",
-    "cause",
-    "instances",
-    "instance_names",
-    "cost_ns",
-    "requests",
-    "first_arrival_ns",
-    "missed",
-    "ttft_ms",
-    "tpot_ms",
-]
+COLUMNS = (
+    "start_ns", "end_ns", "cause", "instances", "instance_names", "cost_ns", "requests", "first_arrival_ns", "missed",
+    "unanswered", "ttft_ms", "tpot_ms",
+)  # fmt: skip
 
 
 class _Hurt(NamedTuple):
@@ -210,4 +205,5 @@ def _described(db: Connection, trouble: _Trouble) -> dict[str, Any]:
 
 def _period(db: Connection, trouble: _Trouble, instances: list[str]) -> Period:
     extent, builds_up = Period(trouble.start_ns, trouble.end_ns), cause_named(trouble.cause).builds_up
-    return find_period(db, trouble.cause, instances, extent, builds_up=builds_up) if trouble.cost_ns else extent
+    periods = find_episodes(db, trouble.cause, instances, extent, builds_up=builds_up) if trouble.cost_ns else [extent]
+    return Period(periods[0].start_ns, periods[-1].end_ns)

@@ -11,6 +11,7 @@ _INSTANCES = """
             SELECT
                 instance,
                 count(*) AS requests,
+                count(*) FILTER (status != 'ok') AS not_ok,
                 min(start_ns) AS start_ns,
                 max(end_ns) AS end_ns,
                 _percentiles(ttft_ns / 1e6) AS ttft_ms,
@@ -18,6 +19,11 @@ _INSTANCES = """
                 sum(cached_tokens) / nullif(sum(input_tokens), 0) AS cache_hit_share,
                 if($1, count(*) FILTER (violates), NULL) AS missed
             FROM requests JOIN _overshoots USING (request_no) GROUP BY instance
+        ),
+        -- Peers are compared at their best, so a slow spell within the selection comes on top.
+        spells AS (
+            SELECT instance, sum(busy_ns) / nullif(sum(busy_ns - slow_period_ns), 0) AS slowdown FROM _met_costs
+            GROUP BY instance
         ),
         costs AS (
             SELECT instance, cause, sum(ns)::BIGINT AS ns FROM _placed_charges WHERE list_contains($2::VARCHAR[], cause)
@@ -29,11 +35,13 @@ _INSTANCES = """
         )
     SELECT
         instance, name, version, coalesce(requests, 0) AS requests, served.* EXCLUDE (instance, requests),
-        if(is_slow OR may_be_unlike OR NOT is_lower_bound, coalesce(decode_ratio, prompt_ratio), NULL) AS pace,
+        if(is_slow OR may_be_unlike OR NOT is_lower_bound, coalesce(decode_ratio, prompt_ratio), NULL)
+            * coalesce(slowdown, 1) AS pace,
         coalesce(is_lower_bound AND pace IS NOT NULL, false) AS pace_is_lower_bound,
         coalesce(cost_ns, 0) AS cost_ns, cause
     FROM _selected_instances JOIN _instance_names USING (instance) LEFT JOIN _peer_groups USING (instance)
     LEFT JOIN served USING (instance) LEFT JOIN losses USING (instance) LEFT JOIN _peer_paces USING (instance)
+    LEFT JOIN spells USING (instance)
     ORDER BY coalesce(cost_ns, 0) DESC, name
 """
 

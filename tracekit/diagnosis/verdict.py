@@ -3,7 +3,7 @@
 from typing import Any
 
 from tracekit.diagnosis.checks.inquiry import Inquiry
-from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, first_few, paragraph
+from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, Period, first_few, paragraph
 from tracekit.diagnosis.problems import false_first_tokens, outside_failures
 from tracekit.store.database import Connection, row, value
 
@@ -19,7 +19,7 @@ _UNACCOUNTED = """
          FROM _stretches AS stretch JOIN _met_steps ON step_no = first_step_no WHERE request_no IS NULL)
 """
 _GAPS = {
-    "stepless": "{stepless:request} ran on {names}, which recorded no steps",
+    "stepless": "{stepless:request} ran where no steps were recorded ({names})",
     "unserved": "{unserved:request} that clients sent left no span on any server",
     "strangers": "{strangers:request} ran in steps but left no span",
 }
@@ -33,7 +33,14 @@ def blind_share(inquiry: Inquiry) -> float | None:
 
 def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None) -> Fact:
     db, unseen, slower = inquiry.db, unaccounted(inquiry.db), _far_slower(inquiry.db)
-    caveats = (_unserved(figures), outside_failures(db), _hung_up(db, causes), false_first_tokens(db), unseen, slower)
+    caveats = (
+        _unserved(db, figures),
+        outside_failures(db),
+        _hung_up(db, causes),
+        false_first_tokens(db),
+        unseen,
+        slower,
+    )
     if causes:
         hidden = Fact(
             "But {share} of request time is unexplained, and may hide a larger cause.",
@@ -45,14 +52,22 @@ def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any],
     return paragraph(PREDICTED if figures["predicted"] else None, *caveats, conclusion)
 
 
-def _unserved(figures: dict[str, Any]) -> Fact | None:
+def _unserved(db: Connection, figures: dict[str, Any]) -> Fact | None:
     """They cost no time, so no cause would ever show them."""
     statuses = figures["statuses"]
     # An engine's abort is its caller's choice. A client's own is a timeout.
     kinds = ("refused", "failed", "aborted") if figures["source"] == "client" else ("refused", "failed")
     lost = [Fact("{number:,} {status}", number=statuses[kind], status=kind) for kind in kinds if kind in statuses]
-    template = "Of {total:request}, some were never served: {lost}."
-    return Fact(template, total=figures["requests"], lost=lost) if lost else None
+    if not lost:
+        return None
+    query = """
+        SELECT list(DISTINCT name ORDER BY name) AS names, min(end_ns) AS start_ns, max(end_ns) AS end_ns
+        FROM requests JOIN _instance_names USING (instance) WHERE list_contains(?, status)
+    """
+    names, *edges_ns = row(db, query, list(kinds)).values()
+    where = ", on {names}." if len(names) < value(db, "SELECT count(*) FROM instances") else "."
+    template = "Of {total:request}, some were never served: {lost}. That was from {period}" + where
+    return Fact(template, total=figures["requests"], lost=lost, period=Period(*edges_ns), names=first_few(names))
 
 
 def _hung_up(db: Connection, causes: list[FoundCause]) -> Fact | None:

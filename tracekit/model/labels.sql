@@ -39,8 +39,8 @@ ANTI JOIN _own_labels USING (request_no, attribute);
 CREATE TABLE _instance_names AS
 WITH
     places AS (
-        SELECT instance, min(value) FILTER (attribute = 'k8s.pod.name') AS pod,
-            min(value) FILTER (attribute = 'host.name') AS host
+        SELECT instance, min(nullif(value, '')) FILTER (attribute = 'k8s.pod.name') AS pod,
+            min(nullif(value, '')) FILTER (attribute = 'host.name') AS host
         FROM _instance_labels GROUP BY instance
     ),
     placed AS (

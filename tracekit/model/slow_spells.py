@@ -10,6 +10,8 @@ from tracekit.model.step_cost import Floats, Shape
 
 # Anything shorter is a hiccup, whether it is slow or fast.
 _MIN_STEPS, _MIN_NS = 30, 2e9
+# The slower a spell, the fewer steps it holds.
+_FEWEST_STEPS, _LEAST_STEPS_WORTH = 10, 45
 _BEST_SHARE = 0.05
 # A slowdown must be this many times the instance's usual wander, unless it is beyond any doubt.
 _WANDERS, _SURE_RATIO = 8, 1.8
@@ -53,9 +55,10 @@ def find_spells(times_ns: Floats, work: Shape, pace: Floats, least_ratio: float)
     for first, last in _runs(~is_calm):
         part = slice(first, last + 1)
         slow = np.flatnonzero(excess[part] >= bar) + first
-        is_long = len(slow) >= _MIN_STEPS and times_ns[slow[-1]] - times_ns[slow[0]] >= _MIN_NS
+        is_severe = len(slow) >= _FEWEST_STEPS and np.exp(excess[slow]).sum() >= _LEAST_STEPS_WORTH
+        is_long = (is_severe or len(slow) >= _MIN_STEPS) and times_ns[slow[-1]] - times_ns[slow[0]] >= _MIN_NS
         # Work that was never seen at a good pace may simply cost more than the fit thinks.
-        if is_long and np.isin(kinds[slow], calm_kinds).sum() >= _MIN_LIKE_STEPS:
+        if is_long and np.isin(kinds[slow], calm_kinds).sum() >= min(_MIN_LIKE_STEPS, len(slow) / 4):
             slowdowns[part] = np.exp(np.maximum(excess[part], 0))
             spells.append(Spell(first, last, float(np.median(slowdowns[part]))))
     return Spells(float(np.exp(best)), slowdowns, spells, wander) if spells else steady
@@ -73,4 +76,4 @@ def _runs(is_slow: NDArray[np.bool_]) -> list[tuple[int, int]]:
     """The first and last index of each run, where a short break does not end one."""
     slow = np.flatnonzero(is_slow)
     parts = np.split(slow, np.flatnonzero(np.diff(slow) > _MIN_STEPS) + 1)
-    return [(int(part[0]), int(part[-1])) for part in parts if len(part) >= _MIN_STEPS]
+    return [(int(part[0]), int(part[-1])) for part in parts if len(part) >= _FEWEST_STEPS]

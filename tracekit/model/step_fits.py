@@ -14,6 +14,7 @@ from tracekit.model.step_cost import Arithmetic, Floats, Shape
 from tracekit.store.database import Connection, row
 
 _SUMMARY_STEPS = 2000
+_MANY_STEPS = 20
 _LEAST_SLOWDOWN = 1.25
 # Below this, one more sequence is itself a large part of the batch.
 _LEAST_CLIFF_SEQS = 4
@@ -82,7 +83,9 @@ def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     errors = np.abs(usual_ns / busy_ns - 1)[work.prompt_seqs == 0]
     decode_parts_ns = np.minimum(usual_base_ns, busy_ns)
     typical_ns = _median(decode_parts_ns[work.decode_seqs > 0]) or _median(decode_parts_ns) or busy_ns.min()
-    typical_pairs = _median(work.prompt_pairs[work.prompt_seqs > 0]) or 0
+    # Whatever the median, a step with no more attention than many others had is within what the fit has seen.
+    pairs = np.sort(work.prompt_pairs[work.prompt_seqs > 0])
+    typical_pairs = max(_median(pairs) or 0, float(pairs[-_MANY_STEPS]) / 4 if len(pairs) >= _MANY_STEPS else 0)
     lines = (
         *_line([np.ones(len(busy_ns)), work.decode_seqs, work.decode_context_tokens], usual_base_ns),
         *_line([work.prompt_tokens, work.prompt_pairs], (usual_ns - usual_base_ns) * (work.prompt_seqs > 0)),

@@ -81,7 +81,11 @@ def _explain(case: Case) -> Explanation:
 
 def _observed(case: Case, stall: Row) -> Observation:
     what = "{number:gap} between steps" if stall["kind"] == "gap" else "{number:{kind} pause}"
-    took = " took {total_ns}, the longest {longest_ns}; a decode step takes about {step_ns}."
+    took = (
+        " took {total_ns}"
+        + ", the longest {longest_ns}" * (stall["number"] > 1)
+        + "; a decode step takes about {step_ns}."
+    )
     return Observation(Fact(what + took, **stall, step_ns=case.instance["typical_step_ns"]), span_ids([stall]))
 
 

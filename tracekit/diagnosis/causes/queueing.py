@@ -23,16 +23,16 @@ _AT_LIMIT_SHARE = 0.85
 _NEARLY = 0.96
 _USUAL_SHARE = 0.05
 _ROOMY_POOL_SHARE = 0.5
-_SURGE = 1.25
+_SURGE, _MIN_OTHERS = 1.25, 20
 _ARRIVAL_RATES = """
-    WITH arrivals AS (SELECT start_ns, start_ns BETWEEN $2 AND $3 AS is_then FROM _all_requests
-        WHERE list_contains($1, instance))
+    WITH arrivals AS (
+        SELECT start_ns, _is_in_an_episode(start_ns, start_ns) AS is_then FROM _all_requests
+        WHERE list_contains($1, instance)
+    )
     SELECT
-        max(start_ns) FILTER (is_then) - min(start_ns) FILTER (is_then) AS then_ns,
-        count(*) FILTER (is_then) * 1e9 / nullif(then_ns, 0) AS then,
-        if(count(*) FILTER (NOT is_then) >= 20,
-            count(*) FILTER (NOT is_then) * 1e9 / (max(start_ns) - min(start_ns) - then_ns), NULL)
-            AS otherwise
+        count(*) FILTER (is_then) * 1e9 / $2 AS then,
+        count(*) FILTER (NOT is_then) AS others,
+        others * 1e9 / nullif(greatest(max(start_ns) - min(start_ns) - $2, 0), 0) AS otherwise
     FROM arrivals
 """
 
@@ -64,10 +64,11 @@ def _by_reason(case: Case) -> Explanation:
 
 
 def _surge(case: Case) -> list[Observation]:
-    period = case.scene.period
-    rates = case.row(_ARRIVAL_RATES, case.scene.instances, period.start_ns, period.end_ns)
+    length_ns = sum(period.end_ns - period.start_ns for period in case.scene.episodes)
+    rates = case.row(_ARRIVAL_RATES, case.scene.instances, max(length_ns, 1))
+    is_surge = rates["others"] >= _MIN_OTHERS and rates["then"] >= _SURGE * (rates["otherwise"] or inf)
     seen = Fact("Requests arrived at {then:,.1f} a second then, and {otherwise:,.1f} at other times.", **rates)
-    return [Observation(seen)] if (rates["then"] or 0) >= _SURGE * (rates["otherwise"] or inf) else []
+    return [Observation(seen)] if is_surge else []
 
 
 def _advise(case: Case, reason: str) -> Advice:

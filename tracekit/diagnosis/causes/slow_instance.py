@@ -9,6 +9,14 @@ from tracekit.ledger.delays import Delay
 _SERVED_THERE = Blame(
     "SELECT request_no, 1 AS weight FROM _suspects", "{share} of the slowed requests ran on {who}", is_of_instances=True
 )
+_PROMPTS_APART = 1.25
+_PROMPTS_MAY_DIFFER = Advice(
+    Fact(
+        "It decodes as fast as its peers, so first see whether its prompts carry more than their tokens show, such as "
+        "images. If they do, there is no fault. If not, compare its attention backend and power cap with a peer's."
+    ),
+    Fact("Nothing."),
+)
 # How the worst instance's labels differ from those of every peer that it is slower than.
 _DIFFERENCES = r"""
     SELECT attribute, own.value, mode(peer.value) AS usual
@@ -22,14 +30,16 @@ _DIFFERENCES = r"""
 
 def _explain(case: Case) -> Explanation:
     pace = case.row("FROM _peer_paces WHERE instance = ?", case.instance["instance"])
-    is_prompts_only = (pace["decode_ratio"] or 0) < (pace["prompt_ratio"] or 0) / 1.25
+    is_prompts_only = (pace["decode_ratio"] or 0) < (pace["prompt_ratio"] or 0) / _PROMPTS_APART
     summary = Fact(
-        "The same {work} takes {at_least}{ratio:.2f} times as long on {name} as on its peers, which cost requests "
-        "{cost_ns}.",
+        "The same {work} takes {at_least}{ratio:.2f} times as long on {name} as on {peers}{others}, which cost "
+        "requests {cost_ns}.",
         work="prompt work" if is_prompts_only else "work",
         at_least="at least " * pace["is_lower_bound"],
         ratio=pace["prompt_ratio" if is_prompts_only else "decode_ratio"],
         name=case.instance["name"],
+        peers=case.names(pace["peers"]) if len(pace["peers"]) < len(case.scene.instances) else "its peers",
+        others=", and others are slow too" * (len(case.scene.instances) > 1),
         cost_ns=case.cost_ns,
     )
     differences = case.rows(_DIFFERENCES, pace["instance"], pace["peers"])
@@ -38,7 +48,8 @@ def _explain(case: Case) -> Explanation:
     if case.instance["device"] is None:
         unknown = Fact("The spans name no device, so a different one there would look the same.")
         evidence.append(Observation(unknown, basis="estimated"))
-    return Explanation(summary, evidence, [], _advise(case, differences), _SERVED_THERE)
+    advice = _PROMPTS_MAY_DIFFER if is_prompts_only and pace["decode_ratio"] else _advise(case, pace, differences)
+    return Explanation(summary, evidence, [], advice, _SERVED_THERE)
 
 
 def _compared(case: Case, pace: Row) -> Observation:
@@ -52,11 +63,17 @@ def _compared(case: Case, pace: Row) -> Observation:
     return Observation(seen, span_ids(steps or case.victims), "estimated")
 
 
-def _advise(case: Case, differences: list[Row]) -> Advice:
+def _advise(case: Case, pace: Row, differences: list[Row]) -> Advice:
     names = case.names(case.scene.instances)
     for version in (one for one in differences if one["attribute"] == "service.version"):
         move = Fact("Roll {names} back from version {value} to {usual}, then compare the two.", names=names, **version)
         return Advice(move, Fact("A rollback takes back whatever else the version changed."))
+    if len(case.scene.instances) > len(pace["peers"]):
+        move = Fact(
+            "Too many are slow to drain. Find what {peers} has that they lack: its device, host, driver or flags.",
+            peers=case.names(pace["peers"][:1]),
+        )
+        return Advice(move, Fact("If it is simply better hardware, there is no fault."))
     move = Fact(
         "Drain {names}. Then compare with a peer: the device's clocks, temperature and other processes (nvidia-smi "
         "-q), the CPU limit, the driver and the engine's flags.",

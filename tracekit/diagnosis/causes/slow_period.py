@@ -9,18 +9,19 @@ from tracekit.ledger.delays import Delay
 _MOST_SPELLS_SHOWN = 3
 _STILL_RISING = 1.15
 _SPELLS = """
-    SELECT *, end_ns >= (SELECT max(end_ns) - 2 * max(end_ns - start_ns) / steps FROM _all_requests WHERE instance = $1)
-        AS lasts
-    FROM _slow_spells WHERE instance = $1
-    ORDER BY _is_on_scene(instance, start_ns, end_ns) DESC, (end_ns - start_ns) * (1 - 1 / ratio) DESC
+    WITH ends AS (SELECT instance, max(start_ns) AS last_arrival_ns FROM _all_requests GROUP BY instance)
+    SELECT *, end_ns >= last_arrival_ns IS TRUE AS lasts
+    FROM _slow_spells JOIN _instance_names USING (instance) LEFT JOIN ends USING (instance)
+    WHERE list_contains($1, instance)
+    ORDER BY _is_on_scene(instance, start_ns, end_ns) DESC, instance != $2, (end_ns - start_ns) * (1 - 1 / ratio) DESC
 """
 _LOOK = "the device's clocks, temperature and power cap (nvidia-smi -q), other processes on it, and CPU throttling"
 
 
 def _explain(case: Case) -> Explanation:
-    spells = case.rows(_SPELLS, case.instance["instance"])
+    spells = case.rows(_SPELLS, case.scene.instances, case.instance["instance"])
     worst = spells[0]
-    values = {**worst, "cost_ns": case.cost_ns, "name": case.instance["name"]}
+    values = {**worst, "cost_ns": case.cost_ns, "name": case.names(case.scene.instances)}
     what = "The same work took about {ratio:.1f} times as long as at other times"
     move, price = "Look at what happened on {name} at that time: " + _LOOK + ".", "Nothing."
     if worst["end_ratio"] >= _STILL_RISING * worst["ratio"] and worst["lasts"]:
@@ -28,22 +29,21 @@ def _explain(case: Case) -> Explanation:
         move = "Restart {name}. If that cures it, something grows with uptime: profile the engine when young and old."
         price = "A restart empties the prefix cache, and the others must carry that traffic meanwhile."
     elif worst["lasts"]:
-        what = "The same work became about {ratio:.1f} times as slow, and stayed so"
+        what = "The same work became about {ratio:.1f} times as slow, and still was when the trace ended"
         move = "Undo whatever changed on {name} at that time. If nothing did, look at " + _LOOK + "."
     steps = case.rows("FROM _case_costs ORDER BY prompt_seqs > 0, slow_period_ns DESC, step_no LIMIT 3")
-    seen = (
-        "From {period}, it took {ratio:.2f} times as long as at its best, allowing for batch size, context and prompts."
-    )
+    seen = "From {period}, {name} took {ratio:.2f} times as long as at its best, allowing for the work in each step."
     evidence = [
         Observation(
-            Fact(seen, period=Period(spell["start_ns"], spell["end_ns"]), ratio=spell["ratio"]),
+            Fact(seen, period=Period(spell["start_ns"], spell["end_ns"]), **spell),
             span_ids(steps or case.victims) if spell is worst else [],
             "estimated",
         )
         for spell in spells[:_MOST_SPELLS_SHOWN]
     ]
-    if len(case.scene.instances) > 1:
-        shared = Fact("Several instances slowed, so look for what they share: a host, power, cooling or a rollout.")
+    others = (one for one in spells if one["instance"] != worst["instance"])
+    if any(one["start_ns"] < worst["end_ns"] and worst["start_ns"] < one["end_ns"] for one in others):
+        shared = Fact("Several slowed at once, so look for what they share: a host, power, cooling or a rollout.")
         evidence.append(Observation(shared, basis="estimated"))
     summary = Fact(what + ", which cost requests {cost_ns}.", **values)
     return Explanation(

@@ -26,7 +26,9 @@ _OF_LOAD = f"""
     FROM ({_BESIDE_ROOM}) JOIN _symptoms USING (request_no)
 """
 _AS_THEY_ARRIVED = """
-    SELECT median(own_open) AS own, median(peer_open) AS peers, arg_max(span_id, own_open - peer_open) AS span_id
+    SELECT
+        avg(routed_excess) AS excess, median(own_open) AS own, median(peer_open) AS peers,
+        arg_max(span_id, own_open - peer_open) AS span_id
     FROM _balance SEMI JOIN _case_charges USING (request_no) JOIN _requests USING (request_no)
 """
 _SHARES = """
@@ -36,7 +38,7 @@ _SHARES = """
     SELECT count(*) FILTER (instance = $1) / count(*) AS share, count(DISTINCT instance) AS instances
     FROM _all_requests SEMI JOIN peers USING (instance) WHERE start_ns BETWEEN $2 AND $3
 """
-_FAVOURED = 1.25
+_FAVOURED, _BUNCHED = 1.25, 0.1
 
 
 def _explain(case: Case) -> Explanation:
@@ -61,6 +63,12 @@ def _explain(case: Case) -> Explanation:
             "Route to the replica with the fewest open requests. Look for sticky sessions, a hot key, long-lived "
             "connections or wrong weights. Another replica would not help."
         )
+    elif (seen["excess"] or 0) < _BUNCHED:
+        summary = (
+            "{name} was sent no more requests than its peers but held them longer, so they waited there while its "
+            "peers had room, which cost them {cost_ns}."
+        )
+        move = "Route to the replica with the fewest open requests or tokens, not in turn or by tenant."
     company = Fact(
         "Those that lost time typically found {own:.0f} requests open, and {peers:.0f} on each peer.", **values
     )

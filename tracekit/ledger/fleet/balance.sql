@@ -5,7 +5,7 @@ CREATE TEMP TABLE _routing_groups AS
 SELECT instance,
     hash(peer_group, max_seqs, token_budget, round(log2(greatest(num_blocks * block_size, 1)))) AS routing_group
 FROM _peer_groups JOIN _instances USING (instance)
-WHERE coalesce(role, 'colocated') = 'colocated'
+WHERE coalesce(role, 'colocated') = 'colocated' AND instance NOT IN (SELECT instance FROM _peer_paces WHERE may_be_unlike)
 QUALIFY count(*) OVER (PARTITION BY routing_group) > 1;
 
 -- A request's instance against its group's mean: in requests open as it arrived and half-way through its life, and in

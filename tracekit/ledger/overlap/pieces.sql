@@ -125,7 +125,8 @@ FROM _step_waits AS wait
 WHERE _requests.request_no = wait.request_no AND is_queued_between_steps;
 
 -- Steps that ended well inside a prompt's window prove that prompts are chunked.
--- Those who arrived meanwhile waited for one chunk at most, which shows how long a chunk takes.
+-- Those who arrived meanwhile waited for one chunk at most, which shows how long a chunk takes. If nobody did, so does
+-- the time until the first of those steps.
 CREATE TEMP TABLE _chunking AS
 WITH
     placed AS (
@@ -143,9 +144,20 @@ WITH
     waits AS (
         SELECT offset_ns + queued_ns AS busy_start_ns, step_wait_ns FROM _requests JOIN _offsets USING (instance)
     )
-SELECT instance, max(step_wait_ns) * (1 + 1 / count(step_wait_ns)) AS chunk_ns
+SELECT instance, coalesce(
+    max(step_wait_ns) * (1 + 1 / count(step_wait_ns)), quantile_disc((busy_start_ns - edge_before_ns)::BIGINT, 0.25)
+) AS chunk_ns
 FROM inside LEFT JOIN waits USING (busy_start_ns)
 GROUP BY instance HAVING count(*) >= 2;
+
+-- An instance that happened to give no such proof is taken to be set up as its peers are.
+INSERT INTO _chunking
+WITH proofs AS (
+    SELECT peer_group, median(chunk_ns) AS chunk_ns FROM _chunking JOIN _peer_groups USING (instance)
+    GROUP BY peer_group HAVING count(*) >= 2
+)
+SELECT instance, chunk_ns
+FROM _offsets ANTI JOIN _chunking USING (instance) JOIN _peer_groups USING (instance) JOIN proofs USING (peer_group);
 
 -- `freeze_ns` is the time for which streams may have had no token.
 CREATE TEMP TABLE _pieces AS
