@@ -6,6 +6,7 @@ A step takes 10 ms, and 0.25 ms more for each request and 0.02 ms for each promp
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tests.support.paper import EPOCH_NS, MS, Paper
 
@@ -106,8 +107,8 @@ class Fleet:
         now_ms, pending, running = 0, list(own), []
         while pending or running:
             if not running:
-                now_ms = max(now_ms, min(one.at_ms + one.held_ms for one in pending))
-            waiting = [one for one in pending if one.at_ms <= now_ms]
+                now_ms = max(now_ms, min(one.at_ms + one.held_ms for one in pending[:50]))
+            waiting = list(takewhile(lambda one, now_ms=now_ms: one.at_ms <= now_ms, pending))
             for one in [one for one in waiting if one.at_ms + one.held_ms <= now_ms][: self.slots - len(running)]:
                 one.admitted_ms = now_ms
                 running.append(one)

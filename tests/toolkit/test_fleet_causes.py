@@ -111,6 +111,13 @@ def test_the_command_that_incidents_suggests_finds_the_noisy_tenant(path, cli):
     assert "3 other values of user.id lost time to it" in finding["summary"]
 
 
+def test_a_short_incident_is_a_finding_however_long_the_trace(path):
+    calm = [Sent(200 * number, output=1) for number in range(9000)]
+    burst = [Sent(900_000 + number, output=8) for number in range(80)]
+    finding = only_finding(diagnose(Fleet(slots=2).run(calm + burst).write_as_vllm(path)), "queueing")
+    assert at_s(finding.start_ns) == pytest.approx(900, abs=1)
+
+
 def test_a_burst_from_everyone_names_no_tenant(path):
     sent = traffic(12, 12) + traffic(60, 8, since_s=6, seed=1)
     for one in sent:

@@ -118,6 +118,10 @@ class _Trouble:
     def intensity(self) -> float:
         return self.cost_ns / max(self.end_ns - self.start_ns, 1)
 
+    @property
+    def is_grave(self) -> bool:
+        return sum(one.is_badly_hurt for one in self.hurt) >= _MIN_BADLY_HURT
+
     def overlaps(self, other: "_Trouble") -> bool:
         return self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
 
@@ -134,14 +138,12 @@ def incidents(db: Connection, targets: Targets) -> list[dict[str, Any]]:
     charge(require_delays(db), CAUSES, targets)
     costs = significant_costs(db, CAUSES)
     db.execute(_REQUESTS, [list(costs)])
-    troubles = _without_side_effects([
-        trouble
-        for trouble in _across_instances(_troubles(db))
-        if trouble.cause in costs or sum(one.is_badly_hurt for one in trouble.hurt) >= _MIN_BADLY_HURT
-    ])  # fmt: skip
+    troubles = _across_instances(_troubles(db))
+    troubles = _without_side_effects([one for one in troubles if one.cause in costs or one.is_grave])
     # A cause that hurts the odd request all the time has no worse stretch, and must not pass for little or none.
     for cause, cost_ns in list(costs.items())[:1]:
-        if sum(one.cost_ns for one in troubles if one.cause == cause) < _HELD_SHARE * cost_ns:
+        own = [one for one in troubles if one.cause == cause]
+        if sum(one.cost_ns for one in own) < _HELD_SHARE * cost_ns and not any(one.is_grave for one in own):
             hurt = [_Hurt(*entry) for entry in db.execute(_ALL_CHARGED, [cause]).fetchall()]
             troubles = [*(one for one in troubles if one.cause != cause), _Trouble(cause, "", hurt)]
     found = [_described(db, trouble) for trouble in troubles]

@@ -1,4 +1,4 @@
-"""Which causes cost enough to report. Every bar is a share or a number of the run's own steps."""
+"""Which causes cost enough to report. Every loss is judged as a share, or in the run's own steps."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _OVERSHOOT_SHARE = 0.20
 _MISSED_SHARE = 0.02
 # Many requests hurt, or a few hurt badly. Any busy engine makes the odd request wait.
 HURT_STEPS, _HURT_SHARE, _MIN_HURT = 10, 0.05, 3
-BADLY_HURT_STEPS, _FEW_SHARE = 50, 0.01
+BADLY_HURT_STEPS, _FEW_SHARE, _CROWD = 50, 0.01, 50
 # Bursts and the odd long prompt make this many wait a little for their first token, and cost this much of all TTFT.
 _BURST_SHARE, _BURST_TTFT_SHARE = 0.15, 1 / 3
 # A cause this much cheaper than the first is most often its echo, unless it hit other requests.
@@ -37,6 +37,12 @@ _TOTALS = """
         count(DISTINCT request_no) FILTER (lost_steps >= $1) AS slowed
     FROM _harms GROUP BY cause ORDER BY 2 DESC, cause
 """
+# In hours of traffic, a real incident hurts far less than 1% of requests.
+_CROWDED_IN_A_MINUTE = """
+    SELECT DISTINCT cause
+    FROM (SELECT DISTINCT cause, request_no FROM _harms WHERE felt_steps >= $1) JOIN _requests USING (request_no)
+    QUALIFY count(*) OVER (PARTITION BY cause, instance ORDER BY start_ns RANGE 60000000000 PRECEDING) >= $2
+"""
 _REQUESTS = """
     SELECT
         count(*) AS all,
@@ -51,16 +57,18 @@ def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]
     comparisons = {cause.name for cause in causes if cause.is_a_comparison}
     totals, requests = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE), row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
-    return {
-        total["cause"]: total["all_ns"]
-        for total in totals
-        if _is_much_of_the_time(total, requests["all"])
-        or any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
-        or (
-            (total["all_ns"] >= _ECHO_SHARE * totals[0]["all_ns"] or total["own_share"] >= _MOST_SHARE)
-            and (_hurts(total, requests["all"]) or (total["cause"] in comparisons and total["slowed"] >= _MIN_HURT))
+    crowded = {found["cause"] for found in rows(db, _CROWDED_IN_A_MINUTE, BADLY_HURT_STEPS, _CROWD)}
+
+    def is_significant(cause: str, total: dict[str, float]) -> bool:
+        is_echo = total["all_ns"] < _ECHO_SHARE * totals[0]["all_ns"] and total["own_share"] < _MOST_SHARE
+        is_clear = cause in crowded or (cause in comparisons and total["slowed"] >= _MIN_HURT)
+        return (
+            _is_much_of_the_time(total, requests["all"])
+            or any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
+            or (not is_echo and (is_clear or _hurts(total, requests["all"])))
         )
-    }
+
+    return {total["cause"]: total["all_ns"] for total in totals if is_significant(total["cause"], total)}
 
 
 def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
