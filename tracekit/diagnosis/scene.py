@@ -6,6 +6,7 @@ import numpy as np
 
 from tracekit.diagnosis.episodes import episodes
 from tracekit.diagnosis.facts import Period
+from tracekit.model.step_cost import Floats
 from tracekit.store.database import Connection, row, value
 
 # An instance that lost this much less than the worst is not where the trouble is.
@@ -19,24 +20,19 @@ _INSTANCES = """
         QUALIFY sum(ns) >= ? * max(sum(ns)) OVER ()
     )
 """
-# A stream may last minutes, so its loss is put at the steps that caused it, where those are known.
 _LOSSES = """
-    WITH
-        own AS (
-            FROM _placed_charges
-            WHERE cause = $cause AND list_contains($instances, instance) AND end_ns >= $since_ns
-                AND start_ns <= $until_ns
-        ),
-        struck AS (
-            FROM _strikes
-            WHERE list_contains($instances, instance) AND delay IN (SELECT delay FROM own WHERE NOT is_symptom)
-                AND end_ns > (SELECT min(start_ns) FROM own) AND start_ns < (SELECT max(end_ns) FROM own)
-        ),
-        moved AS (SELECT sum(ns) AS ns FROM own WHERE stage = 'stream' AND EXISTS (FROM struck))
-    SELECT start_ns - $origin_ns, end_ns - $origin_ns, ns::DOUBLE FROM own
-    WHERE stage = 'ttft' OR NOT EXISTS (FROM struck)
-    UNION ALL
-    SELECT start_ns - $origin_ns, end_ns - $origin_ns, ns * coalesce((FROM moved), 0) / sum(ns) OVER () FROM struck
+    FROM _placed_charges
+    WHERE cause = $cause AND list_contains($instances, instance) AND end_ns >= $since_ns AND start_ns <= $until_ns
+"""
+# Past a target, even ordinary delays are charged.
+_STRIKES = f"""
+    FROM _strikes
+    WHERE list_contains($instances, instance) AND delay IN (SELECT delay FROM ({_LOSSES}) WHERE NOT is_symptom)
+        AND (is_excess OR coalesce(_target('tpot'), _target('itl')) IS NOT NULL)
+"""
+_AS_COLUMNS = """
+    SELECT list_position($instances, instance), start_ns - origin_ns, end_ns - origin_ns, ns FROM ({}), _origin
+    WHERE {} ORDER BY 1, 3
 """
 # The last moment before a period at which no more requests were open than usual, give or take chance.
 _BUILD_UP = """
@@ -90,8 +86,15 @@ def find_episodes(db: Connection, cause: str, instances: list[str], within: Peri
     """If the cause `builds_up`, as a queue does, an onset is when requests began to pile up."""
     origin_ns, whole = value(db, "FROM _origin"), selected_period(db)
     named = {"cause": cause, "instances": instances, "since_ns": within.start_ns, "until_ns": within.end_ns}
-    columns = db.execute(_LOSSES, named | {"origin_ns": origin_ns}).fetchnumpy().values()
-    starts, ends, costs = (np.asarray(column, np.float64) for column in columns)
+
+    def read(query: str, condition: str) -> Floats:
+        columns = db.execute(_AS_COLUMNS.format(query, condition), named).fetchnumpy().values()
+        return np.column_stack([np.asarray(column, np.float64) for column in columns])
+
+    waits, streams, strikes = read(_LOSSES, "stage = 'ttft'"), read(_LOSSES, "stage = 'stream'"), read(_STRIKES, "true")
+    places = np.unique(streams[:, 0])
+    placed = (_at_strikes(streams[streams[:, 0] == one, 1:], strikes[strikes[:, 0] == one, 1:]) for one in places)
+    starts, ends, costs = np.vstack([waits[:, 1:], *placed]).T
     periods: list[Period] = []
     for episode in episodes(starts, ends, costs, whole.end_ns - whole.start_ns):
         start_ns = origin_ns + round(episode.start)
@@ -99,6 +102,20 @@ def find_episodes(db: Connection, cause: str, instances: list[str], within: Peri
             start_ns = max([_built_up_from_ns(db, instances, start_ns), *(period.end_ns for period in periods)])
         periods.append(Period(start_ns, origin_ns + round(episode.end)))
     return periods
+
+
+def _at_strikes(losses: Floats, strikes: Floats) -> Floats:
+    """A stream may last minutes, so its loss is put at the steps that caused it, where those are known.
+
+    Each row is a start, an end and an amount. `strikes` are in order of their ends.
+    """
+    first, after = (np.searchsorted(strikes[:, 1], losses[:, edge], side="right") for edge in (0, 1))
+    so_far = np.concatenate([[0], np.cumsum(strikes[:, 2])])
+    is_struck = (met := so_far[after] - so_far[first]) > 0
+    weights = np.where(is_struck, losses[:, 2] / np.maximum(met, 1), 0)
+    changes = np.bincount(first, weights, len(so_far)) - np.bincount(after, weights, len(so_far))
+    moved = np.column_stack([strikes[:, :2], strikes[:, 2] * np.cumsum(changes)[:-1]])
+    return np.vstack([losses[~is_struck], moved[moved[:, 2] > 1e-6 * losses[:, 2].min()]])
 
 
 def _built_up_from_ns(db: Connection, instances: list[str], start_ns: int) -> int:

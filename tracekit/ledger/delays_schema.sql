@@ -37,7 +37,7 @@ SELECT request_no, true AS has_marks FROM _digest_requests JOIN _all_requests US
 UNION SELECT request_no, true FROM _own_labels WHERE attribute = 'gen_ai.conversation.id';
 
 -- When a delay struck running streams, where that is known more closely than by when those streams ran.
-CREATE TEMP TABLE _strikes (instance VARCHAR, delay VARCHAR, start_ns BIGINT, end_ns BIGINT, ns BIGINT);
+CREATE TEMP TABLE _strikes (instance VARCHAR, delay VARCHAR, start_ns BIGINT, end_ns BIGINT, ns BIGINT, is_excess BOOLEAN);
 
 CREATE TEMP VIEW _step_costs AS FROM _steps JOIN _step_parts USING (step_no);
 CREATE TEMP VIEW _met_costs AS FROM _met_steps JOIN _step_parts USING (step_no);

@@ -65,6 +65,8 @@ SELECT request_no, 'stream', delay, NULL, floor((end_ns - start_ns) * share), 0
 FROM _slowed_streams, (VALUES ('slow_period', period_share), ('slow_instance', instance_share)) AS part(delay, share)
 WHERE share > 0;
 
+-- In pieces, since a stream is matched with the strikes that end during it.
 INSERT INTO _strikes
-SELECT instance, 'slow_period', start_ns, end_ns, (end_ns - start_ns) * (1 - 1 / ratio)
-FROM _slow_spells SEMI JOIN _offsets USING (instance);
+SELECT instance, 'slow_period', start_ns + piece * length_ns, start_ns + (piece + 1) * length_ns, length_ns, true
+FROM (SELECT *, unnest(range(steps)) AS piece, (end_ns - start_ns) // steps AS length_ns FROM _slow_spells)
+SEMI JOIN _offsets USING (instance);

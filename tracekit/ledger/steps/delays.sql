@@ -253,8 +253,8 @@ GROUP BY request_no, stage, delay, reason
 HAVING all_excess_ns + all_ordinary_ns > 0;
 
 INSERT INTO _strikes
-SELECT instance, delay, start_ns, end_ns, ns * greatest(decode_seqs, 1)
-FROM _step_effects JOIN _met_steps USING (step_no) WHERE audience = 'sharing' AND is_excess
+SELECT instance, delay, start_ns, end_ns, ns, is_excess
+FROM _step_effects JOIN _met_steps USING (step_no) WHERE audience = 'sharing'
 UNION ALL
-SELECT instance, 'host', end_ns - gap_ns, end_ns, (gap_ns - busy_ns - _ordinary_host_ns(busy_ns)) * decode_seqs AS ns
-FROM _met_steps WHERE ns > 0 AND step_no IN (SELECT step_no + 1 FROM _steps WHERE has_successor);
+SELECT instance, 'host', end_ns - gap_ns, end_ns, gap_ns - busy_ns - _ordinary_host_ns(busy_ns) AS ns, true
+FROM _met_steps WHERE ns > 0 AND decode_seqs > 0 AND step_no IN (SELECT step_no + 1 FROM _steps WHERE has_successor);
