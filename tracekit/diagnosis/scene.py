@@ -35,6 +35,7 @@ _AS_COLUMNS = """
     WHERE {} ORDER BY 1, 3
 """
 # The last moment before a period at which no more requests were open than usual, give or take chance.
+# If arrivals clearly quickened after that, it is the moment at which they most likely did, by Poisson's law.
 _BUILD_UP = """
     WITH
         own AS (
@@ -51,11 +52,25 @@ _BUILD_UP = """
         usual AS (
             SELECT min(open) AS level
             FROM (SELECT open, sum(ns) OVER (ORDER BY open) / sum(ns) OVER () AS share FROM before) WHERE share >= 0.5
+        ),
+        rise AS (
+            SELECT greatest(
+                least(max(until_ns), $start_ns),
+                $start_ns - $lifetimes * (SELECT median(end_ns - start_ns)::BIGINT FROM own)
+            ) AS rise_ns
+            FROM before, usual WHERE open <= level + 1.5 * sqrt(level)
+        ),
+        surges AS (
+            SELECT start_ns, count(*) OVER (ORDER BY start_ns DESC) AS seen, ($start_ns - start_ns) * (
+                SELECT count(*) / nullif(any_value(rise_ns) - min(start_ns), 0) FROM own, rise WHERE start_ns < rise_ns
+            ) AS expected
+            FROM own, rise WHERE start_ns >= rise_ns
+        ),
+        likelihoods AS (
+            SELECT start_ns, seen * ln(seen / expected) - seen + expected AS gain FROM surges
+            WHERE expected > 0 AND seen > 1.5 * expected
         )
-    SELECT greatest(
-        least(max(until_ns), $start_ns), $start_ns - $lifetimes * (SELECT median(end_ns - start_ns)::BIGINT FROM own)
-    )
-    FROM before, usual WHERE open <= level + 1.5 * sqrt(level)
+    SELECT coalesce((SELECT arg_max(start_ns, gain) FROM likelihoods WHERE gain >= 10), (FROM rise))
 """
 
 
