@@ -15,7 +15,7 @@ from benchmarks.other_fleets import OTHER_CASES
 from benchmarks.reference import generator, require_shared, targets_of
 from benchmarks.reporting import markdown_table
 
-_FAULT_SEEDS, _HEALTHY_SEEDS = range(101, 104), range(101, 111)
+_FAULT_SEEDS, _HEALTHY_SEEDS = range(201, 204), range(201, 211)
 _ONSET_TOLERANCE_NS = 3 * 10**9
 
 

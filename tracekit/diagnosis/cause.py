@@ -44,6 +44,8 @@ class Cause:
     small a part of the selection it touched."""
     found_on: str | None = None
     """For a fault of an instance: SQL that lists those that have it. With pools, its cost may show elsewhere."""
+    comes_with_bursts: bool = False
+    """Whether any burst of arrivals brings some of it. More is then asked of short waits for a first token."""
     builds_up: bool = False
     """Whether requests pile up before it costs them anything. Its onset is then when they began to."""
 

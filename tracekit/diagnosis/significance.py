@@ -54,21 +54,21 @@ _REQUESTS = """
 
 def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]:
     """Cause to cost, costliest first."""
-    comparisons = {cause.name for cause in causes if cause.is_a_comparison}
+    named = {cause.name: cause for cause in causes}
     totals, requests = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE), row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
     crowded = {found["cause"] for found in rows(db, _CROWDED_IN_A_MINUTE, BADLY_HURT_STEPS, _CROWD)}
 
-    def is_significant(cause: str, total: dict[str, float]) -> bool:
+    def is_significant(cause: Cause, total: dict[str, float]) -> bool:
         is_echo = total["all_ns"] < _ECHO_SHARE * totals[0]["all_ns"] and total["own_share"] < _MOST_SHARE
-        is_clear = cause in crowded or (cause in comparisons and total["slowed"] >= _MIN_HURT)
+        is_clear = cause.name in crowded or (cause.is_a_comparison and total["slowed"] >= _MIN_HURT)
         return (
             _is_much_of_the_time(total, requests["all"])
             or any(total[f"{stage}_overshoot_share"] >= _OVERSHOOT_SHARE for stage in missed)
-            or (not is_echo and (is_clear or _hurts(total, requests["all"])))
+            or (not is_echo and (is_clear or _hurts(cause, total, requests["all"])))
         )
 
-    return {total["cause"]: total["all_ns"] for total in totals if is_significant(total["cause"], total)}
+    return {total["cause"]: total["all_ns"] for total in totals if is_significant(named[total["cause"]], total)}
 
 
 def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
@@ -79,7 +79,7 @@ def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
     )
 
 
-def _hurts(total: dict[str, float], num_requests: int) -> bool:
+def _hurts(cause: Cause, total: dict[str, float], num_requests: int) -> bool:
     is_ordinary_wait = total["ttft_share"] < _BURST_TTFT_SHARE and total["hurt"] < _BURST_SHARE * num_requests
-    hurt = total["hurt_streams" if is_ordinary_wait else "hurt"]
+    hurt = total["hurt_streams" if cause.comes_with_bursts and is_ordinary_wait else "hurt"]
     return hurt >= max(_MIN_HURT, _HURT_SHARE * num_requests) or total["badly_hurt"] >= _FEW_SHARE * num_requests

@@ -172,6 +172,7 @@ CAUSE = Cause(
     name="prefill_interference",
     claims=(Claim(Delay.OTHERS_PROMPTS),),
     explain=_explain,
+    comes_with_bursts=True,
     needs=frozenset({Ability.STEPS}),
     blind_spot=lambda _: Fact(
         "Exactly whose prompt held up whom: that is inferred from where requests overlap in time."

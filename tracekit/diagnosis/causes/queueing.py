@@ -151,4 +151,11 @@ def _moves(trial: Trial) -> list[Ladder]:
     return [trial.joining(), trial.more_slots(), trial.larger_budgets(), trial.more_blocks()]
 
 
-CAUSE = Cause(name="queueing", claims=(Claim(Delay.QUEUE),), explain=_explain, builds_up=True, moves=_moves)
+CAUSE = Cause(
+    name="queueing",
+    claims=(Claim(Delay.QUEUE),),
+    explain=_explain,
+    comes_with_bursts=True,
+    builds_up=True,
+    moves=_moves,
+)

@@ -88,4 +88,6 @@ def _moves(trial: Trial) -> list[Ladder]:
     return [trial.larger_budgets()]
 
 
-CAUSE = Cause(name="small_token_budget", claims=tuple(map(Claim, _LOSSES)), explain=_explain, moves=_moves)
+CAUSE = Cause(
+    name="small_token_budget", claims=tuple(map(Claim, _LOSSES)), explain=_explain, comes_with_bursts=True, moves=_moves
+)

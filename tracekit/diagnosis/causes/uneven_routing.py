@@ -80,6 +80,7 @@ CAUSE = Cause(
     name="uneven_routing",
     claims=(Claim(Delay.CROWDING),),
     explain=_explain,
+    comes_with_bursts=True,
     takes_over=(
         Takeover("FROM _balance WHERE open_excess > 0", WAITS_FOR_ROOM, _OF_QUEUES),
         Takeover(
