@@ -15,6 +15,7 @@ _OVERSHOOT_SHARE = 0.20
 _MISSED_SHARE = 0.02
 # Many requests hurt, or a few hurt badly. Any busy engine makes the odd request wait.
 HURT_STEPS, _HURT_SHARE, _MIN_HURT = 10, 0.05, 3
+_MUCH_HURT_STEPS, _MUCH_HURT_SHARE = 20, 0.025
 BADLY_HURT_STEPS, _FEW_SHARE, _CROWD = 50, 0.01, 50
 # Bursts and the odd long prompt make this many wait a little for their first token, and cost this much of all TTFT.
 _BURST_SHARE, _BURST_TTFT_SHARE = 0.15, 1 / 3
@@ -33,6 +34,7 @@ _TOTALS = """
         count(DISTINCT request_no) FILTER (felt_steps >= $1) AS hurt,
         count(*) FILTER (felt_steps >= $1 AND stage = 'stream') AS hurt_streams,
         count(DISTINCT request_no) FILTER (felt_steps >= $2) AS badly_hurt,
+        count(DISTINCT request_no) FILTER (felt_steps >= $4) AS much_hurt,
         count(*) FILTER (stage = 'ttft' AND stage_share >= $3) AS later_starts,
         count(DISTINCT request_no) FILTER (lost_steps >= $1) AS slowed
     FROM _harms GROUP BY cause ORDER BY 2 DESC, cause
@@ -55,7 +57,8 @@ _REQUESTS = """
 def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]:
     """Cause to cost, costliest first."""
     named = {cause.name: cause for cause in causes}
-    totals, requests = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE), row(db, _REQUESTS)
+    totals = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE, _MUCH_HURT_STEPS)
+    requests = row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
     crowded = {found["cause"] for found in rows(db, _CROWDED_IN_A_MINUTE, BADLY_HURT_STEPS, _CROWD)}
 
@@ -80,6 +83,8 @@ def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
 
 
 def _hurts(cause: Cause, total: dict[str, float], num_requests: int) -> bool:
+    if not cause.comes_with_bursts and total["much_hurt"] >= max(_MIN_HURT, _MUCH_HURT_SHARE * num_requests):
+        return True
     is_ordinary_wait = total["ttft_share"] < _BURST_TTFT_SHARE and total["hurt"] < _BURST_SHARE * num_requests
     hurt = total["hurt_streams" if cause.comes_with_bursts and is_ordinary_wait else "hurt"]
     return hurt >= max(_MIN_HURT, _HURT_SHARE * num_requests) or total["badly_hurt"] >= _FEW_SHARE * num_requests
