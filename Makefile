@@ -18,7 +18,7 @@ demo: install
 	@echo "First put tracekit on your path: source $(BIN)/activate"
 
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 # MLflow pins other versions of our dependencies, so it has an environment of its own.
 $(MLFLOW):

@@ -15,7 +15,11 @@ ROOT = Path(__file__).parent.parent
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="Where the engine's tests run: cpu, or cuda.")
-    parser.addoption("--thorough", action="store_true", help="On a CPU, trace every architecture with Dynamo too.")
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="Run the tests marked thorough, and trace every architecture with Dynamo.",
+    )
 
 
 def pytest_configure(config):
@@ -33,6 +37,12 @@ def pytest_configure(config):
     logging.getLogger("instrumented_engine.model.fast_paths").setLevel(logging.DEBUG)  # A fallback's whole error.
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"the GPU tests need a CUDA device, and torch {torch.__version__} sees none")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture(scope="session")

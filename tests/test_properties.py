@@ -11,6 +11,7 @@ import tracekit
 from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.records import Departure
 from tests.support.slow_ledger import slow_ledgers, slow_token_times
+from tests.support.thorough import only_some
 from tracekit.formats.workloads.request import Part, Request
 from tracekit.ledger.build import require_delays
 from tracekit.ledger.delays import Delay
@@ -103,7 +104,7 @@ def test_the_ledger_cases_include_the_awkward_ones():
     assert set(+seen) == {"ok", "aborted", "refused", "unfinished", "one token", "preempted before a token"}
 
 
-@pytest.fixture(scope="module", params=LEDGER_SEEDS)
+@pytest.fixture(scope="module", params=[*LEDGER_SEEDS[:10], *only_some(LEDGER_SEEDS[10:], 7)])
 def case(request, tmp_path_factory):
     simulation, path = ledger_case(request.param), tmp_path_factory.mktemp("case") / "trace.jsonl"
     with tracekit.open(simulation.write(path, detail="full" if request.param % 2 else "steps")) as trace:

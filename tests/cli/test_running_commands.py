@@ -67,7 +67,11 @@ def test_the_host_stall_scenario_makes_real_collections(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("stop", "code", "status"),
-    [(signal.SIGINT, 130, "aborted"), (signal.SIGTERM, 130, "aborted"), (signal.SIGKILL, -9, "unfinished")],
+    [
+        (signal.SIGTERM, 130, "aborted"),
+        pytest.param(signal.SIGINT, 130, "aborted", marks=pytest.mark.thorough),
+        (signal.SIGKILL, -9, "unfinished"),
+    ],
 )
 def test_a_stopped_run_leaves_a_readable_trace(tmp_path, stop, code, status):
     workload = write_rows(tmp_path / "w.jsonl", [{"input_length": 5, "output_length": 8000}] * 2)
@@ -135,6 +139,7 @@ def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_
     assert (diagnosis["metrics"]["statuses"], diagnosis["problems"]) == ({"ok": 6}, [])
 
 
+@pytest.mark.thorough
 def test_a_real_sweep_runs_the_traces_own_load_and_a_slow_link_holds_its_rate(cli, tmp_path):
     first, folder = tmp_path / "first.jsonl", tmp_path / "runs"
     workload = write_rows(tmp_path / "w.jsonl", [{"input_length": 200, "output_length": 3}] * 4)

@@ -137,6 +137,7 @@ def test_a_plan_holds_on_other_traffic_and_two_replicas_fewer_do_not(light, tmp_
     assert plan.limited_by["target"] in ("ttft", "tpot")
 
 
+@pytest.mark.thorough
 def test_a_plan_changes_a_setting_to_save_replicas_unless_it_is_fixed(tmp_path, cli):
     trace = run(tmp_path / "t.jsonl", poisson(80, 400), max_seqs=4)
     free, fixed = trace.plan(rate=4, **TARGETS), trace.plan(rate=4, max_seqs=4, **TARGETS)

@@ -14,6 +14,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue
 import tracekit
 from tests.support.other_formats import ALL
 from tests.support.paper import EPOCH_NS, one_stall
+from tests.support.thorough import only_some
 from tests.support.traces import as_read
 from tracekit.formats.otlp import request_from_json
 from tracekit.transport.collector.folder import SpanFolder
@@ -233,7 +234,7 @@ def odd_request(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", only_some(range(8), 3))
 def test_whatever_collect_acknowledges_diagnose_reads(line, tmp_path, seed):
     rng, folder = random.Random(seed), tmp_path / "collected"
     receiver, num_sent, num_rejected = Receiver(SpanFolder(folder), 2**26), 0, 0

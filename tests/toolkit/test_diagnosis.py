@@ -10,12 +10,13 @@ import tracekit
 from benchmarks.simulation import Costs
 from instrumented_engine.telemetry.spans import SpanId
 from tests.support.paper import Paper, decode, one_stall, prefill
+from tests.support.thorough import only_some
 from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named
 from tracekit.experiments.traffic import Traffic, merged
 from tracekit.formats.workloads.request import Request
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("machine", only_some(["slow", "fast"]))
 @pytest.mark.parametrize("name", PLANTED)
 def test_each_scenario_gets_its_cause_first_with_usable_evidence(simulate, name, machine):
     path, targets = simulate(name, MACHINES[machine])
@@ -131,7 +132,7 @@ def poisson(seed, number, gap_ns, prompt_tokens, output_tokens):
     return [Request(arrival_ns=ns, input_tokens=prompt_tokens(rng), output_tokens=output_tokens) for ns in arrivals]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", only_some(range(5), 3))
 def test_a_lightly_loaded_engine_with_random_arrivals_is_healthy(simulate, seed):
     workload = poisson(seed, 80, 30e6, lambda rng: round(rng.lognormvariate(6.5, 0.8)), 60)
     assert causes(simulate("chat", settings={"token_budget": 768}, workload=workload)[0]) == []

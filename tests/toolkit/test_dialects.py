@@ -12,6 +12,7 @@ from benchmarks.simulation import Simulation, make_limits
 from tests.support import other_engines
 from tests.support.other_engines import span, thread, write
 from tests.support.paper import EPOCH_NS, MS
+from tests.support.thorough import only_some
 from tests.support.walks import open_every_view
 from tests.toolkit.conftest import MACHINES, check_named, exported_slices
 from tracekit.experiments.scenarios import SCENARIOS
@@ -71,7 +72,7 @@ def test_interference_is_inferred_with_its_culprit_and_near_its_true_size(engine
     assert_sums(trace)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", only_some(ENGINES))
 def test_a_queue_for_slots(engine, traced):
     finding = tracekit.open(traced(engine, "queueing")).diagnose().findings[0]
     assert finding.cause == "queueing"
@@ -179,7 +180,7 @@ def test_tensorrt_llms_transfer_and_missing_latency(tmp_path):
     assert trace.diagnose().problems == ["1 request with no time to first token."]
 
 
-@pytest.mark.parametrize("engine", ["vllm-v1", "sglang-3"])
+@pytest.mark.parametrize("engine", only_some(["sglang-3", "vllm-v1"]))
 def test_every_command_tells_what_the_simulation_did(engine, traced, cli, tmp_path):
     path, simulation = traced(engine, "prefill_interference"), simulated(engine, "prefill_interference")
     lives = other_engines.lives(simulation)

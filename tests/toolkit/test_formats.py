@@ -11,6 +11,7 @@ from pandas.testing import assert_frame_equal
 import tracekit
 from tests.support.other_formats import ALL, EXACT, zstd
 from tests.support.paper import one_stall, phases_ms
+from tests.support.thorough import only_some
 from tracekit.formats import lines as line_reading
 from tracekit.formats.otlp import request_from_json
 
@@ -70,7 +71,7 @@ def test_rotated_files_by_pattern_and_standard_input(lines, saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["prefixed protobuf", "Collector zstd JSON", "console", "snake case", "PowerShell"])
-@pytest.mark.parametrize("missing_bytes", [7, 40])
+@pytest.mark.parametrize("missing_bytes", only_some([7, 40]))
 def test_a_cut_off_end_keeps_what_came_before_and_says_so(name, missing_bytes, lines, saved):
     trace = tracekit.open(saved(ALL[name](lines)[:-missing_bytes]))
     assert len(trace.sql("FROM spans")) >= 7
@@ -135,7 +136,7 @@ def earlier_store(tmp_path_factory):
     return (folder / "store.duckdb").read_bytes()
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", only_some(ALL))
 def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(name, lines, saved, earlier_store):
     rng, store = random.Random(name), saved(earlier_store, "store.duckdb")
     for _ in range(2):

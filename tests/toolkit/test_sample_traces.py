@@ -15,7 +15,7 @@ SAMPLES = ROOT / "sample_traces"
 @pytest.mark.parametrize("case", [case for case in CASES if case.name in SCENARIOS], ids=lambda case: case.name)
 def test_a_sample_gets_its_planted_cause_first(cli, case):
     targets = as_flags(recorded_targets(case.name)).split()
-    diagnosis = cli("diagnose", SAMPLES / f"{case.name}.jsonl.gz", *targets, "--json").json
+    diagnosis = cli("diagnose", SAMPLES / f"{case.name}.jsonl.gz", *targets, "--no-test-advice", "--json").json
     assert tuple(finding["cause"] for finding in diagnosis["findings"][:1]) == case.planted
     assert diagnosis["problems"] == []
 

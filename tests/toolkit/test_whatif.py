@@ -11,6 +11,7 @@ import tracekit
 from benchmarks.simulation import EPOCH_NS, Costs, Simulation, make_limits
 from tests.support import other_engines
 from tests.support.paper import attributes_of, copy_without, one_stall
+from tests.support.thorough import only_some
 from tests.support.walks import open_view
 from tests.toolkit.conftest import check_named
 from tracekit.experiments.scenarios import SCENARIOS
@@ -297,7 +298,7 @@ def test_bad_input_is_one_line(arguments, words, stalled, cli):
 
 
 @pytest.mark.parametrize(
-    "name", ["prefill_interference", "queueing", "kv_pressure", "small_token_budget", "cache_eviction"]
+    "name", only_some(["prefill_interference", "queueing", "kv_pressure", "small_token_budget", "cache_eviction"])
 )
 def test_a_recommendation_really_removes_its_finding(name, opened, tmp_path):
     finding = opened(name).diagnose().findings[0]

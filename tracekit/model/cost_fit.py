@@ -31,7 +31,7 @@ _CLEAR_LOG_RATIO = 0.15
 _MIN_CROSSINGS = 3
 # A jump this large is believed on fewer crossings, since a batch that has grown past it may never shrink again.
 CLIFF_RATIO = 1.5
-_NEAR_STEPS = 5
+_NEAR_STEPS, _MOST_CROSSINGS_SHARE = 5, 0.75
 MIN_PLAIN_STEPS = 8
 """Of steps that decode without drafts. With fewer, what drafts cost cannot be told from the rest."""
 
@@ -231,15 +231,18 @@ def _jumps(work: Shape, busy_ns: Floats) -> list[float]:
 
 def _cliffs(seqs: Floats, log_ns: Floats) -> list[float]:
     """The sizes that part fast steps from slow ones. A change of pace does not, since the batch lags behind it."""
-    is_steep = np.diff(log_ns) * np.sign(np.diff(seqs)) > np.log(CLIFF_RATIO)
-    ends = np.sort(np.column_stack([seqs[:-1], seqs[1:]])[is_steep], axis=1)
+    changes = np.diff(seqs) != 0
+    rises = (np.diff(log_ns) * np.sign(np.diff(seqs)))[changes]
+    ends = np.sort(np.column_stack([seqs[:-1], seqs[1:]])[changes], axis=1)
     order = np.argsort(seqs, kind="stable")
     seqs, log_ns = seqs[order], log_ns[order]
     sizes, firsts = np.unique(seqs, return_index=True)
     bounds, found = np.append(firsts, len(seqs)), []
     for number in range(1, len(sizes)):
         size, larger, at = sizes[number - 1], sizes[number], bounds[number]
-        if ((ends[:, 0] <= size) & (ends[:, 1] > size)).any() and _NEAR_STEPS <= at <= len(seqs) - _NEAR_STEPS:
+        crossings = rises[(ends[:, 0] <= size) & (ends[:, 1] > size)]
+        is_steep = len(crossings) > 0 and np.mean(crossings > np.log(CLIFF_RATIO)) >= _MOST_CROSSINGS_SHARE
+        if is_steep and _NEAR_STEPS <= at <= len(seqs) - _NEAR_STEPS:
             below = slice(min(bounds[number - 1], at - _NEAR_STEPS), at)
             above = slice(at, max(bounds[number + 1], at + _NEAR_STEPS))
             rise = np.quantile(log_ns[above], 0.1) - np.quantile(log_ns[below], 0.9)
