@@ -45,11 +45,11 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
         contrast=loads,
         instances_by_method=dict(db.execute(_METHODS).fetchall()),
     )
-    is_blind, met = blind_share(inquiry), attainment(db, targets)
+    blind, met = blind_share(inquiry), attainment(db, targets)
     checks = {name: check(inquiry) for name, check in PRELIMINARIES.items()}
-    checks |= {name: _in_doubt(check(inquiry)) if is_blind else check(inquiry) for name, check in SIX_STEPS.items()}
+    checks |= {name: _in_doubt(check(inquiry)) if blind else check(inquiry) for name, check in SIX_STEPS.items()}
     return Report(
-        verdict=verdict(inquiry, causes, figures, met),
+        verdict=verdict(inquiry, causes, figures, met, blind),
         causes=list(map(_all_estimated, causes)) if figures["predicted"] else causes,
         checks=checks,
         metrics=figures,

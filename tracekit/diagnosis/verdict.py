@@ -31,7 +31,10 @@ def blind_share(inquiry: Inquiry) -> float | None:
     return share if share > _BLIND_SHARE and not inquiry.is_client_only else None
 
 
-def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None) -> Fact:
+def verdict(
+    inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any], met: dict[str, Any] | None, blind: float | None
+) -> Fact:
+    """`blind` is from `blind_share`."""
     db, unseen, slower = inquiry.db, unaccounted(inquiry.db), _far_slower(inquiry.db)
     caveats = (
         _unserved(db, figures),
@@ -42,13 +45,10 @@ def verdict(inquiry: Inquiry, causes: list[FoundCause], figures: dict[str, Any],
         slower,
     )
     if causes:
-        hidden = Fact(
-            "But {share} of request time is unexplained, and may hide a larger cause.",
-            share=(share := blind_share(inquiry)),
-        )
-        conclusion = paragraph(causes[0].explanation.summary, hidden if share else None)
+        hidden = Fact("But {share} of request time is unexplained, and may hide a larger cause.", share=blind)
+        conclusion = paragraph(causes[0].explanation.summary, hidden if blind else None)
     else:
-        conclusion = _without_a_cause(inquiry, met, is_partial=bool(unseen or slower))
+        conclusion = _without_a_cause(inquiry, met, blind, is_partial=bool(unseen or slower))
     return paragraph(PREDICTED if figures["predicted"] else None, *caveats, conclusion)
 
 
@@ -106,11 +106,11 @@ def unaccounted(db: Connection) -> Fact | None:
     return Fact("Of the traffic, {share} is unaccounted for: {gaps}.", share=unseen["share"], gaps=gaps)
 
 
-def _without_a_cause(inquiry: Inquiry, met: dict[str, Any] | None, *, is_partial: bool) -> Fact:
+def _without_a_cause(inquiry: Inquiry, met: dict[str, Any] | None, blind: float | None, *, is_partial: bool) -> Fact:
     if inquiry.is_client_only:
         return Fact("No cause found, but client spans cannot see inside the server, so none is ruled out.")
-    if share := blind_share(inquiry):
-        return Fact("No cause found, but {share} of request time is unexplained, so none is ruled out.", share=share)
+    if blind:
+        return Fact("No cause found, but {share} of request time is unexplained, so none is ruled out.", share=blind)
     if met and (missed := met["violated"] - met["unserved"]):
         query = "SELECT cause, sum(overshoot_share) AS part FROM _harms GROUP BY 1 HAVING part >= 0.5 ORDER BY 2 DESC"
         cause = value(inquiry.db, query)

@@ -32,8 +32,8 @@ _MIN_CROSSINGS = 3
 # A jump this large is believed on fewer crossings, since a batch that has grown past it may never shrink again.
 CLIFF_RATIO = 1.5
 _NEAR_STEPS, _MOST_CROSSINGS_SHARE = 5, 0.75
-MIN_PLAIN_STEPS = 8
-"""Of steps that decode without drafts. With fewer, what drafts cost cannot be told from the rest."""
+# With fewer steps that decode without drafts, what drafts cost cannot be told from the rest.
+_MIN_PLAIN_STEPS = 8
 
 
 class Fit(NamedTuple):
@@ -111,7 +111,7 @@ def size_class(amount: Floats) -> Floats:
 
 
 def _by_neighbours(work: Shape, busy_ns: Floats, jumps: list[float]) -> Floats:
-    """The step before each had the same pace."""
+    """Each step's time, fitted only to how it differs from the step before, which had its pace."""
     has_prompt = work.prompt_seqs > 0
     columns = [np.ones(len(busy_ns)), *work, has_prompt, work.decode_context_tokens * has_prompt]
     columns.append((work.draft_tokens > 0) & (work.draft_tokens == 0).any())
@@ -135,7 +135,7 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
     has_prompt = work.prompt_seqs > 0
     has_many = has_prompt.sum() >= _MIN_PROMPT_STEPS
     has_long = (work.prompt_pairs > _MIN_PAIRS_PER_TOKEN * work.prompt_tokens).any()
-    drafts_vary = ((work.draft_tokens == 0) & (work.decode_seqs > 0)).sum() >= MIN_PLAIN_STEPS
+    drafts_vary = ((work.draft_tokens == 0) & (work.decode_seqs > 0)).sum() >= _MIN_PLAIN_STEPS
     plain = {
         "step_ns": np.ones(len(busy_ns)),
         "having_a_prompt_ns": has_prompt * has_many,
