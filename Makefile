@@ -10,7 +10,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[engine,lab,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[engine,lab,cluster,s3,dev]"
 	touch $@
 
 demo: install

@@ -8,8 +8,7 @@ from tracekit.prediction.sweep import Point, Sweep
 from tracekit.prediction.whatif import Prediction
 from tracekit.present.notebook import budget_sweep, kv_calculator, recorded_sweep, sweep_charts, whatif_sliders
 from tracekit.present.results import Check, Diagnosis, Evidence, Finding
-from tracekit.store.files import ingest
-from tracekit.trace import Trace, open
+from tracekit.trace import Trace, ingest, open
 
 __all__ = [
     "Change",

@@ -21,7 +21,7 @@ from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.formats.sources import STANDARD_INPUT
+from tracekit.formats.sources import STANDARD_INPUT, span_files
 from tracekit.ledger.build import require_ledger
 from tracekit.ledger.scope import Scope, find_requests
 from tracekit.model.step_fits import fit_instances
@@ -38,7 +38,7 @@ from tracekit.present.sentences import word_each
 from tracekit.sources.reading import read_run
 from tracekit.sources.runs import RunChoice, title_of
 from tracekit.store.database import Connection, connect, explaining_shortage, value
-from tracekit.store.files import PathLike, attach_trace
+from tracekit.store.files import PathLike, add_to_store, attach_trace
 from tracekit.store.progress import working
 
 if TYPE_CHECKING:
@@ -58,6 +58,12 @@ def open(trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: b
     if names and all_runs:
         raise TracekitError("give either run names or all runs, not both")
     return _open(trace, RunChoice(names, takes_all=all_runs, takes_fleet=not names), Scope())
+
+
+def ingest(*traces: PathLike, db: PathLike) -> int:
+    if not traces:
+        raise TracekitError("nothing to ingest: name at least one trace")
+    return add_to_store(Path(db), [file for trace in traces for file in span_files(Path(trace))], lambda _: None)
 
 
 @explaining_shortage()

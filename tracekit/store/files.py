@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -23,39 +24,30 @@ _DRAFT_PATTERN = ".*." + "[0-9a-f]" * 8 + ".draft"
 _DRAFT_GRACE_S = 60
 
 # Zipkin gives a call's two halves one id. Microseconds, so that a span counts once whatever format it came in.
-_IDENTITIES = {
-    "spans": "trace_id, span_id, name, start_ns // 1000, coalesce(nullif(kind, 0), 1)",
-    "resources": "resource_id",
-    "file_problems": "path",
-}
+SPAN_IDENTITY = "trace_id, span_id, name, start_ns // 1000, coalesce(nullif(kind, 0), 1)"
+_IDENTITIES = {"spans": SPAN_IDENTITY, "resources": "resource_id", "file_problems": "path"}
 
 PathLike = str | os.PathLike[str]
+Loader = Callable[[Connection], None]
+"""Appends spans to `store`."""
 
 _logger = logging.getLogger(__name__)
 
 
 @explaining_shortage()
 @working("Storing spans")
-def ingest(*traces: PathLike, db: PathLike) -> int:
-    """Add span files, folders or other stores to the store `db`, creating it if need be.
-
-    Spans already there are skipped, and so are damaged records, with a warning.
-    On any error the store is left as it was. Returns the number of distinct spans now in it.
-    """
-    if not traces:
-        raise TracekitError("nothing to ingest: name at least one trace")
-    target = Path(db)
-    files = [file for trace in traces for file in span_files(Path(trace))]
+def add_to_store(target: Path, files: list[SniffedFile], add_more: Loader) -> int:
+    """Creates it if need be. On any error it is left as it was. Returns the number of distinct spans now in it."""
     _remove_abandoned_drafts(target)
     if target.exists():
         if not _is_duckdb(target):
             raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
-        return _add_to_file(target, [file for file in files if not file.path.samefile(target)], is_new=False)
+        return _add_to_file(target, [file for file in files if not file.path.samefile(target)], add_more, is_new=False)
     # A new store gets its name only once it is whole.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        num_spans = _add_to_file(draft, files, is_new=True)
+        num_spans = _add_to_file(draft, files, add_more, is_new=True)
         draft.rename(target)
     except OSError as error:
         raise TracekitError(f"cannot write the store {target}: {error.strerror}") from error
@@ -75,10 +67,16 @@ def attach_trace(db: Connection, trace: Path) -> None:
         run_script(db, __package__, "attributes")
     else:
         files = span_files(trace)
-        db.execute("ATTACH ':memory:' AS store")
-        run_script(db, __package__, "format")
-        _add(db, files)
+        _add(attach_empty_store(db), files)
     digest.expose(db, str(trace))
+
+
+def attach_empty_store(db: Connection) -> Connection:
+    """In memory."""
+    db.execute("ATTACH ':memory:' AS store")
+    for name in ("format", "attributes"):
+        run_script(db, __package__, name)
+    return db
 
 
 def _remove_abandoned_drafts(target: Path) -> None:
@@ -106,7 +104,7 @@ def _is_open_elsewhere(error: duckdb.Error) -> bool:
     return "lock" in reason.lower().split() or "already attached" in reason
 
 
-def _add_to_file(path: Path, files: list[SniffedFile], *, is_new: bool) -> int:
+def _add_to_file(path: Path, files: list[SniffedFile], add_more: Loader, *, is_new: bool) -> int:
     with closing(connect()) as db:
         try:
             if is_new:
@@ -114,7 +112,8 @@ def _add_to_file(path: Path, files: list[SniffedFile], *, is_new: bool) -> int:
                 run_script(db, "tracekit.store", "format")
             else:
                 _attach_existing(db, path, "store", read_only=False)
-            _add(db, files)
+            run_script(db, __package__, "attributes")
+            _add(db, files, add_more)
             query = "FROM store.file_problems WHERE list_contains(?, path) ORDER BY path"
             for found in rows(db, query, [str(file.path.resolve()) for file in files]):
                 for problem in found["problem"].splitlines():
@@ -124,27 +123,43 @@ def _add_to_file(path: Path, files: list[SniffedFile], *, is_new: bool) -> int:
             raise TracekitError(f"cannot write the store: {str(error).splitlines()[0]}") from error
 
 
-def _add(db: Connection, files: list[SniffedFile]) -> None:
+def _add(db: Connection, files: list[SniffedFile], add_more: Loader | None = None) -> None:
     """One transaction: a caller that meets an error closes the connection, which rolls it back."""
-    sources = {file.path.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file.path)}
-    for path, alias in sources.items():
-        _attach_existing(db, path, alias, read_only=True)
-    run_script(db, __package__, "attributes")
-    db.execute("SET preserve_insertion_order = false")
+    aliases = attach_stores(db, files)
     db.begin()
+    load_files(db, files, aliases, are_several=len(files) > 1)
+    if add_more:
+        add_more(db)
+    if not value(db, "SELECT count(*) FROM store.spans"):
+        raise holds_no_span(files, value(db, "SELECT problem FROM store.file_problems ORDER BY path"))
+    drop_repeats(db)
+    digest.update(db)
+    db.commit()
+
+
+def attach_stores(db: Connection, files: list[SniffedFile]) -> dict[Path, str]:
+    """Those of the files that are stores. Returns the alias of each."""
+    aliases = {file.path.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file.path)}
+    for path, alias in aliases.items():
+        _attach_existing(db, path, alias, read_only=True)
+    return aliases
+
+
+def load_files(db: Connection, files: list[SniffedFile], aliases: dict[Path, str], *, are_several: bool) -> None:
+    """Appends their spans to `store`, repeats included."""
+    db.execute("SET preserve_insertion_order = false")
     for number, file in enumerate(files, 1):
-        if file.path.resolve() in sources:
-            for table in ("resources", "spans", "file_problems"):
-                db.execute(f"INSERT INTO store.{table} FROM {sources[file.path.resolve()]}.{table}")
-            _refuse_newer_schema(db, file.path)
+        if alias := aliases.get(file.path.resolve()):
+            for table in _IDENTITIES:
+                db.execute(f"INSERT INTO store.{table} FROM {alias}.{table}")
+            refuse_newer_schema(db, str(file.path))
         else:
             with working(f"Reading file {number} of {len(files)}") as activity:
-                load_file(db, file, activity, is_one_of_several=len(files) > 1)
-    if not value(db, "SELECT count(*) FROM store.spans"):
-        damage = (
-            value(db, "SELECT '. ' || split_part(problem, chr(10), 1) FROM store.file_problems ORDER BY path") or ""
-        )
-        raise TracekitError(f"none of these holds a span: {', '.join(file.path.name for file in files[:5])}{damage}")
+                load_file(db, file, activity, is_one_of_several=are_several)
+    db.execute("RESET preserve_insertion_order")
+
+
+def drop_repeats(db: Connection) -> None:
     for table, identity in _IDENTITIES.items():
         # Hashes first: they find the few repeats without sorting every span's id.
         db.execute(f"""
@@ -154,9 +169,11 @@ def _add(db: Connection, files: list[SniffedFile]) -> None:
                 QUALIFY row_number() OVER (PARTITION BY {identity} ORDER BY rowid) > 1
             )
         """)
-    db.execute("RESET preserve_insertion_order")
-    digest.update(db)
-    db.commit()
+
+
+def holds_no_span(files: list[SniffedFile], problem: str | None) -> TracekitError:
+    damage = f". {problem.splitlines()[0]}" if problem else ""
+    return TracekitError(f"none of these holds a span: {', '.join(file.path.name for file in files[:5])}{damage}")
 
 
 def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool) -> None:
@@ -175,10 +192,10 @@ def _attach_existing(db: Connection, path: Path, alias: str, *, read_only: bool)
         raise TracekitError(f"{path} has store format {version}, and this tracekit reads {STORE_FORMAT}: upgrade it")
 
 
-def _refuse_newer_schema(db: Connection, file: Path) -> None:
+def refuse_newer_schema(db: Connection, name: str) -> None:
     newest = value(db, "SELECT max(try_cast(attributes['tracekit.schema.version'] AS INT)) FROM store.resources")
     if newest is not None and newest > SPAN_SCHEMA:
-        raise TracekitError(f"{file} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
+        raise TracekitError(f"{name} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
 
 
 def _is_duckdb(path: Path) -> bool:
