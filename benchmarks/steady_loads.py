@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.foreign_spans import Span, span
 from benchmarks.simulation import EPOCH_NS, Costs, Simulation, make_limits
+from instrumented_engine.config import Detail
 from instrumented_engine.scheduling.plan import Member
 from tracekit.formats.flat_spans import request_of
 from tracekit.formats.workloads.request import Request
@@ -48,13 +49,15 @@ def num_requests_in(minutes: float, seqs: int) -> int:
     return round(minutes * 60e9 * seqs / (_MEAN_OUTPUT_TOKENS * STEP_NS))
 
 
-def write_load(path: Path, source: str, num_requests: int, seqs: int = 256) -> Path:
+def simulate(num_requests: int, seqs: int = 256) -> Simulation:
+    limits = make_limits(max_seqs=seqs + seqs // 8, num_blocks=200 * seqs, chunked_prefill=False, prefix_caching=False)
+    return Simulation(limits, _FlatCosts(step_ns=STEP_NS)).run(_workload(num_requests, seqs))
+
+
+def write_load(path: Path, source: str, num_requests: int, seqs: int = 256, detail: Detail = "steps") -> Path:
     """About `seqs` requests are running at any time."""
     if source == "tracekit":
-        limits = make_limits(
-            max_seqs=seqs + seqs // 8, num_blocks=200 * seqs, chunked_prefill=False, prefix_caching=False
-        )
-        return Simulation(limits, _FlatCosts(step_ns=STEP_NS)).run(_workload(num_requests, seqs)).write(path)
+        return simulate(num_requests, seqs).write(path, detail)
     spans = (one for served in _serve(_workload(num_requests, seqs)) for one in OTHER_SOURCES[source](served))
     with path.open("w") as file:
         while some := list(islice(spans, _SPANS_PER_LINE)):

@@ -12,7 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_MODEL = "tiny-random"
 
 Policy = Literal["decode_first", "prefill_first", "static"]
-Detail = Literal["full", "steps"]
+Detail = Literal["full", "steps", "changes"]
 Role = Literal["colocated", "prefill", "decode"]
 
 LOAD_OPTIONS = ("device", "dtype", "trust_remote_code", "compile", "fast_paths")

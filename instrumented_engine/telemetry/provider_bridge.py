@@ -33,12 +33,14 @@ class ProviderBridge:
         self._error: Exception | None = None
 
     def send(self, records: list[Record]) -> None:
+        self._builder.start_afresh()
         for record in records:
             for span in self._builder.build(record):
                 try:
                     self._emit(record, span)
                 except Exception as error:  # The host's processors may raise anything.
                     self._error = error
+                    self._builder.start_afresh()
                 time.sleep(0)  # Lets go of the GIL, so that the engine never waits for more than one span.
 
     def close(self) -> None:
@@ -62,6 +64,8 @@ class ProviderBridge:
             )
         if span.name == "engine_step":
             self._step_link = [otel.Link(made.get_span_context())]
+            if not made.get_span_context().trace_flags.sampled:
+                self._builder.start_afresh()
         if span.error:
             made.set_status(otel.StatusCode.ERROR, span.error)
         made.end(span.end_ns)

@@ -13,7 +13,8 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from instrumented_engine.config import ServerTrace, TraceConfig
 from instrumented_engine.scheduling.limits import Limits
 
-SCHEMA_VERSION = 1
+# Each detail claims the oldest version that can hold it, so that older readers go on reading what they could.
+_SCHEMA_VERSIONS = {"full": 1, "steps": 1, "changes": 2}
 
 
 def describe_run(trace: TraceConfig, limits: Limits, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def describe_process(
     return {
         **named,
         "tracekit.instance.life": life,
-        "tracekit.schema.version": SCHEMA_VERSION,
+        "tracekit.schema.version": _SCHEMA_VERSIONS[trace.detail],
         **({"tracekit.run.name": trace.run_name} if trace.run_name else {}),
         **({"tracekit.run.unnamed": True} if is_unnamed else {}),
         **facts,

@@ -1,4 +1,4 @@
-"""Derives the spans of schema version 1 from the engine's records. See docs/spans.md."""
+"""Derives the spans from the engine's records. See docs/spans.md."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from instrumented_engine.records import (
 )
 from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from instrumented_engine.telemetry.prefix_history import CacheVerdict, PrefixHistory
+from instrumented_engine.telemetry.step_changes import ChangeEncoder
 
 SCOPE = "instrumented_engine"
 
@@ -111,14 +112,21 @@ class SpanBuilder:
         )
         self._open: dict[int, _OpenRequest] = {}
         self._timelines = [self._new_timeline_trace() for _ in resources]
+        self._encoders = [ChangeEncoder() for _ in resources]
+
+    def start_afresh(self) -> None:
+        """The steps from here on can be read without those before."""
+        for encoder in self._encoders:
+            encoder.start_afresh()
 
     def batches(self, records: Iterable[Record]) -> Iterator[tuple[int, list[Span]]]:
-        """Each with the worker that its spans belong to."""
+        """Each with the worker that its spans belong to. Losing one does not spoil the next."""
         spans = (span for record in records for span in self.build(record))
         while batch := list(islice(spans, _SPANS_PER_BATCH)):
             for worker in range(len(self._timelines)):
                 if own := [span for span in batch if span.worker == worker]:
                     yield worker, own
+            self.start_afresh()
 
     def build(self, record: Record, worker: int = 0) -> Iterator[Span]:
         match record:
@@ -140,6 +148,7 @@ class SpanBuilder:
             case Loss(time_ns, num_records):
                 for request in self._open.values():
                     request.is_waiting = False
+                self.start_afresh()
                 yield loss_span(time_ns, records=num_records)
 
     def _arrive(self, arrival: Arrival) -> Iterator[Span]:
@@ -171,7 +180,9 @@ class SpanBuilder:
     def _step(self, step: Step, worker: int) -> Iterator[Span]:
         if step.step_id % _STEPS_PER_TRACE == 0:
             self._timelines[worker] = self._new_timeline_trace()
-        step_span = self._on_timeline(worker, "engine_step", step.start_ns, step.end_ns, _step_attributes(step))
+            self._encoders[worker].start_afresh()  # A sampler keeps or drops a whole trace.
+        listed = self._encoders[worker].attributes(step) if self._detail == "changes" else _member_arrays(step)
+        step_span = self._on_timeline(worker, "engine_step", step.start_ns, step.end_ns, _step_attributes(step, listed))
         yield step_span
         for preemption in step.preemptions:
             if victim := self._open.get(preemption.key):
@@ -287,14 +298,20 @@ def _identity(arrival: Arrival) -> dict[str, Any]:
     }
 
 
-def _step_attributes(step: Step) -> dict[str, Any]:
-    attributes = {
-        "tracekit.step.id": step.step_id,
+def _member_arrays(step: Step) -> dict[str, Any]:
+    return {
         "tracekit.step.requests": step.keys,
         "tracekit.step.kinds": step.kinds,
         "tracekit.step.new_tokens": step.new_tokens,
         "tracekit.step.context_tokens": step.context_tokens,
         "tracekit.step.output_tokens": list(map(int, step.output_tokens)),
+    }
+
+
+def _step_attributes(step: Step, members: Mapping[str, Any]) -> dict[str, Any]:
+    attributes = {
+        "tracekit.step.id": step.step_id,
+        **members,
         "tracekit.step.num_waiting": step.num_waiting,
         "tracekit.step.kv_blocks_used": step.kv_blocks_used,
         "tracekit.step.schedule_ns": step.schedule_ns,

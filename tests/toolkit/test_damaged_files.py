@@ -46,7 +46,7 @@ def foreign(*values, resource=(), name="GET /", **fields):
     return json.dumps({"resourceSpans": [entry]}, separators=(",", ":")).encode() + b"\n"
 
 
-NEWER = [{"key": "tracekit.schema.version", "value": {"intValue": "2"}}]
+NEWER = [{"key": "tracekit.schema.version", "value": {"intValue": "3"}}]
 # What lies between two whole lines, and the words for it.
 BETWEEN = {
     "cut line": (lambda other: other[:900] + b"\n", "line 2: not valid JSON"),
@@ -57,7 +57,7 @@ BETWEEN = {
     "other JSON": (lambda _: b'{"level": "error"}\n', "line 2: JSON, but not spans"),
     "Latin-1": (lambda _: foreign({"stringValue": "caf?"}).replace(b"?", b"\xe9"), "line 2: not UTF-8"),
     "deep span": (lambda _: foreign(nested(16)), "line 2: the span 'GET /' is nested past"),
-    "newer schema": (lambda _: foreign(resource=NEWER), "line 2: a resource has span schema 2"),
+    "newer schema": (lambda _: foreign(resource=NEWER), "line 2: a resource has span schema 3"),
     "our name, no time": (lambda _: foreign(name="queue", startTimeUnixNano="x"), "line 2: the span 'queue' has no"),
     "a client's name": (lambda _: foreign(name="client_request"), None),
     "vLLM's name": (lambda _: foreign(name="llm_request"), None),

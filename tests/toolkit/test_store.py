@@ -103,8 +103,8 @@ def test_a_trace_without_requests_says_what_it_holds(tmp_path):
 
 def test_newer_formats_are_refused(stall_file, tmp_path):
     paper = one_stall()
-    paper.resource["tracekit.schema.version"] = 2
-    with pytest.raises(tracekit.TracekitError, match="span schema 2"):
+    paper.resource["tracekit.schema.version"] = 3
+    with pytest.raises(tracekit.TracekitError, match="span schema 3"):
         tracekit.open(paper.write(tmp_path / "new.jsonl"))
     store = tmp_path / "store.duckdb"
     tracekit.ingest(stall_file, db=store)

@@ -35,7 +35,7 @@ WorkerSettings = Annotated[
     list[str] | None, option("Pools", "This worker's own setting, device or cores. Repeatable.", metavar="NAME=VALUE")
 ]
 LinkRate = Annotated[float | None, option("Pools", "Hold the link between them to this rate.")]
-Detail = Annotated[str, typer.Option(help="full, or steps for no per-token spans.")]
+Detail = Annotated[str, typer.Option(help="full; steps for no per-token spans; changes for the smallest.")]
 RunName = Annotated[str | None, typer.Option(help="Default: the trace's file name.")]
 
 

@@ -71,6 +71,10 @@ WITH
         SELECT process_id, count(*) AS steps, max(steps_missing_before) AS missing_steps FROM _digest_steps GROUP BY ALL
     ),
     requests AS (SELECT process_id, count(*) AS requests FROM _digest_requests WHERE is_closed GROUP BY ALL),
+    of_changes AS (
+        SELECT DISTINCT instance, true AS lists_changes FROM _run_resources
+        WHERE _int(attributes, 'tracekit.schema.version') = 2
+    ),
     orphans AS (
         SELECT instance, sum(spans) AS orphans
         FROM (
@@ -83,11 +87,15 @@ WITH
     )
 SELECT instance, noun, description, number
 FROM _processes LEFT JOIN steps USING (process_id) LEFT JOIN requests USING (process_id)
-LEFT JOIN orphans USING (instance), (VALUES
+LEFT JOIN orphans USING (instance) LEFT JOIN of_changes USING (instance), (VALUES
     (1, 'span', 'dropped on the way here, by the engine''s own count', lost_spans),
     (2, 'engine record', 'dropped before they became spans, by the engine''s own count', lost_records),
     (3, 'step', 'missing: step ids skip them', missing_steps),
-    (4, 'step span', 'left out for being malformed or repeating a step id', step_spans - coalesce(steps, 0)),
+    (4, 'step span', if(
+        lists_changes,
+        'left out for listing changes to a missing step, being malformed or repeating a step id',
+        'left out for being malformed or repeating a step id'
+    ), step_spans - coalesce(steps, 0)),
     (5, 'request span', 'left out for lacking or repeating a request key', request_spans - coalesce(requests, 0)),
     (6, 'orphaned span', 'with no request to belong to', orphans),
     (7, 'backward span', 'with an end before the start', backward_spans)

@@ -10,7 +10,7 @@ from tracekit.store.database import Connection, quote, rows, run_script, value
 from tracekit.store.pieces import PIECE_BYTES, Lent, Piece, as_utf8, in_pieces
 from tracekit.store.progress import Activity
 
-SPAN_SCHEMA = 1
+SPAN_SCHEMA = 2
 
 # Enough spans that each thread fills and compresses row groups of its own.
 _BATCH_BYTES = 160 * 2**20

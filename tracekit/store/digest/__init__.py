@@ -7,6 +7,7 @@ is missing, of another version, or does not count the spans that are there, it i
 import logging
 
 from tracekit.store.database import Connection, run_script, value
+from tracekit.store.digest.decoding import decode_change_lists
 from tracekit.store.progress import working
 
 # Raise it whenever the SQL in this folder gives other rows or columns.
@@ -34,8 +35,10 @@ def update(db: Connection, catalog: str = "store") -> None:
         """)
     db.execute(f"CREATE TEMP TABLE changed_writers AS {_SPAN_COUNTS} EXCEPT FROM {digest}.writers")
     with working("Finding each request's stretches of steps"):
-        for script in ("processes", "requests", "steps"):
+        for script in ("processes", "requests", "step_spans"):
             run_script(db, __package__, script)
+        decode_change_lists(db)
+        run_script(db, __package__, "steps")
     outdated = f"SELECT process_id FROM {digest}.processes SEMI JOIN changed_writers USING (writer_id)"
     for table in _TABLES:
         db.execute(f"CREATE TABLE IF NOT EXISTS {digest}.{table} AS FROM new_{table} LIMIT 0")

@@ -27,7 +27,10 @@ WITH
             AND coalesce(next_id - 1 = id OR next_id > id AND next_id <= last_id, id = 0)
     ),
     first_keys AS (
-        SELECT step.*, list_min(_ints(attributes, 'tracekit.step.requests')) AS first_key
+        SELECT step.*, coalesce(
+            list_min(_ints(attributes, 'tracekit.step.requests')),
+            try_cast(regexp_extract(_text(attributes, 'tracekit.step.members'), '(\d+):', 1) AS BIGINT)
+        ) AS first_key
         FROM store.spans JOIN first_steps AS step USING (trace_id, span_id, start_ns)
         WHERE name = 'engine_step'
     ),

@@ -1,41 +1,17 @@
 -- Steps, and their members as stretches. A step's `position` counts from 1 within its process.
 
--- A table of its own, or the checks below would each parse the arrays again.
-CREATE TEMP TABLE typed_steps AS
-SELECT
-    process_id,
-    span_id,
-    start_ns,
-    end_ns,
-    _int(attributes, 'tracekit.step.id') AS step_id,
-    _int(attributes, 'tracekit.step.num_waiting') AS num_waiting,
-    _text(attributes, 'tracekit.step.wait_reason') AS wait_reason,
-    _int(attributes, 'tracekit.step.kv_blocks_used') AS kv_blocks_used,
-    _int(attributes, 'tracekit.step.schedule_ns') AS schedule_ns,
-    _int(attributes, 'tracekit.step.device_ns') AS device_ns,
-    _int(attributes, 'tracekit.step.sample_ns') AS sample_ns,
-    _int(attributes, 'tracekit.step.launch_ns') AS launch_ns,
-    _flag(attributes, 'tracekit.step.replayed') AS is_replayed,
-    _ints(attributes, 'tracekit.step.preempted') AS preempted_keys,
-    _ints(attributes, 'tracekit.step.requests') AS keys,
-    try_cast(_texts(attributes, 'tracekit.step.kinds') AS ENUM('prefill', 'decode', 'recompute')[]) AS kinds,
-    try_cast(attributes['tracekit.step.new_tokens'] AS INTEGER[]) AS new_tokens,
-    try_cast(attributes['tracekit.step.context_tokens'] AS INTEGER[]) AS context_tokens,
-    try_cast(attributes['tracekit.step.output_tokens'] AS SMALLINT[]) AS output_tokens
-FROM changed_spans
-WHERE name = 'engine_step';
-
 CREATE TEMP MACRO are_counts(items, length, most) AS
     len(items) = length AND list_count(items) = length
     AND (length = 0 OR list_min(items) >= 0 AND list_max(items) <= most);
 
--- A step that is malformed, or repeats an id, is left out. It then counts as missing.
+-- A step that is malformed, cannot be decoded, or repeats an id, is left out. It then counts as missing.
 -- A step counts from its start or its predecessor's end, whichever is later.
 CREATE TEMP TABLE sound_steps AS
 WITH distinct_steps AS (
-    SELECT rowid AS typed_no, * EXCLUDE (keys, kinds, new_tokens, context_tokens, output_tokens)
+    SELECT rowid AS typed_no, * EXCLUDE (keys, kinds, new_tokens, context_tokens, output_tokens, is_full, text)
     FROM typed_steps
-    WHERE step_id >= 0
+    WHERE rowid IN (SELECT typed_no FROM change_lists ANTI JOIN unreadable_steps USING (no))
+        OR step_id >= 0
         AND end_ns >= start_ns
         AND list_unique(keys) = len(keys)
         AND len(kinds) = len(keys) AND list_count(kinds) = len(keys)
@@ -70,6 +46,7 @@ WITH flat AS (
         unnest(context_tokens) AS context_tokens,
         unnest(output_tokens) AS output_tokens
     FROM typed_steps AS typed JOIN sound_steps AS step ON typed.rowid = typed_no
+    WHERE keys IS NOT NULL
 )
 SELECT
     * EXCLUDE context_tokens,
@@ -77,9 +54,31 @@ SELECT
     if(kind = 'decode' AND new_tokens = 1 AND output_tokens = 1, 0, position) AS alone_at
 FROM flat;
 
+-- The same from detail `changes`, where a row may already stand for many steps.
+CREATE TEMP VIEW piece_members AS
+SELECT
+    process_id,
+    position,
+    steps_missing_before,
+    key,
+    (['prefill', 'decode', 'recompute']::ENUM('prefill', 'decode', 'recompute')[])[kind_no] AS kind,
+    new_tokens::INTEGER AS new_tokens,
+    output_tokens::SMALLINT AS output_tokens,
+    context_tokens - position AS context_lead,
+    if(kind_no = 2 AND new_tokens = 1 AND output_tokens = 1, 0, position) AS alone_at,
+    steps
+FROM decoded_pieces JOIN change_lists ON no = first_no JOIN sound_steps USING (typed_no);
+
+CREATE TEMP VIEW groupable_members AS
+SELECT *, 1 AS steps FROM step_members UNION ALL BY NAME FROM piece_members WHERE alone_at = 0;
+
 CREATE TEMP TABLE member_groups AS
-SELECT * EXCLUDE position, min(position) AS first_position, max(position) AS last_position, count(*) AS steps
-FROM step_members
+SELECT
+    * EXCLUDE (position, steps),
+    min(position) AS first_position,
+    max(position + steps - 1) AS last_position,
+    sum(steps)::BIGINT AS steps
+FROM groupable_members
 GROUP BY ALL;
 
 -- A group can have a hole, where a skipped step and a jump in context happen to cancel. Its steps then stand alone.
@@ -89,8 +88,12 @@ WITH
     stretches AS (
         FROM member_groups WHERE steps > last_position - first_position
         UNION ALL BY NAME
-        SELECT *, position AS first_position, position AS last_position
-        FROM step_members SEMI JOIN with_holes USING (process_id, key, steps_missing_before, context_lead, alone_at)
+        SELECT *, position AS first_position, position AS last_position FROM piece_members WHERE alone_at > 0
+        UNION ALL BY NAME
+        SELECT *, first_position AS last_position FROM (
+            SELECT *, unnest(range(position, position + steps)) AS first_position
+            FROM groupable_members SEMI JOIN with_holes USING (process_id, key, steps_missing_before, context_lead, alone_at)
+        )
     )
 SELECT
     process_id,
@@ -179,9 +182,14 @@ SELECT * EXCLUDE typed_no
 FROM sound_steps JOIN work USING (process_id, position) JOIN busy USING (process_id, position)
 ORDER BY process_id, position;
 
+DROP VIEW groupable_members;
+DROP VIEW piece_members;
 DROP VIEW step_members;
 DROP VIEW changed_spans;
 DROP TABLE typed_steps;
+DROP TABLE change_lists;
+DROP TABLE decoded_pieces;
+DROP TABLE unreadable_steps;
 DROP TABLE sound_steps;
 DROP TABLE member_groups;
 DROP TABLE changed_resources;
