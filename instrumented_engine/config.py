@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from instrumented_engine.errors import EngineError
+from instrumented_engine.rotation import Rotation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_MODEL = "tiny-random"
@@ -103,11 +104,15 @@ class TraceConfig:
             raise EngineError(f"tracer_provider must be a TracerProvider, not a {type(self.tracer_provider).__name__}")
 
 
+@dataclass(frozen=True)
 class ServerTrace(TraceConfig):
     """A server's. A supervisor may restart it at any time, and other servers may be its replicas.
 
     So what was at its path is always kept, and unless its run is named, it is read together with theirs.
     """
+
+    rotation: Rotation | None = field(default=None, kw_only=True)
+    """With one, `path` only names a series of files."""
 
 
 def _require_count(name: str, value: object) -> None:

@@ -4,6 +4,7 @@ import gzip
 import logging
 import os
 import sys
+import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -42,6 +43,16 @@ def claimed(path: Path, *, keeps_previous: bool = False, keeps_cut_off: bool = T
         except OSError as error:
             raise EngineError(f"cannot write spans to {path}: {error.strerror}") from error
         yield path.absolute()
+
+
+def in_writable_folder(path: Path) -> Path:
+    """For a recording that rotates. Its files have new names, so there is nothing to take."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent, prefix=".").close()
+    except OSError as error:
+        raise EngineError(f"cannot write spans to {path.parent}: {error.strerror}") from error
+    return path.absolute()
 
 
 def _open_locked(path: Path, stack: ExitStack) -> BinaryIO:

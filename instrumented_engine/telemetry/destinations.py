@@ -6,14 +6,17 @@ from typing import Any
 
 from instrumented_engine.errors import EngineError
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
-from instrumented_engine.telemetry.outbox import Outbox
-from instrumented_engine.telemetry.span_file import SpanFile
+from instrumented_engine.telemetry.outbox import Destination, Outbox
+from instrumented_engine.telemetry.rotating_files import RotatingFiles
+from instrumented_engine.telemetry.span_file import RotatingSpanFile, SpanFile
 from instrumented_engine.telemetry.spans import Span
 
 
 class Destinations:
-    def __init__(self, path: Path | None, backend: OtlpSettings | None, *resources: Mapping[str, Any]) -> None:
-        self._outboxes = [[Outbox(SpanFile(path, resource), resource)] if path else [] for resource in resources]
+    def __init__(
+        self, path: Path | RotatingFiles | None, backend: OtlpSettings | None, *resources: Mapping[str, Any]
+    ) -> None:
+        self._outboxes = [[Outbox(_file(path, resource), resource)] if path else [] for resource in resources]
         if backend:
             from instrumented_engine.telemetry.backend import Backend  # gRPC is slow to import.
 
@@ -27,3 +30,7 @@ class Destinations:
     def close(self) -> None:
         if problems := [problem for outboxes in self._outboxes for outbox in outboxes if (problem := outbox.close())]:
             raise EngineError("; ".join(problems))
+
+
+def _file(path: Path | RotatingFiles, resource: Mapping[str, Any]) -> Destination:
+    return SpanFile(path, resource) if isinstance(path, Path) else RotatingSpanFile(path, resource)

@@ -1,6 +1,5 @@
-"""Appends spans to a file of OTLP JSON lines."""
+"""Appends spans to a file of OTLP JSON lines, or to a series of them."""
 
-import gzip
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,8 +8,9 @@ from typing import Any, BinaryIO, ClassVar
 
 from instrumented_engine.config import TraceConfig
 from instrumented_engine.records import Record
-from instrumented_engine.telemetry.appending import append_whole
+from instrumented_engine.telemetry.appending import append_whole, packed_for
 from instrumented_engine.telemetry.otlp_json import encode_line
+from instrumented_engine.telemetry.rotating_files import RotatingFiles
 from instrumented_engine.telemetry.spans import Span, SpanBuilder
 
 
@@ -34,9 +34,7 @@ class SpanFile:
         self._pipe: BinaryIO | None = None
 
     def send(self, spans: list[Span]) -> None:
-        line = encode_line(self._resource, spans)
-        if self._path.suffix == ".gz":
-            line = gzip.compress(line, compresslevel=4)  # A whole member, so the file is readable at any moment.
+        line = packed_for(self._path.name, encode_line(self._resource, spans))
         with self._locks[self._path]:
             if self._path.is_fifo():
                 self._write_to_pipe(line)
@@ -49,3 +47,17 @@ class SpanFile:
         pipe.write(line)
         pipe.flush()
         self._pipe = pipe
+
+
+class RotatingSpanFile:
+    """Two workers' spans share the files."""
+
+    patience_s = SpanFile.patience_s
+
+    def __init__(self, files: RotatingFiles, resource: Mapping[str, Any]) -> None:
+        self.name = files.pattern
+        self._files = files
+        self._resource = resource
+
+    def send(self, spans: list[Span]) -> None:
+        self._files.append(encode_line(self._resource, spans))

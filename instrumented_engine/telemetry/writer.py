@@ -14,14 +14,15 @@ from instrumented_engine.errors import EngineError
 from instrumented_engine.processes import become_child
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.destinations import Destinations
+from instrumented_engine.telemetry.rotating_files import RotatingFiles
 from instrumented_engine.telemetry.spans import SpanBuilder
 
 
 def main() -> None:
     become_child()
-    path, backend, detail, resources, hasher = pickle.load(sys.stdin.buffer)
+    path, rotation, backend, detail, resources, hasher = pickle.load(sys.stdin.buffer)
     builder = SpanBuilder(resources, detail, TracerProvider().sampler if backend else None, hasher)
-    destinations = Destinations(path, backend, *resources)
+    destinations = Destinations(RotatingFiles(path, rotation) if path and rotation else path, backend, *resources)
     if hasattr(os, "nice"):
         os.nice(10)  # Where cores are few, the engine goes first.
     gc.freeze()

@@ -13,7 +13,7 @@ from instrumented_engine.config import ServerTrace, TraceConfig
 from instrumented_engine.errors import EngineError
 from instrumented_engine.processes import start_module
 from instrumented_engine.records import Record
-from instrumented_engine.telemetry.claim import claimed
+from instrumented_engine.telemetry.claim import claimed, in_writable_folder
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
 from instrumented_engine.telemetry.spans import Resources
@@ -26,11 +26,13 @@ class WriterProcess:
         self, trace: TraceConfig, backend: OtlpSettings | None, resources: Resources, hasher: PrefixHasher | None
     ) -> None:
         self._claim = ExitStack()
-        path = None
-        if trace.path:
+        path, rotation = None, trace.rotation if isinstance(trace, ServerTrace) else None
+        if trace.path and rotation:
+            path = in_writable_folder(Path(trace.path))
+        elif trace.path:
             path = self._claim.enter_context(claimed(Path(trace.path), keeps_previous=isinstance(trace, ServerTrace)))
         self.process = start_module("instrumented_engine.telemetry.writer")
-        self._write((path, backend, trace.detail, resources, hasher))
+        self._write((path, rotation, backend, trace.detail, resources, hasher))
         assert self.process.stdout is not None
         self.process.stdout.readline()  # Its start-up would otherwise compete with the first steps.
 

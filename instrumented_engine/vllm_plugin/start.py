@@ -6,8 +6,10 @@ import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from instrumented_engine.config import TraceConfig
+from instrumented_engine.config import ServerTrace
+from instrumented_engine.rotation import Rotation
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from instrumented_engine.telemetry.resource import describe_process
 from instrumented_engine.telemetry.tracer import Tracer
@@ -22,14 +24,22 @@ def start_tracer(scheduler: Any, logger: logging.Logger) -> Tracer:
         logger.warning(words, " and ".join(TESTED_VERSIONS), version)
     backend = OtlpSettings.from_environment()
     folder = os.environ.get("TRACEKIT_SPANS_DIR") or (None if backend else "tracekit-spans")
-    # A new name each time, so that neither a restart nor a second engine overwrites the incident.
-    path = Path(folder) / f"vllm-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl" if folder else None
+    run_name, rotation = os.environ.get("TRACEKIT_RUN_NAME") or "vllm", Rotation.from_environment()
+    path = Path(folder) / _file_name(run_name, rotation) if folder else None
     detail: Any = os.environ.get("TRACEKIT_DETAIL") or "full"
-    trace = TraceConfig(path, os.environ.get("TRACEKIT_RUN_NAME") or "vllm", detail)
+    trace = ServerTrace(path, run_name, detail, rotation=rotation if rotation.is_asked_for else None)
     facts = {**_describe(scheduler), "tracekit.engine.version": version}
     tracer = Tracer(trace, describe_process("vllm", trace, facts, version))
-    logger.info("tracekit: spans go to %s", " and ".join(str(to) for to in (path, backend and backend.name) if to))
+    files = rotation.pattern(path) if path and trace.rotation else path
+    logger.info("tracekit: spans go to %s", " and ".join(str(to) for to in (files, backend and backend.name) if to))
     return tracer
+
+
+def _file_name(run_name: str, rotation: Rotation) -> str:
+    if rotation.is_asked_for:  # Named after the run, so that it deletes no other run's files.
+        return "vllm.jsonl" if run_name == "vllm" else f"vllm-{quote(run_name, safe='', errors='replace')[:150]}.jsonl"
+    # A new name each time, so that neither a restart nor a second engine overwrites the incident.
+    return f"vllm-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
 
 
 def _describe(scheduler: Any) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The plug-in around a stand-in for vLLM's scheduler. tests/stack/test_real_vllm.py runs it in the real one."""
 
+import gzip
+import os
 import sys
 import time
 from types import SimpleNamespace as Bag
@@ -101,6 +103,24 @@ def test_overlapping_steps_give_a_ledger_that_sums(start, tmp_path, caplog):
     assert trace.diagnose().problems == []
     assert (list(rows.request_id), len(trace.sql("FROM tokens"))) == (["cmpl-first", "cmpl-second"], 6)
     assert (list(rows.loc[:, "frontend_ns":].sum(axis=1)), rows.unexplained_ns.sum()) == (list(rows.e2e_ns), 0)
+
+
+def test_it_writes_changes_into_rotating_files_of_its_own_run(start, tmp_path, monkeypatch):
+    for name, text in {"DETAIL": "changes", "COMPRESS": "1", "KEEP_HOURS": "1", "RUN_NAME": "a/b"}.items():
+        monkeypatch.setenv(f"TRACEKIT_{name}", text)
+    own, other = (tmp_path / f"{name}-20260101T000000Z-abcdef.jsonl" for name in ("vllm-a%2Fb", "vllm"))
+    for path in (own, other):
+        path.touch()
+        os.utime(path, (0, 0))
+    scheduler = start()
+    scheduler.add_request(request("r"))
+    for _ in range(3):
+        scheduler.update_from_output(scheduler.schedule())
+    scheduler.shutdown()
+    (written,) = tmp_path.glob("vllm-a%2Fb-*.jsonl.gz")
+    assert set(tmp_path.iterdir()) == {other, written}
+    assert b"tracekit.step.members" in gzip.decompress(written.read_bytes())
+    assert len(tracekit.open(tmp_path).sql("FROM tokens")) == 3
 
 
 @pytest.mark.parametrize("fault", ["at the start", "in a step"])

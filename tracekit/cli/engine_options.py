@@ -37,6 +37,11 @@ WorkerSettings = Annotated[
 LinkRate = Annotated[float | None, option("Pools", "Hold the link between them to this rate.")]
 Detail = Annotated[str, typer.Option(help="full; steps for no per-token spans; changes for the smallest.")]
 RunName = Annotated[str | None, typer.Option(help="Default: the trace's file name.")]
+RotateMib = Annotated[float | None, option("Files", "Start a new file at this size.")]
+RotateMinutes = Annotated[float | None, option("Files", "Start a new file at this age.")]
+KeepGib = Annotated[float | None, option("Files", "Delete the oldest files beyond this size in all.")]
+KeepHours = Annotated[float | None, option("Files", "Delete files this long after their last write.")]
+Compress = Annotated[bool, option("Files", "Write them with gzip.", "--compress")]
 
 
 def chosen_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import typer
 import instrumented_engine as ie
 from instrumented_engine.config import DEFAULT_MODEL, ServerTrace
 from instrumented_engine.errors import explaining_missing_extra
+from instrumented_engine.rotation import Rotation
 from instrumented_engine.server.label_headers import LabelHeaders
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from instrumented_engine.telemetry.prefix_hashes import PrefixHasher
@@ -54,11 +55,21 @@ def serve(
     link_gbit_per_s: flags.LinkRate = None,
     detail: flags.Detail = "full",
     run_name: flags.RunName = None,
+    rotate_mib: flags.RotateMib = None,
+    rotate_minutes: flags.RotateMinutes = None,
+    keep_gib: flags.KeepGib = None,
+    keep_hours: flags.KeepHours = None,
+    compress: flags.Compress = False,
 ) -> None:
     """Serve a model behind an OpenAI-compatible API, and record its spans."""
     arguments = dict(locals())
     config = ie.EngineConfig(**flags.chosen_settings(arguments))
-    trace = ServerTrace(out, run_name, detail)  # type: ignore[arg-type]  # It checks `detail` itself.
+    asked = Rotation(rotate_mib, rotate_minutes, keep_gib, keep_hours, compress)
+    rotation = asked if asked.is_asked_for else None
+    if rotation and not out:
+        raise ie.EngineError("there are no files to rotate, compress or delete without --out")
+    trace = ServerTrace(out, run_name, detail, rotation=rotation)  # type: ignore[arg-type]  # It checks `detail`.
+    files = rotation.pattern(out) if out and rotation else out
     pools = flags.chosen_pools(arguments)
     backend = OtlpSettings.from_environment()
     label_headers = LabelHeaders.parse(label_header or ())
@@ -78,7 +89,7 @@ def serve(
         def announce() -> None:
             if not api_key and not listening.is_loopback(listener):
                 warn("warning: anyone who can reach this address can use the model; see --api-key")
-            places = " and ".join(str(place) for place in (out, backend and backend.name) if place)
+            places = " and ".join(str(place) for place in (files, backend and backend.name) if place)
             spans = f"Spans go to {places}." if places else "No spans are recorded; see --out."
             warn(f"Serving {served_model_name or model} at {listening.url_of(listener)}/v1 . {spans}")
 
@@ -92,6 +103,10 @@ def serve(
         )
         recording = trace if out or backend else None
         run_server(listener, model, flags.load_options(arguments), config, recording, pools, api, announce)
-    if out and out.is_file() and out.stat().st_size:
-        say(f"Wrote {out}. Next:")
-        show_command(f"tracekit diagnose {shlex.quote(str(out))}")
+    if files and _holds_anything(files, is_pattern=bool(rotation)):
+        say(f"Wrote {files}. Next:")
+        show_command(f"tracekit diagnose {shlex.quote(str(files))}")
+
+
+def _holds_anything(files: Path, *, is_pattern: bool) -> bool:
+    return any(files.parent.glob(files.name)) if is_pattern else files.is_file() and files.stat().st_size > 0

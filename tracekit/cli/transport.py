@@ -9,9 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import tracekit
+from instrumented_engine.rotation import Rotation
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
+from tracekit.cli import engine_options as flags
 from tracekit.cli.engine_options import option
-from tracekit.cli.options import AsJson, Headers, Host, TracePath
+from tracekit.cli.options import SELECTION, AsJson, Headers, Host, TracePath
 from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_command, show_json, warn
 from tracekit.errors import TracekitError
@@ -19,7 +21,7 @@ from tracekit.present.numbers import count
 from tracekit.store.database import Connection
 from tracekit.store.files import is_trace
 from tracekit.store.progress import working
-from tracekit.trace import connection
+from tracekit.trace import connection, only_request
 from tracekit.transport import listening
 from tracekit.transport.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
 
@@ -28,37 +30,44 @@ from tracekit.transport.export.files import FORMATS_BY_ENDING, TABLES, write_per
 def export(
     trace: TracePath,
     selection: Selection,
-    out: Annotated[Path | None, option("To a file", ".json for Perfetto, .parquet or .csv.", metavar="FILE")] = None,
+    request_id: Annotated[str | None, option(SELECTION, "Only this request, as `requests` takes it.", "--id")] = None,
+    out: Annotated[
+        Path | None,
+        option("To a file", ".jsonl or .jsonl.gz for spans, .json for Perfetto, .parquet or .csv.", metavar="FILE"),
+    ] = None,
     table: Annotated[str | None, option("To a file", f"{', '.join(TABLES)}. Default: requests.")] = None,
     endpoint: Annotated[
         str | None, option("To a backend", "Default: OTEL_EXPORTER_OTLP_ENDPOINT.", metavar="URL")
     ] = None,
     protocol: Annotated[str | None, option("To a backend", "http/protobuf, or grpc (default on port 4317).")] = None,
     header: Headers = None,
-    ledger: Annotated[bool, option("To a backend", "Put each request's phases on its span.", "--ledger")] = False,
-    shift_to_now: Annotated[bool, option("To a backend", "Make the run end now.", "--shift-to-now")] = False,
+    expand: Annotated[
+        bool, option("Spans", "Add each request's prefill_chunk and decode_step spans.", "--expand")
+    ] = False,
+    ledger: Annotated[bool, option("Spans", "Put each request's phases on its span.", "--ledger")] = False,
+    shift_to_now: Annotated[bool, option("Spans", "Make the run end now.", "--shift-to-now")] = False,
     retry_s: Annotated[float, option("To a backend", "How long to keep trying each batch.", min=0)] = 30,
     as_json: AsJson = False,
 ) -> None:
-    """Send a run to an OTLP backend, or write it for Perfetto or as a table."""
-    open_trace = partial(selection.open, trace)
-    if selection.narrowing_flags and (out is None or table == "spans"):
-        raise TracekitError(
-            f"spans are exported a whole run at a time, so {selection.narrowing_flags[0]} applies only to --out, "
-            "for Perfetto or any other table"
-        )
+    """Send a run to an OTLP backend, or write it as spans, for Perfetto or as a table."""
+
+    def open_trace() -> tracekit.Trace:
+        selected = selection.open(trace)
+        return selected if request_id is None else only_request(selected, request_id)
+
+    narrowing = [*selection.narrowing_flags, *["--id"] * (request_id is not None)]
+    options = {"with_ledger": ledger, "shift_to_now": shift_to_now, "expand": expand, "only_selected": bool(narrowing)}
+    if narrowing and table == "spans":
+        raise TracekitError(f"the table spans is exported a whole run at a time: for {narrowing[0]}, write a .jsonl")
     if out is not None:
-        if endpoint or protocol or header or shift_to_now:
-            raise TracekitError(
-                "--out writes a file; --endpoint, --protocol, --header and --shift-to-now are for a backend"
-            )
-        result, words = _to_file(open_trace, out, table)
+        if endpoint or protocol or header:
+            raise TracekitError("--out writes a file; --endpoint, --protocol and --header are for a backend")
+        result, words = _to_file(open_trace, out, table, options)
     else:
         if table or not (endpoint or OtlpSettings.from_environment()):
             raise TracekitError("give --out FILE, or a backend with --endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
         settings = OtlpSettings.resolve(endpoint, protocol, parse_headers(header or []))
-        db = connection(open_trace())
-        result = _to_backend(db, settings, retry_s, with_ledger=ledger, shift_to_now=shift_to_now)
+        result = _to_backend(connection(open_trace()), settings, retry_s, options)
         words = f"{settings.name} took {count(result['accepted_spans'], 'span')}."
     show_json(result) if as_json else say(words)
     if result.get("rejected_spans"):
@@ -71,6 +80,11 @@ def collect(
     grpc_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4317,
     http_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4318,
     max_request_mib: Annotated[int, option("Server", "Counted after decompression.", min=1, max=1024)] = 64,
+    rotate_mib: flags.RotateMib = None,
+    rotate_minutes: flags.RotateMinutes = None,
+    keep_gib: flags.KeepGib = None,
+    keep_hours: flags.KeepHours = None,
+    compress: flags.Compress = False,
 ) -> None:
     """Receive OTLP spans over gRPC and HTTP into a folder, until interrupted."""
     from tracekit.transport.collector.folder import SpanFolder  # These are slow to import.
@@ -79,6 +93,7 @@ def collect(
 
     if grpc_port == http_port != 0:
         raise TracekitError("--grpc-port and --http-port must differ")
+    rotation = Rotation(rotate_mib, rotate_minutes, keep_gib, keep_hours, compress)
     with listening.bind(host, http_port) as listener:
 
         def announce(bound_port: int) -> None:
@@ -87,22 +102,34 @@ def collect(
             over_grpc = f"http://{listening.address(listener.getsockname()[0], bound_port)}"
             warn(f"Collecting into {out}: gRPC at {over_grpc} and HTTP at {listening.url_of(listener)}")
 
-        receiver = Receiver(SpanFolder(out), max_request_mib * 2**20)
+        receiver = Receiver(SpanFolder(out, rotation), max_request_mib * 2**20)
         serve(receiver, listener, grpc_port, announce)
     say(f"Received {count(receiver.num_spans, 'span')}.{' Next:' if receiver.num_spans else ''}")
     if receiver.num_spans:
         show_command(f"tracekit diagnose {shlex.quote(str(out))}")
 
 
-def _to_file(open_trace: Callable[[], tracekit.Trace], out: Path, table: str | None) -> tuple[dict[str, Any], str]:
-    file_format = FORMATS_BY_ENDING.get(out.suffix.lower())
+def _to_file(
+    open_trace: Callable[[], tracekit.Trace], out: Path, table: str | None, options: dict[str, bool]
+) -> tuple[dict[str, Any], str]:
+    is_spans = out.name.lower().endswith((".jsonl", ".jsonl.gz"))
+    file_format = "spans" if is_spans else FORMATS_BY_ENDING.get(out.suffix.lower())
     if file_format is None:
-        raise TracekitError(f"--out must end in .json (for Perfetto), .parquet or .csv, and {out.name} does not")
-    if file_format == "perfetto" and table:
+        raise TracekitError(
+            f"--out must end in .jsonl, .jsonl.gz, .json (for Perfetto), .parquet or .csv, and {out.name} does not"
+        )
+    if file_format in ("perfetto", "spans") and table:
         raise TracekitError("--table is for .parquet and .csv")
+    if not is_spans and (options["expand"] or options["shift_to_now"]):
+        raise TracekitError("--expand and --shift-to-now are for a backend or a .jsonl file")
     if out.is_file() and is_trace(out):
         raise TracekitError(f"{out} holds spans, and would be overwritten")
     db = connection(open_trace())
+    if is_spans:
+        from tracekit.transport.export.otlp import SpanOptions, write_spans  # It is slow to import.
+
+        num_spans = write_spans(db, SpanOptions(**options), out)
+        return {"file": str(out), "spans": num_spans}, f"Wrote {count(num_spans, 'span')} to {out}."
     if file_format == "perfetto":
         events = write_perfetto(db, out)
         return {"file": str(out), "events": events}, f"Wrote {count(events, 'event')} to {out}. Open it in Perfetto."
@@ -111,14 +138,14 @@ def _to_file(open_trace: Callable[[], tracekit.Trace], out: Path, table: str | N
 
 
 @working("Sending spans")
-def _to_backend(db: Connection, settings: OtlpSettings, retry_s: float, **options: bool) -> dict[str, Any]:
+def _to_backend(db: Connection, settings: OtlpSettings, retry_s: float, options: dict[str, bool]) -> dict[str, Any]:
     from instrumented_engine.telemetry.otlp_client import MAX_REQUEST_BYTES, connect  # These are slow to import.
     from instrumented_engine.telemetry.retries import Refused, Unavailable, with_retries
-    from tracekit.transport.export.otlp import export_requests
+    from tracekit.transport.export.otlp import SpanOptions, export_requests
 
     client, accepted, rejected = connect(settings), 0, 0
     messages: dict[str, None] = {}
-    for num_spans, request in export_requests(db, max_bytes=MAX_REQUEST_BYTES, **options):
+    for num_spans, request in export_requests(db, SpanOptions(**options), MAX_REQUEST_BYTES):
         try:
             receipt = with_retries(partial(client.send, request), retry_s)
         except (Refused, Unavailable) as error:

@@ -51,6 +51,8 @@ class LineReader:
             self.damage.note_cut_off(f"is a compressed file that is cut off after {self.damage.unit} {self._number}")
         except BrokenCompression as error:
             self.damage.note(self._number + 1, str(error), "Nothing after that could be read")
+        except FileNotFoundError:  # It was listed a moment ago, and its writer may be deleting old files.
+            self.damage.note(1, "the file has just been deleted", "None of it was read")
         except OSError as error:
             raise TracekitError(f"cannot read {self._file.path}: {error.strerror}") from error
 

@@ -23,7 +23,7 @@ def write_perfetto(db: Connection, path: Path) -> int:
     """Returns the number of events."""
     run_script(db, "tracekit.transport.export", "perfetto")
     result, num_events = db.execute("FROM _perfetto_events"), 0
-    with _replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write('{"displayTimeUnit":"ms","traceEvents":[\n')
         while events := result.fetchmany(_ROWS_PER_FETCH):
             file.write(",\n" * bool(num_events) + ",\n".join(event for (event,) in events))
@@ -42,7 +42,7 @@ def write_table(db: Connection, table: str, path: Path, file_format: str) -> int
     if file_format == "csv":
         columns = ", ".join(_csv_column(c["column_name"], c["column_type"]) for c in rows(db, f"DESCRIBE {source}"))
     order = "" if table == "blame" else "ORDER BY start_ns" if table == "spans" else "ORDER BY 1, 2"
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         query = f"SELECT {columns} FROM {source} {order}"
         return int(value(db, f"COPY ({query}) TO {quote(str(draft))} (FORMAT {file_format})"))
 
@@ -54,7 +54,7 @@ def _csv_column(name: str, kind: str) -> str:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """An earlier file stays until the new one is whole."""
     draft = path.absolute().with_name(f".{uuid.uuid4().hex[:8]}.draft")
     try:

@@ -20,7 +20,9 @@ SELECT trace_id, span_id, map_from_entries(list((name, value) ORDER BY name)) AS
 FROM entries JOIN _requests USING (request_no)
 GROUP BY ALL;
 
-CREATE OR REPLACE TEMP VIEW _exported_spans AS
+CREATE OR REPLACE TEMP VIEW _run_spans AS
 FROM store.spans
 WHERE resource_id IN (SELECT resource_id FROM _run_resources)
     OR name = 'client_request' AND span_id IN (SELECT span_id FROM _clients);
+
+CREATE OR REPLACE TEMP VIEW _exported_spans AS FROM _run_spans;
