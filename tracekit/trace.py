@@ -1,7 +1,8 @@
-"""`tracekit.open`, and the one object that it returns."""
+"""`tracekit.open` and `tracekit.ingest`, and the one object that opening returns."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,18 +13,24 @@ import duckdb
 from tracekit.analysis.capacity.supply import trace_capacity
 from tracekit.analysis.comparison import Comparison, compare
 from tracekit.analysis.differences import MIN_CHANGE
+from tracekit.analysis.incident_search import IncidentSearch
 from tracekit.analysis.listing import flattened, groups
 from tracekit.analysis.moments import Moment
-from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed, require_requests
+from tracekit.analysis.recording import Answer, Recording, WholeRecording
+from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed
 from tracekit.diagnosis import incidents
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
 from tracekit.diagnosis.story import tell
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.formats.sources import STANDARD_INPUT, span_files
+from tracekit.formats.sources import span_files
+from tracekit.lake.filling import fill, load_lake
+from tracekit.lake.place import Lake, is_lake
+from tracekit.lake.recording import LakeRecording
+from tracekit.lake.tasks import runner_for
 from tracekit.ledger.build import require_ledger
-from tracekit.ledger.scope import Scope, find_requests
+from tracekit.ledger.scope import Scope
 from tracekit.model.step_fits import fit_instances
 from tracekit.prediction.advice import with_tested_advice
 from tracekit.prediction.goodput import ATTAINMENT
@@ -35,10 +42,9 @@ from tracekit.prediction.whatif import Prediction, Predictor
 from tracekit.present.diagnosis import worded
 from tracekit.present.results import Diagnosis
 from tracekit.present.sentences import word_each
-from tracekit.sources.reading import read_run
 from tracekit.sources.runs import RunChoice, title_of
-from tracekit.store.database import Connection, connect, explaining_shortage, value
-from tracekit.store.files import PathLike, add_to_store, attach_trace
+from tracekit.store.database import Connection, explaining_shortage, value
+from tracekit.store.files import PathLike, add_to_store
 from tracekit.store.progress import working
 
 if TYPE_CHECKING:
@@ -48,49 +54,70 @@ if TYPE_CHECKING:
     from tracekit.present.widgets.walk import Walk
 
 
-def open(trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False) -> "Trace":
-    """Open a span file, a folder of them, or a store.
+_logger = logging.getLogger(__name__)
+
+
+def open(
+    trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False, cluster: str | None = None
+) -> "Trace":
+    """Open a span file, a folder of them, a store, or a lake.
 
     If it holds several runs, `run` names one, or a list to read as one service; or `all_runs` takes them all.
     Runs that nobody named, from servers of one model, are read together without either.
+    `cluster` is the address of a Dask scheduler, whose workers then read and analyse a lake.
     """
     names = () if run is None else (run,) if isinstance(run, str) else tuple(run)
     if names and all_runs:
         raise TracekitError("give either run names or all runs, not both")
-    return _open(trace, RunChoice(names, takes_all=all_runs, takes_fleet=not names), Scope())
+    choice = RunChoice(names, takes_all=all_runs, takes_fleet=not names)
+    if is_lake(place := os.fspath(trace)):
+        return Trace(LakeRecording(Lake.open(place), choice, runner_for(cluster)), Scope(), is_root=True)
+    if cluster is not None:
+        _logger.warning("%s is read on this machine: a cluster reads only lakes, which `ingest --lake` makes", place)
+    return Trace(WholeRecording(Path(place), choice), Scope(), is_root=True)
 
 
-def ingest(*traces: PathLike, db: PathLike) -> int:
+def ingest(
+    *traces: PathLike, db: PathLike | None = None, lake: PathLike | None = None, cluster: str | None = None
+) -> int:
+    """Add span files, folders, stores or lakes to the store `db` or to `lake`, creating it if need be.
+
+    Spans already there are skipped, and so are damaged records, with a warning. After an error a store is as it was,
+    and a lake may have some of the spans. Returns the number of distinct spans now in it.
+    """
     if not traces:
         raise TracekitError("nothing to ingest: name at least one trace")
-    return add_to_store(Path(db), [file for trace in traces for file in span_files(Path(trace))], lambda _: None)
-
-
-@explaining_shortage()
-@working("Opening the trace")
-def _open(trace: PathLike, choice: RunChoice, scope: Scope) -> "Trace":
-    db, path = connect(), Path(trace)
-    try:
-        attach_trace(db, path)
-        choice = replace(choice, names=tuple(read_run(db, str(trace), choice)))
-        return Trace(db, choice, scope, path if path == STANDARD_INPUT else path.absolute())
-    except BaseException:
-        db.close()
-        raise
+    if (db is None) == (lake is None):
+        raise TracekitError(
+            "give either --db, for a store in one file, or --lake, for a folder or URL of Parquet files"
+        )
+    if db is not None and cluster is not None:
+        raise TracekitError("a store has one writer, so --cluster needs --lake")
+    places = [os.fspath(trace) for trace in traces]
+    files = [file for place in places if not is_lake(place) for file in span_files(Path(place))]
+    lakes = [Lake.open(place) for place in places if is_lake(place)]
+    if lake is not None:
+        runner = runner_for(cluster)
+        return fill(Lake.open_or_create(os.fspath(lake)), files, lakes, runner)
+    assert db is not None
+    return add_to_store(Path(db), files, [partial(load_lake, lake=one) for one in lakes])
 
 
 class Trace:
     """One run, or several as one. Get it from `tracekit.open`. Times are integer nanoseconds unless a name says not."""
 
-    def __init__(self, db: Connection, choice: RunChoice, scope: Scope, path: Path) -> None:
-        self.runs = list(choice.names)
-        self.run = title_of(self.runs)
-        self._choice = choice
-        self._path = path
-        self._db = db
-        self._scope = scope
+    def __init__(self, recording: Recording, scope: Scope, *, is_root: bool = False) -> None:
+        self._recording, self._scope, self._is_root = recording, scope, is_root
+        self._connection = None if recording.is_lazy else recording.connect(scope)
         self._predictors: dict[object, Predictor] = {}
-        scope.apply(db)
+
+    @property
+    def runs(self) -> list[str]:
+        return self._recording.runs(self._scope)
+
+    @property
+    def run(self) -> str:
+        return title_of(self.runs)
 
     def select(
         self,
@@ -112,17 +139,13 @@ class Trace:
         Each request keeps its whole ledger, and blame still counts what it did to requests outside the selection.
         Only what bears on the selection is read, and only at the first question asked of it.
         """
-        since_ns, until_ns = bound_ns(self._db, "since", since, since_s), bound_ns(self._db, "until", until, until_s)
-        scope = narrowed(
-            self._db, self._scope, self.run, since_ns=since_ns, until_ns=until_ns, where=where, instance=instance
-        )
-        selected = self._within(scope)
-        require_requests(selected._db, scope)
-        return selected
+        extent = self._recording.extent
+        since_ns, until_ns = bound_ns(extent, "since", since, since_s), bound_ns(extent, "until", until, until_s)
+        return self._within(narrowed(self._scope, since_ns=since_ns, until_ns=until_ns, where=where, instance=instance))
 
     def refresh(self) -> "Trace":
-        """The same run and selection, read again: for a file or folder that is still being written."""
-        return _open(self._path, self._choice, self._scope)
+        """The same run and selection, read again: for a file, folder or lake that is still being written."""
+        return Trace(self._recording.reopened(), self._scope, is_root=True)
 
     def requests(self, *, by: str | None = None) -> "pd.DataFrame":
         """A row per request, with a `<phase>_ns` column per phase. Those columns sum to `e2e_ns`.
@@ -137,10 +160,8 @@ class Trace:
 
     def story(self, request_id: str) -> str:
         """What happened to a request, and what it did to others. A paragraph for each with this id or trace id."""
-        request_nos = find_requests(self._db, request_id)
-        with closing(only_request(self, request_id)) as narrowest:
-            stories = (tell(narrowest._ledger, request_no) for request_no in request_nos)
-            return "\n\n".join("\n".join(word_each(story)) for story in stories)
+        with only_request(self, request_id) as narrowest:
+            return ask(narrowest, _stories)
 
     def blame(self) -> "pd.DataFrame":
         """The time that each request's prompt cost the others, worst first."""
@@ -171,7 +192,7 @@ class Trace:
         """The periods in which service was worse than usual or than its targets, worst first, each with its cause."""
         import pandas as pd  # Slow to import.
 
-        found = incidents.incidents(self._db, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms))
+        found = search_incidents(self, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)).found
         return pd.DataFrame(found, columns=incidents.COLUMNS)
 
     def whatif(self, *, recorded: Mapping[str, Any] | None = None, **settings: Any) -> Prediction:
@@ -244,10 +265,12 @@ class Trace:
 
     def capacity(self) -> dict[str, Any]:
         """The load that was offered, how full the engine was, and the headroom of prefill and of decode."""
-        return trace_capacity(self._db)
+        return ask(self, trace_capacity)
 
     def sql(self, query: str, parameters: Sequence[object] = ()) -> "pd.DataFrame":
         """Query the views of docs/sql.md. Pass values as `?` parameters."""
+        if "spans" in query.lower():
+            self._recording.require_spans(self._scope)
         try:
             fit_instances(self._db, "_instances")  # `cost_models` has them all, whatever the selection.
             return self._ledger.execute(query, parameters).df()
@@ -256,19 +279,27 @@ class Trace:
 
     def close(self) -> None:
         """Release the trace and the selections made from it. An open store cannot be ingested into."""
-        self._db.close()
+        if self._connection is not None:
+            self._connection.close()
+        if self._is_root:
+            self._recording.close()
+
+    @property
+    def _db(self) -> Connection:
+        if self._connection is None:
+            self._connection = self._recording.connect(self._scope)
+        return self._connection
 
     @property
     def _ledger(self) -> Connection:
         return require_ledger(self._db)
 
     def _within(self, scope: Scope) -> "Trace":
-        return Trace(self._db.cursor(), self._choice, scope, self._path)
+        return Trace(self._recording, scope)
 
     def _diagnose(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> Report:
-        with working("Diagnosing"), explaining_shortage():
-            report = diagnose(self._db, targets, baseline._ledger if baseline else None)
-            return with_tested_advice(self._db, report, targets, test_advice)
+        question = partial(_report, targets, test_advice)
+        return question(self._db, baseline._ledger) if baseline else ask(self, question)
 
     def _diagnosed(self, targets: Targets, baseline: "Trace | None") -> "DiagnosedRun":
         from tracekit.present.views.catalog import DiagnosedRun
@@ -288,12 +319,26 @@ class Trace:
         self.close()
 
     def __repr__(self) -> str:
+        if self._connection is None:
+            return "<Trace of a lake, which is read at the first question>"
         return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM _picked')} requests>"
 
 
-def connection(trace: Trace) -> Connection:
+def connection(trace: Trace, *, with_spans: bool = False) -> Connection:
     """For the package's own front ends, which need rows as Python values."""
+    if with_spans:
+        trace._recording.require_spans(trace._scope)
     return trace._ledger
+
+
+def ask(trace: Trace, question: Callable[[Connection], Answer]) -> Answer:
+    """Likewise, on the cluster if there is one. The question may have to build the ledger."""
+    return trace._recording.ask(trace._scope, question, lambda: trace._db)
+
+
+def search_incidents(trace: Trace, targets: Targets) -> IncidentSearch:
+    """Likewise."""
+    return trace._recording.search_incidents(trace._scope, targets, lambda: trace._db)
 
 
 def predictor(trace: Trace, recorded: Mapping[str, Any] | None = None) -> Predictor:
@@ -306,4 +351,15 @@ def predictor(trace: Trace, recorded: Mapping[str, Any] | None = None) -> Predic
 
 def only_request(trace: Trace, request_id: str) -> Trace:
     """Likewise: the selection of the requests with this id, for which only their instances and their time are read."""
-    return trace._within(replace(trace._scope, request_nos=find_requests(trace._db, request_id)))
+    return trace._within(replace(trace._scope, request_id=request_id))
+
+
+@explaining_shortage()
+@working("Diagnosing")
+def _report(targets: Targets, test_advice: bool | None, db: Connection, baseline: Connection | None = None) -> Report:
+    return with_tested_advice(db, diagnose(db, targets, baseline), targets, test_advice)
+
+
+def _stories(db: Connection) -> str:
+    request_nos = value(require_ledger(db), "SELECT list(request_no ORDER BY request_no) FROM _picked")
+    return "\n\n".join("\n".join(word_each(tell(db, request_no))) for request_no in request_nos)

@@ -1,6 +1,6 @@
 """What a user asked to select, checked against the trace. Each error says what the trace does hold."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
@@ -20,9 +20,7 @@ _MOST_LISTED = 12
 
 
 def narrowed(
-    db: Connection,
     scope: Scope,
-    run: str,
     *,
     since_ns: int | None,
     until_ns: int | None,
@@ -32,10 +30,6 @@ def narrowed(
     """What is not given stays as it was, and so does each label that is not named."""
     labels = _labels({} if where is None else where)
     places = (() if instance is None else _texts(INSTANCE, instance)) + labels.pop(INSTANCE, ())
-    for place in places:
-        _require_place(db, run, place)
-    for name, values in labels.items():
-        _require_values(db, name, values)
     return replace(
         scope,
         places=places or scope.places,
@@ -45,13 +39,25 @@ def narrowed(
     )
 
 
-def bound_ns(db: Connection, name: str, moment: Moment | None, offset_s: float | None) -> int | None:
+def bound_ns(extent: Callable[[], Extent], name: str, moment: Moment | None, offset_s: float | None) -> int | None:
     """One end of a window, which may be given in either way."""
     if moment is not None and offset_s is not None:
         raise TracekitError(f"give either --{name} or --{name}-s, not both")
     if moment is not None:
-        return moment_ns(moment, _extent(db))
-    return None if offset_s is None else offset_ns(offset_s, _extent(db))
+        return moment_ns(moment, extent())
+    return None if offset_s is None else offset_ns(offset_s, extent())
+
+
+def selected(db: Connection, scope: Scope, run: str) -> Connection:
+    """A connection of its own for the scope, which must name what the trace holds, and select some request."""
+    replace(scope, request_id=None).apply(own := db.cursor())
+    for place in scope.places:
+        _require_place(own, run, place)
+    for name, values in scope.labels.items():
+        _require_values(own, name, values)
+    _require_requests(own, replace(scope, request_id=None))
+    scope.pick_request(own)
+    return own
 
 
 def require_label(db: Connection, name: str) -> None:
@@ -66,19 +72,24 @@ def require_label(db: Connection, name: str) -> None:
     )
 
 
-def require_requests(db: Connection, scope: Scope) -> None:
+def _require_requests(db: Connection, scope: Scope) -> None:
     """`db` has had the scope applied."""
     if value(db, "SELECT count(*) FROM _picked"):
         return
+    timeless = replace(scope, since_ns=None, until_ns=None)
+    whole = value(db, "SELECT if(EXISTS (FROM _excerpt), 'the part of the lake around it', 'the trace')")
+    held = [f"{whole} has {_arrivals(db, Scope())}, and ends at {clock_time(extent_of(db).end_ns)}"]
+    if timeless not in (scope, Scope()):
+        held.append(f"{describe(timeless)}, it has {_arrivals(db, timeless)}")
+    raise holds_no_request(scope, "; ".join(held))
+
+
+def holds_no_request(scope: Scope, what_is_held: str) -> TracekitError:
     if scope.since_ns is not None and scope.until_ns is not None and scope.since_ns >= scope.until_ns:
         why = f"it starts at {clock_time(scope.since_ns)}, and ends no later, at {clock_time(scope.until_ns)}"
     else:
         why = f"it asks for those {describe(scope, with_date=True)}"
-    timeless = replace(scope, since_ns=None, until_ns=None)
-    held = [f"the trace has {_arrivals(db, Scope())}, and ends at {clock_time(_extent(db).end_ns)}"]
-    if timeless not in (scope, Scope()):
-        held.append(f"{describe(timeless)}, it has {_arrivals(db, timeless)}")
-    raise TracekitError(f"the selection holds no request: {why}; {'; '.join(held)}")
+    return TracekitError(f"the selection holds no request: {why}; {what_is_held}")
 
 
 def describe(scope: Scope, *, with_date: bool = False) -> str:
@@ -124,9 +135,11 @@ def _require_place(db: Connection, run: str, place: str) -> None:
         SELECT list(instance || coalesce(' (' || nullif(concat_ws(' on ', pod, host), '') || ')', '') ORDER BY instance)
         FROM _instance_names
     """
-    raise TracekitError(
-        f"run {run!r} has no instance, pod or host {place!r}; it has {_listed(value(db, query), place)}"
-    )
+    raise no_such_place(run, place, value(db, query))
+
+
+def no_such_place(run: str, place: str, known: list[str]) -> TracekitError:
+    return TracekitError(f"run {run!r} has no instance, pod or host {place!r}; it has {_listed(known, place)}")
 
 
 def _require_values(db: Connection, name: str, values: tuple[str, ...]) -> None:
@@ -150,7 +163,7 @@ def _listed(known: list[str], wanted: str) -> str:
     return f"{', '.join(shown)} and {len(known) - len(shown):,} more"
 
 
-def _extent(db: Connection) -> Extent:
+def extent_of(db: Connection) -> Extent:
     return Extent(**row(db, "SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns FROM _all_requests"))
 
 
@@ -161,5 +174,5 @@ def _arrivals(db: Connection, scope: Scope) -> str:
     if not found["n"]:
         return "none"
     times = clock_range(found["first_ns"], found["last_ns"], with_date=True)
-    since_s, until_s = ((found[name] - _extent(db).start_ns) / 1e9 for name in ("first_ns", "last_ns"))
+    since_s, until_s = ((found[name] - extent_of(db).start_ns) / 1e9 for name in ("first_ns", "last_ns"))
     return f"{count(found['n'], 'arrival')}, from {times} ({since_s:,.1f} to {until_s:,.1f} s into the run)"

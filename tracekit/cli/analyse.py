@@ -1,5 +1,7 @@
 """The commands that read traces."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,11 +19,15 @@ from tracekit.diagnosis.facts import GET_SERVER_SPANS, PREDICTED
 from tracekit.diagnosis.problems import problems
 from tracekit.diagnosis.story import tell
 from tracekit.errors import TracekitError
+from tracekit.lake.place import without_secrets
+from tracekit.ledger.build import require_ledger
 from tracekit.model.instances import is_predicted, viewpoint
 from tracekit.present.numbers import count
 from tracekit.present.sentences import word, word_each
 from tracekit.store.database import Connection, rows
-from tracekit.trace import connection, only_request
+from tracekit.trace import ask, only_request
+
+Rows = list[dict[str, Any]]
 
 
 @with_selection
@@ -95,21 +101,21 @@ def requests(
         raise TracekitError("give either --id, for one request, or --by, for groups of them")
     order = None if sort is None else listing.order_name(sort)
     selected = selection.open(trace)
-    db = _warned(selected if request_id is None else only_request(selected, request_id))
     if by is not None:
-        groups = listing.groups(db, by, order)
-        show_json(groups) if as_json else reports.show_groups(groups, by, _names(db) if by == INSTANCE else {}, top)
+        groups, names = _listed(selected, partial(listing.groups, label=by, sort=order))
+        show_json(groups) if as_json else reports.show_groups(groups, by, names if by == INSTANCE else {}, top)
         return
     order = order or ("arrival" if as_json or request_id is not None else "total")
-    found = listing.request_reports(db, order)
-    for request in () if request_id is None else found:
-        request["story"] = word_each(tell(db, request["request_no"]))
+    if request_id is None:
+        found, names = _listed(selected, partial(listing.request_reports, sort=order))
+    else:
+        found, names = _listed(only_request(selected, request_id), partial(_with_stories, order=order))
     if as_json:
         show_json(found)
     elif request_id is not None:
         reports.show_stories(found)
     else:
-        reports.show_requests(found, order, top, has_instances=len(_names(db)) > 1)
+        reports.show_requests(found, order, top, has_instances=len(names) > 1)
 
 
 @with_selection
@@ -120,11 +126,8 @@ def blame(
     as_json: AsJson = False,
 ) -> None:
     """Rank requests by the time that their prompts cost the others."""
-    db = _warned(selection.open(trace))
-    if viewpoint(db) == "client":
-        raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
-    names = _names(db)
-    found = [culprit | {"instance_name": names[culprit["instance"]]} for culprit in rows(db, "FROM blame")]
+    culprits, names = _listed(selection.open(trace), _culprits)
+    found = [culprit | {"instance_name": names[culprit["instance"]]} for culprit in culprits]
     if as_json:
         show_json(found)
     else:
@@ -132,16 +135,18 @@ def blame(
 
 
 def ingest(
-    traces: Annotated[list[Path], typer.Argument(metavar="TRACE...", help="Span files, folders of them, or stores.")],
-    db: Annotated[Path, typer.Option(metavar="FILE", help="The store to create or add to.")],
+    traces: Annotated[list[str], typer.Argument(metavar="TRACE...", help="Span files, folders, stores or lakes.")],
+    db: Annotated[Path | None, typer.Option(metavar="FILE", help="The DuckDB store to create or add to.")] = None,
+    lake: Annotated[str | None, typer.Option(metavar="PLACE", help="Or the lake: a folder, or an fsspec URL.")] = None,
+    cluster: options.Cluster = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load spans into a DuckDB store, all or nothing. Spans already there count once."""
-    num_spans = tracekit.ingest(*traces, db=db)
+    """Load spans into a store, all or nothing, or into a lake. Spans already there count once."""
+    num_spans = tracekit.ingest(*traces, db=db, lake=lake, cluster=cluster)
     if as_json:
         show_json({"spans": num_spans})
     else:
-        say(f"{db} holds {count(num_spans, 'span')}.")
+        say(f"{db or without_secrets(lake or '')} holds {count(num_spans, 'span')}.")
 
 
 def _require_within_target(attainment: dict[str, Any], share: float | None) -> None:
@@ -156,13 +161,27 @@ def _require_within_target(attainment: dict[str, Any], share: float | None) -> N
         raise typer.Exit(1)
 
 
-def _names(db: Connection) -> dict[str, str]:
-    """Of the instances that took the selected requests, by id."""
-    return dict(db.execute("SELECT instance, name FROM _instance_names SEMI JOIN requests USING (instance)").fetchall())
-
-
-def _warned(trace: tracekit.Trace) -> Connection:
-    db = connection(trace)
-    for problem in word_each([PREDICTED] * is_predicted(db) + problems(db)):
+def _listed(trace: tracekit.Trace, question: Callable[[Connection], Rows]) -> tuple[Rows, dict[str, str]]:
+    """Its answer, and the names of the instances that took the selected requests, by id. Warns of any damage."""
+    found, names, warnings = ask(trace, partial(_with_names_and_warnings, question))
+    for problem in warnings:
         warn(f"warning: {problem}")
-    return db
+    return found, names
+
+
+def _with_names_and_warnings(
+    question: Callable[[Connection], Rows], db: Connection
+) -> tuple[Rows, dict[str, str], list[str]]:
+    found = question(require_ledger(db))
+    names = db.execute("SELECT instance, name FROM _instance_names SEMI JOIN requests USING (instance)").fetchall()
+    return found, dict(names), word_each([PREDICTED] * is_predicted(db) + problems(db))
+
+
+def _with_stories(db: Connection, order: str) -> Rows:
+    return [one | {"story": word_each(tell(db, one["request_no"]))} for one in listing.request_reports(db, order)]
+
+
+def _culprits(db: Connection) -> Rows:
+    if viewpoint(db) == "client":
+        raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
+    return rows(db, "FROM blame")

@@ -1,6 +1,5 @@
 """`tracekit compare`: two traces, or two parts of one."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -25,8 +24,8 @@ def _side(metavar: str, text: str) -> Any:
 
 @with_selection
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A trace.")],
-    after: Annotated[Path | None, typer.Argument(metavar="AFTER", help="Another. Default: the same one.")] = None,
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help="A trace.")],
+    after: Annotated[str | None, typer.Argument(metavar="AFTER", help="Another. Default: the same one.")] = None,
     *,
     at: Annotated[str | None, _side("TIME", "Set the arrivals before this time against those since.")] = None,
     before_where: Annotated[list[str] | None, _side("LABEL=VALUE", "As --where, for one side.")] = None,
@@ -85,10 +84,10 @@ def compare(
             raise typer.Exit(1)
 
 
-def _open(path: Path, run: str | None, side: str, selection: Selection) -> tracekit.Trace:
+def _open(path: str, run: str | None, side: str, selection: Selection) -> tracekit.Trace:
     if run is None and (selection.run or selection.all_runs):
         return selection.open(path)
-    return selection.of(options.open_other(path, run, f"--{side}-run"))
+    return selection.of(options.open_other(path, run, f"--{side}-run", selection.cluster))
 
 
 def _narrowed(trace: tracekit.Trace, side: str, own: dict[str, Any]) -> tracekit.Trace:

@@ -7,19 +7,11 @@ from tracekit.cli import options
 from tracekit.cli.options import AsJson, Top, TracePath
 from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_command, show_json, show_table, warn
-from tracekit.diagnosis.facts import PREDICTED
-from tracekit.diagnosis.incidents import incidents as find_incidents
-from tracekit.diagnosis.problems import problems
-from tracekit.diagnosis.scene import selected_period
 from tracekit.diagnosis.targets import Targets
-from tracekit.diagnosis.verdict import unaccounted
-from tracekit.model.instances import is_predicted
 from tracekit.present.clock import clock_range, iso_time
 from tracekit.present.fleet import incident_rows
 from tracekit.present.numbers import count
-from tracekit.present.sentences import word_each
-from tracekit.store.database import value
-from tracekit.trace import connection
+from tracekit.trace import search_incidents
 
 _MOST_INSTANCE_FLAGS = 3
 
@@ -36,14 +28,13 @@ def incidents(
 ) -> None:
     """List the bad stretches of a long trace, each with its time, place and cause."""
     targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
-    db = connection(selection.open(trace))
-    found = find_incidents(db, targets)
-    for problem in word_each([PREDICTED] * is_predicted(db) + problems(db) + list(filter(None, [unaccounted(db)]))):
+    found, period, num_instances, warnings = search_incidents(selection.open(trace), targets)
+    for problem in warnings:
         warn(f"warning: {problem}")
     if as_json:
         show_json(found)
         return
-    searched = clock_range(**vars(selected_period(db)), with_date=True)
+    searched = clock_range(**vars(period), with_date=True)
     if not found:
         say(
             f"No incident shows from {searched}." + " Give targets to judge by those too." * (not targets.given), "bold"
@@ -55,9 +46,9 @@ def incidents(
         f"The worst {top:,} are shown. " * (len(found) > top) + "The figures are of the requests that were hurt.", "dim"
     )
     say()
-    is_everywhere = len(found[0]["instances"]) == value(db, "SELECT count(*) FROM instances")
+    is_everywhere = len(found[0]["instances"]) == num_instances
     say("For who caused the first, and what to change:")
-    show_command(shlex.join(["tracekit", "diagnose", str(trace), *_flags(found[0], is_everywhere, selection, targets)]))
+    show_command(shlex.join(["tracekit", "diagnose", trace, *_flags(found[0], is_everywhere, selection, targets)]))
 
 
 def _flags(incident: dict[str, Any], is_everywhere: bool, selection: Selection, targets: Targets) -> list[str]:
@@ -73,5 +64,6 @@ def _flags(incident: dict[str, Any], is_everywhere: bool, selection: Selection, 
         ),
         *(word for flag, values in repeated.items() for one in values or () for word in (flag, one)),
         *["--all-runs"] * selection.all_runs,
+        *(["--cluster", selection.cluster] if selection.cluster else []),
         *(word for name, ms in targets.given.items() for word in (f"--slo-{name}-ms", f"{ms:g}")),
     ]

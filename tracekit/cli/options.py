@@ -1,7 +1,6 @@
 """Arguments that several commands share."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +11,12 @@ from tracekit.sources.runs import SeveralRuns
 TARGETS = "Targets"
 SELECTION = "Selection"
 
+# Not a `Path`, which would spoil a URL.
 TracePath = Annotated[
-    Path, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; or a .duckdb store.")
+    str, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; a .duckdb store; or a lake.")
+]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="For a lake: do the work on this Dask scheduler's workers.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Run = Annotated[
@@ -24,7 +27,7 @@ AllRuns = Annotated[bool, typer.Option("--all-runs", help="Read every run, as on
 TtftTarget = Annotated[float | None, typer.Option(help="For each request's first token.", rich_help_panel=TARGETS)]
 TpotTarget = Annotated[float | None, typer.Option(help="For each request's mean gap.", rich_help_panel=TARGETS)]
 ItlTarget = Annotated[float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=TARGETS)]
-Baseline = Annotated[Path | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")]
+Baseline = Annotated[str | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")]
 BaselineRun = Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")]
 Settings = Annotated[
     list[str] | None,
@@ -44,14 +47,14 @@ Headers = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="S
 Top = Annotated[int, typer.Option(min=1, help="Rows in the table. JSON always has them all.")]
 
 
-def open_baseline(trace: Path, baseline: Path | None, run: str | None) -> tracekit.Trace | None:
+def open_baseline(trace: str, baseline: str | None, run: str | None) -> tracekit.Trace | None:
     return open_other(baseline or trace, run, "--baseline-run") if baseline or run else None
 
 
-def open_other(path: Path, run: str | None, flag: str) -> tracekit.Trace:
+def open_other(path: str, run: str | None, flag: str, cluster: str | None = None) -> tracekit.Trace:
     """For a trace whose run is chosen by `flag`, not by --run."""
     try:
-        return tracekit.open(path, run=run)
+        return tracekit.open(path, run=run, cluster=cluster)
     except SeveralRuns as error:
         raise tracekit.TracekitError(error.asking_for(flag)) from None
 

@@ -67,7 +67,7 @@ def whatif(
     show_list("Read with care", warnings)
     if out:
         heading(f"Wrote {out}. Next:")
-        show_command(f"tracekit compare {shlex.join([str(trace), str(out)])}")
+        show_command(f"tracekit compare {shlex.join([trace, str(out)])}")
 
 
 @with_selection

@@ -4,13 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import tracekit
-from tracekit.cli.options import SELECTION, AllRuns, Run
+from tracekit.cli.options import SELECTION, AllRuns, Cluster, Run
 
 
 def _flag(metavar: str, text: str) -> Any:
@@ -37,11 +36,12 @@ class Selection:
     instance: Annotated[list[str] | None, _flag("NAME", "Only this instance, by id, pod or host. Repeatable.")] = None
     run: Run = None
     all_runs: AllRuns = False
+    cluster: Cluster = None
     since_s: Annotated[float | None, typer.Option(hidden=True)] = None
     until_s: Annotated[float | None, typer.Option(hidden=True)] = None
 
-    def open(self, path: Path) -> tracekit.Trace:
-        return self.of(tracekit.open(path, run=self.run, all_runs=self.all_runs))
+    def open(self, path: str) -> tracekit.Trace:
+        return self.of(tracekit.open(path, run=self.run, all_runs=self.all_runs, cluster=self.cluster))
 
     def of(self, trace: tracekit.Trace) -> tracekit.Trace:
         return trace.select(
@@ -62,7 +62,7 @@ class Selection:
     @property
     def narrowing_flags(self) -> list[str]:
         """Those that leave out part of a run."""
-        return [flag for flag in self.flags if flag not in ("--run", "--all-runs")]
+        return [flag for flag in self.flags if flag not in ("--run", "--all-runs", "--cluster")]
 
 
 def with_selection(command: Callable[..., None]) -> Callable[..., None]:

@@ -27,17 +27,17 @@ _NEAR_ROOF_SHARE = 0.5
 
 @with_selection
 def capacity(
-    source: Annotated[Path, typer.Argument(metavar="TRACE_OR_WORKLOAD", help="A trace, or a workload file.")],
+    source: Annotated[str, typer.Argument(metavar="TRACE_OR_WORKLOAD", help="A trace, or a workload file.")],
     selection: Selection,
     as_json: AsJson = False,
 ) -> None:
     """Show the load in tokens, overall and over time, and the headroom of prefill and of decode."""
-    if is_trace(source):
+    if is_trace(Path(source)):
         report = selection.open(source).capacity()
     elif selection.flags:
         raise TracekitError(f"{source} is not a trace, so {selection.flags[0]} does not apply")
     else:
-        report = workload_capacity(read_workload(source))
+        report = workload_capacity(read_workload(Path(source)))
     if as_json:
         show_json(report)
         return

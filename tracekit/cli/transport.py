@@ -67,7 +67,7 @@ def export(
         if table or not (endpoint or OtlpSettings.from_environment()):
             raise TracekitError("give --out FILE, or a backend with --endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
         settings = OtlpSettings.resolve(endpoint, protocol, parse_headers(header or []))
-        result = _to_backend(connection(open_trace()), settings, retry_s, options)
+        result = _to_backend(connection(open_trace(), with_spans=True), settings, retry_s, options)
         words = f"{settings.name} took {count(result['accepted_spans'], 'span')}."
     show_json(result) if as_json else say(words)
     if result.get("rejected_spans"):
@@ -124,7 +124,7 @@ def _to_file(
         raise TracekitError("--expand and --shift-to-now are for a backend or a .jsonl file")
     if out.is_file() and is_trace(out):
         raise TracekitError(f"{out} holds spans, and would be overwritten")
-    db = connection(open_trace())
+    db = connection(open_trace(), with_spans=is_spans or table == "spans")
     if is_spans:
         from tracekit.transport.export.otlp import SpanOptions, write_spans  # It is slow to import.
 

@@ -17,7 +17,8 @@ from tracekit.cli.samples import bundled_folder, copy_bundled
 from tracekit.cli.selection import Selection, with_selection
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.errors import TracekitError
-from tracekit.store.files import is_trace
+from tracekit.lake.place import is_url
+from tracekit.store.files import PathLike, is_trace
 
 _FIRST_NOTEBOOK = "1-diagnose-a-trace.ipynb"
 
@@ -51,7 +52,7 @@ def report(
 
 
 def lab(
-    trace: Annotated[Path | None, typer.Argument(metavar="[TRACE]", help="Default: a sample.")] = None,
+    trace: Annotated[str | None, typer.Argument(metavar="[TRACE]", help="Default: a sample.")] = None,
     run: options.Run = None,
     all_runs: options.AllRuns = False,
     folder: Annotated[Path, typer.Option(help="Where your copies of the notebooks go.")] = Path("tracekit-lab"),
@@ -79,24 +80,27 @@ def lab(
     os.execv(sys.executable, command)
 
 
-def prepare_lab(folder: Path, trace: Path | None, run: str | list[str] | None) -> Path:
+def prepare_lab(folder: Path, trace: PathLike | None, run: str | list[str] | None) -> Path:
     """Copies what is not there yet, and returns the notebook to open first."""
     copy_bundled("notebooks/*.ipynb", folder)
     copy_bundled("sample_traces/**/*.*", folder)
     if trace is None:
         return folder / "notebooks" / _FIRST_NOTEBOOK
     try:
-        return _notebook_for(bundled_folder() / "notebooks" / _FIRST_NOTEBOOK, folder / "notebooks", trace, run)
+        return _notebook_for(
+            bundled_folder() / "notebooks" / _FIRST_NOTEBOOK, folder / "notebooks", os.fspath(trace), run
+        )
     except OSError as error:
         raise TracekitError(f"cannot copy the notebooks to {folder}: {error.strerror}") from error
 
 
-def _notebook_for(template: Path, folder: Path, trace: Path, run: str | list[str] | None) -> Path:
+def _notebook_for(template: Path, folder: Path, trace: str, run: str | list[str] | None) -> Path:
     """A copy whose first cell names the trace. An earlier copy for the same trace is used again."""
     notebook = json.loads(template.read_text(encoding="utf-8"))
     first_cell = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
-    first_cell["source"] = [f"TRACE = {str(trace.resolve())!r}\n", f"RUN = {run!r}"]
-    stem = "".join(letter if letter.isalnum() else "-" for letter in trace.resolve().name.partition(".")[0])
+    place = trace if is_url(trace) else str(Path(trace).resolve())
+    first_cell["source"] = [f"TRACE = {place!r}\n", f"RUN = {run!r}"]
+    stem = "".join(letter if letter.isalnum() else "-" for letter in Path(place).name.partition(".")[0])
     digest = hashlib.sha256("".join(first_cell["source"]).encode()).hexdigest()[:6]
     path = folder / f"diagnose-{stem}-{digest}.ipynb"
     if not path.exists():

@@ -31,6 +31,7 @@ _REQUESTS = f"""
             arg_max(cause, (cost_ns, cause)) AS cause,
             max(cost_ns) AS cost_ns,
             max(felt_steps) AS felt_steps,
+            list(stage) FILTER (_harms.felt_steps >= {HURT_STEPS}) AS felt_stages,
             bool_or(lost_steps >= {HURT_STEPS} AND stage_share >= {_SLOWED_SHARE}
                 AND list_contains(?::VARCHAR[], cause)) AS is_slowed
         FROM _harms GROUP BY request_no
@@ -39,7 +40,7 @@ _REQUESTS = f"""
         row_number() OVER (ORDER BY instance, request_no) - 1 AS position,
         request_no, instance, start_ns, end_ns, coalesce(client_ttft_ns, ttft_ns) AS ttft_ns, tpot_ns,
         violates AND NOT is_unserved AS violates, is_unserved OR has_hung_up IS TRUE AS is_lost,
-        coalesce(cause, 'unknown') AS cause, coalesce(cost_ns, 0) AS cost_ns,
+        coalesce(cause, 'unknown') AS cause, coalesce(cost_ns, 0) AS cost_ns, felt_stages, is_slowed,
         is_lost OR violates OR felt_steps >= {BADLY_HURT_STEPS} IS TRUE AS is_badly_hurt,
         is_lost OR violates OR felt_steps >= {HURT_STEPS} IS TRUE OR is_slowed IS TRUE AS is_hurt
     FROM requests JOIN _overshoots USING (request_no) LEFT JOIN harms USING (request_no)
@@ -95,6 +96,15 @@ COLUMNS = (
 )  # fmt: skip
 
 
+class Incident(NamedTuple):
+    row: dict[str, Any]
+    """With the fields in `COLUMNS`."""
+    extent: Period
+    """From the first arrival that its own cause hurt, to the last end."""
+    request_nos: list[int]
+    """In `_hurt_requests`."""
+
+
 class _Hurt(NamedTuple):
     position: int
     """Among the arrivals of its instance."""
@@ -131,10 +141,18 @@ class _Trouble:
         self.end_ns, self.cost_ns = max(self.end_ns, other.end_ns), self.cost_ns + other.cost_ns
 
 
-@explaining_shortage()
-@working("Looking for incidents")
 def incidents(db: Connection, targets: Targets) -> list[dict[str, Any]]:
     """Worst first. docs/fleet.md gives the method and the columns."""
+    return worst_first(incident.row for incident in find_incidents(db, targets))
+
+
+def worst_first(found: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(found, key=lambda incident: (-incident["cost_ns"], -incident["requests"], incident["start_ns"]))
+
+
+@explaining_shortage()
+@working("Looking for incidents")
+def find_incidents(db: Connection, targets: Targets) -> list[Incident]:
     charge(require_delays(db), CAUSES, targets)
     costs = significant_costs(db, CAUSES)
     db.execute(_REQUESTS, [list(costs)])
@@ -146,8 +164,7 @@ def incidents(db: Connection, targets: Targets) -> list[dict[str, Any]]:
         if sum(one.cost_ns for one in own) < _HELD_SHARE * cost_ns and not any(one.is_grave for one in own):
             hurt = [_Hurt(*entry) for entry in db.execute(_ALL_CHARGED, [cause]).fetchall()]
             troubles = [*(one for one in troubles if one.cause != cause), _Trouble(cause, "", hurt)]
-    found = [_described(db, trouble) for trouble in troubles]
-    return sorted(found, key=lambda incident: (-incident["cost_ns"], -incident["requests"], incident["start_ns"]))
+    return [_described(db, trouble) for trouble in troubles]
 
 
 def _troubles(db: Connection) -> Iterator[_Trouble]:
@@ -195,14 +212,15 @@ def _without_side_effects(troubles: list[_Trouble]) -> list[_Trouble]:
     return kept
 
 
-def _described(db: Connection, trouble: _Trouble) -> dict[str, Any]:
+def _described(db: Connection, trouble: _Trouble) -> Incident:
     request_nos = [hurt.request_no for one in (trouble, *trouble.side_effects) for hurt in one.hurt]
     toll = row(db, _TOLL, trouble.cause, json.dumps(request_nos))  # As text: DuckDB takes a list one object at a time.
     period = _period(db, trouble, toll["instances"])
     # What came first may have set it off, as a stall does a storm of retries.
     triggers = (one for one in trouble.side_effects if one.cost_ns >= _TRIGGER_SHARE * trouble.cost_ns > 0)
     onsets_ns = [_period(db, one, list(one.instances)).start_ns for one in triggers if one.start_ns < trouble.start_ns]
-    return {"start_ns": min([period.start_ns, *onsets_ns]), "end_ns": period.end_ns, "cause": trouble.cause, **toll}
+    when = {"start_ns": min([period.start_ns, *onsets_ns]), "end_ns": period.end_ns}
+    return Incident({**when, "cause": trouble.cause, **toll}, Period(trouble.start_ns, trouble.end_ns), request_nos)
 
 
 def _period(db: Connection, trouble: _Trouble, instances: list[str]) -> Period:

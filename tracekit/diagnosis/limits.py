@@ -6,18 +6,24 @@ from tracekit.diagnosis import clocks
 from tracekit.diagnosis.causes import CAUSES
 from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse
 from tracekit.diagnosis.checks.inquiry import on_instances
-from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact, first_few
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact, Period, first_few
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import Kind, has_replicas, kinds
 from tracekit.sources import engine_named, source_named
-from tracekit.store.database import Connection, row, value
+from tracekit.store.database import Connection, row, rows, value
 
 _NOTABLE_SHARE = 0.005
 # Fewer decode-only steps than this pin the cost model down too loosely to trust.
 _MIN_DECODE_STEPS = 10
 _BUNDLED_TOKENS = 1.05
 
+_EXCERPT = """
+    SELECT
+        lacks_instances, greatest(min(start_ns), since_ns) AS start_ns, least(max(end_ns), until_ns) AS end_ns,
+        count(DISTINCT instance) AS instances
+    FROM _all_requests, _excerpt GROUP BY lacks_instances, since_ns, until_ns
+"""
 _NOT_COMPARED = """
     SELECT list(name ORDER BY name) FROM _selected_instances JOIN _instance_names USING (instance)
     JOIN _peer_paces USING (instance) WHERE is_lower_bound IS NOT FALSE AND NOT is_slow AND NOT may_be_unlike
@@ -136,7 +142,7 @@ def _without_steps(kind: Kind, seen: dict[str, float]) -> Iterator[Fact]:
 
 def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:
     yield Fact("Where any time went inside the server, or which request is to blame. {how}", how=GET_SERVER_SPANS)
-    if value(db, "SELECT count(*) FROM store.spans WHERE name IN ('request', 'engine_step', 'llm_request')"):
+    if value(db, "SELECT EXISTS (FROM _digest_processes WHERE is_engine) OR EXISTS (FROM _request_spans)"):
         yield Fact("Anything from the server's spans that are here: none of them matches one of these requests.")
     if seen["gaps"] is None and (seen["most_tokens"] or 0) > 1:
         yield Fact("ITL or the worst gap: this tool keeps only each request's mean gap. `tracekit load` keeps all.")
@@ -144,7 +150,7 @@ def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:
 
 def _missing_inputs(db: Connection, targets: Targets) -> list[Fact]:
     """What no engine's spans can show by themselves."""
-    limits = clocks.cannot_tell(db)
+    limits = clocks.cannot_tell(db) + _unread(db)
     if names := value(db, _NOT_COMPARED):
         template = "Whether {names} ran slower than other instances: too little of the work was alike to compare."
         limits.append(Fact(template, names=first_few(names)))
@@ -155,3 +161,12 @@ def _missing_inputs(db: Connection, targets: Targets) -> list[Fact]:
     if not targets.stream_ns:
         limits.append(Fact("Whether decoding is simply too slow: that needs a target (--slo-tpot-ms or --slo-itl-ms)."))
     return limits
+
+
+def _unread(db: Connection) -> list[Fact]:
+    if not (excerpt := rows(db, _EXCERPT)):
+        return []
+    (read,) = excerpt
+    template = "How this compares with the rest of the lake: what is usual here comes from {period}"
+    template += ", on {instances:instance} of the fleet." if read["lacks_instances"] else "."
+    return [Fact(template, period=Period(read["start_ns"], read["end_ns"]), instances=read["instances"])]

@@ -56,6 +56,7 @@ _AT_CLIENTS = {
             SELECT resource_id, count(*) AS spans FROM _client_matches GROUP BY resource_id
             HAVING bool_or(span_id IN (SELECT span_id FROM _all_clients UNION SELECT span_id FROM _all_requests))
         ) USING (resource_id)
+        WHERE NOT EXISTS (FROM _excerpt)
     """,
 }
 

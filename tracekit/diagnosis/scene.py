@@ -40,7 +40,7 @@ _BUILD_UP = """
     WITH
         own AS (
             SELECT start_ns, end_ns FROM _all_requests
-            WHERE list_contains($instances, instance) AND start_ns < $start_ns
+            WHERE list_contains($instances, instance) AND start_ns < $start_ns AND start_ns >= _all_read_from_ns()
             ORDER BY start_ns DESC LIMIT $most_requests
         ),
         levels AS (

@@ -3,7 +3,7 @@
 lake.json
 spans/window=20260921T1405Z/run=prod/instance=r3/<first second>-<last second>-<spans>-<content>.parquet
 problems/<source file>.json
-cache/<version>/rollups|ids/<the same three folders>/<fingerprint>.json|.parquet
+cache/<kind and version>/<the same three folders>/<fingerprint of the parts>.<ending>
 """
 
 import hashlib
@@ -43,6 +43,11 @@ class Part(NamedTuple):
     def overlaps(self, since_ns: int, until_ns: int) -> bool:
         return self.last_ns >= since_ns and self.first_ns < until_ns
 
+    def spans_in(self, since_ns: int, until_ns: int) -> float:
+        """If they start at an even rate."""
+        end_ns = max(min(self.last_ns, self.window_ns + WINDOW_NS), self.first_ns + 1)
+        return self.spans * max(min(end_ns, until_ns) - max(self.first_ns, since_ns), 0) / (end_ns - self.first_ns)
+
 
 class Partition(NamedTuple):
     """The spans that one instance began in one window."""
@@ -50,6 +55,10 @@ class Partition(NamedTuple):
     window_ns: int
     writer: str
     parts: tuple[Part, ...]
+
+    @property
+    def end_ns(self) -> int:
+        return min(self.window_ns + WINDOW_NS, NEVER_NS)
 
     @property
     def folders(self) -> str:
@@ -63,6 +72,10 @@ class Partition(NamedTuple):
     @property
     def fingerprint(self) -> str:
         return short_hash(" ".join(part.path for part in self.parts))
+
+    def cached(self, kind: str, ending: str) -> str:
+        """The path of something derived from exactly these parts."""
+        return f"{CACHE}/{kind}/{self.folders}/{self.fingerprint}.{ending}"
 
     def overlaps(self, since_ns: int, until_ns: int) -> bool:
         return any(part.overlaps(since_ns, until_ns) for part in self.parts)

@@ -29,15 +29,26 @@ _FACTS = f"""
 _MOST_LISTINGS = 5
 
 
-def writers(db: Connection) -> dict[int, str]:
+def _writers(db: Connection) -> dict[int, str]:
     """The folders of each resource in `store`."""
     named = db.execute("SELECT resource_id, given_run, given_id FROM _writers").fetchall()
     return {resource_id: layout.writer_folders(run, instance) for resource_id, run, instance in named}
 
 
+def list_partitions(db: Connection, partitions: list[Partition]) -> None:
+    """As `_partitions`, by which SQL finds the one that a span of `store` is in. They are numbered from 0."""
+    columns = "partition_no INT, resource_id UBIGINT, since_ns BIGINT, until_ns BIGINT, last_ns BIGINT"
+    db.execute(f"CREATE TEMP TABLE _partitions ({columns})")
+    resources = _writers(db).items()
+    for number, one in enumerate(partitions):
+        own = [resource_id for resource_id, writer in resources if writer == one.writer]
+        values = [number, own, one.window_ns, one.end_ns - 1, max(part.last_ns for part in one.parts)]
+        db.execute("INSERT INTO _partitions SELECT ?, unnest(?::UBIGINT[]), ?, ?, ?", values)
+
+
 def write_parts(db: Connection, lake: Lake) -> list[Part]:
     """All of `store`, which must hold no repeats: a part for each instance and window."""
-    folders, resource_ids = writers(db), defaultdict(list)
+    folders, resource_ids = _writers(db), defaultdict(list)
     query = f"SELECT DISTINCT start_ns // {WINDOW_NS} * {WINDOW_NS}, resource_id FROM store.spans ORDER BY ALL"
     for window_ns, resource_id in db.execute(query).fetchall():
         resource_ids[window_ns, folders[resource_id]].append(resource_id)
@@ -100,7 +111,6 @@ def load_partitions(
     db: Connection,
     lake: Lake,
     partitions: Sequence[Partition],
-    *,
     since_ns: int = 0,
     until_ns: int = NEVER_NS,
     condition: str = "true",

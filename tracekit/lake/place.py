@@ -13,11 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Self, TypeVar
 
+from instrumented_engine.errors import install_hint
 from tracekit.errors import TracekitError
 from tracekit.lake import layout
 from tracekit.lake.layout import DRAFTS, LAKE_FORMAT, MARKER, NEVER_NS, SPANS, Part
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 LOOK_BACK_NS = 3600 * layout.SECOND_NS
 """A span is found from any time that it covers, up to this long after it starts."""
@@ -34,13 +36,16 @@ def is_lake(trace: str) -> bool:
     return is_url(trace) or os.path.isfile(Path(trace, MARKER))  # noqa: PTH113  # It never raises.
 
 
+def without_secrets(place: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", place) if is_url(place) else place
+
+
 class Lake:
     def __init__(self, place: str) -> None:
         import fsspec  # Only lakes pay for it.
 
         self.place = place if is_url(place) else str(Path(place).absolute())
-        self.name = re.sub(r"(?<=://)[^/]*@|\?.*", "", place) if is_url(place) else place
-        """For messages: without any password or token."""
+        self.name = without_secrets(place)
         with self._explaining("reach"):
             # Other writers change it, so no listing may be remembered.
             options = {"use_listings_cache": False, "skip_instance_cache": True}
@@ -189,4 +194,6 @@ class Lake:
             if may_be_gone and isinstance(error, FileNotFoundError):
                 raise
             reason = (getattr(error, "strerror", None) or str(error)).replace(self.place, self.name)
+            if isinstance(error, ImportError) and self.place.startswith("s3"):
+                reason = f"S3 needs s3fs: {install_hint('s3')}"
             raise TracekitError(f"cannot {action} the lake {self.name}: {reason}") from error

@@ -20,7 +20,7 @@ class Scope:
     until_ns: int | None = None
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """A request must have one of the values of each."""
-    request_nos: list[int] | None = None
+    request_id: str | None = None
 
     def apply(self, db: Connection) -> None:
         """Defines `_picked` in this connection. That reads nothing yet, but for labels."""
@@ -29,7 +29,7 @@ class Scope:
             "since_ns": self.since_ns,
             "until_ns": self.until_ns,
             "labels": [{"attribute": name, "value": one} for name, values in self.labels.items() for one in values],
-            "request_nos": self.request_nos,
+            "request_nos": None,
         }
         for name, setting in variables.items():
             db.execute(f"SET VARIABLE {name} = ?", [setting])
@@ -37,19 +37,29 @@ class Scope:
         if self.labels:
             run_script(db, __package__, "labelled")
 
+    def pick_request(self, db: Connection) -> None:
+        """After `apply`, which leaves `request_id` aside."""
+        if self.request_id is not None:
+            db.execute("SET VARIABLE request_nos = ?", [find_requests(db, self.request_id)])
+
 
 def count_bystanders(db: Connection) -> int:
     """The requests that shared the selection's instances and time, and that its labels leave out."""
     return int(value(db, "SELECT count(*) FROM _bystanders"))
 
 
-def find_requests(db: Connection, request_id: str) -> list[int]:
-    """Ids can repeat, and a trace can hold several requests, so this may find several; a span id finds one."""
+def spellings(request_id: str) -> tuple[str, str, str]:
+    """What a user typed, as a request's id, a span's and a trace's."""
     hex_id = request_id.strip().lower()
     if traceparent := _TRACEPARENT.fullmatch(hex_id):
         hex_id = traceparent[1]
     # Jaeger shows a trace id without its leading zeros.
-    ids = request_id, hex_id, hex_id.zfill(32) if len(hex_id) >= 16 else hex_id
+    return request_id, hex_id, hex_id.zfill(32) if len(hex_id) >= 16 else hex_id
+
+
+def find_requests(db: Connection, request_id: str) -> list[int]:
+    """Ids can repeat, and a trace can hold several requests, so this may find several; a span id finds one."""
+    ids = spellings(request_id)
     query = "SELECT list(request_no ORDER BY request_no) FROM {} WHERE request_id = ? OR span_id = ? OR trace_id = ?"
     if found := value(db, query.format("_picked"), *ids):
         return list(found)

@@ -3,7 +3,8 @@
 -- An id stands for all the processes that had it. Only a word that is no id is taken for a pod or a host.
 CREATE TEMP MACRO _instances_called(word) AS TABLE
 WITH called AS (SELECT *, word IN (instance, regexp_replace(instance, '#\d+$', '')) AS is_id FROM _instance_names)
-SELECT instance FROM called WHERE is_id OR word IN (name, pod, host) AND NOT EXISTS (FROM called WHERE is_id);
+SELECT instance FROM called
+WHERE is_id OR word IN (coalesce(pod, host) || '/' || instance, pod, host) AND NOT EXISTS (FROM called WHERE is_id);
 
 SET VARIABLE instances = (
     SELECT if(getvariable('places') IS NULL, NULL, coalesce(list(DISTINCT instance), []))

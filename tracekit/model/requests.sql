@@ -33,7 +33,7 @@ SELECT
     * REPLACE (coalesce(stream_instance, instance) AS stream_instance)
 FROM sound;
 
-CREATE TABLE _origin AS SELECT min(start_ns) AS origin_ns FROM _all_requests;
+CREATE TABLE _origin AS SELECT least(min(start_ns), (SELECT origin_ns FROM _excerpt)) AS origin_ns FROM _all_requests;
 
 CREATE TABLE _all_waits AS
 SELECT
@@ -71,7 +71,7 @@ QUALIFY row_number() OVER (PARTITION BY request_no ORDER BY distance_ns) = 1;
 CREATE VIEW _unserved_clients AS
 SELECT span_id, start_ns, _client_status(attributes, status_code) AS status, status_message AS error
 FROM _client_matches
-WHERE served_span_id IS NULL
+WHERE served_span_id IS NULL AND NOT EXISTS (FROM _excerpt WHERE lacks_instances)
     AND resource_id IN (SELECT resource_id FROM _client_matches SEMI JOIN _all_clients USING (span_id));
 
 -- A load tool's warm-up is no part of its result. Those requests still count as members of steps.

@@ -1,10 +1,5 @@
 -- The runs that a store holds, and which request each client span belongs to.
 
-CREATE TABLE _resources AS
-WITH signs AS (SELECT resource_id, arg_min(source, rank) AS source FROM _signs JOIN _sources USING (source) GROUP BY ALL)
-SELECT *, coalesce(given_run, source, 'unnamed') AS run, run = 'aiperf-warmup' AS is_warm_up
-FROM _writers LEFT JOIN signs USING (resource_id);
-
 -- A client span goes to its own child if the store has one. Otherwise, since replayed workloads repeat
 -- their ids, it goes to the request with its id that is nearest in time and has no client of its own.
 -- `vllm bench serve` keeps no ids, but ends each with the request's index.
@@ -56,24 +51,5 @@ WITH candidates AS (
 ),
 recorded AS (
     SELECT run, coalesce(list(source) FILTER (source != 'client'), ['client']) AS sources FROM candidates GROUP BY run
-),
-facts AS (
-    SELECT
-        run,
-        bool_or(is_warm_up) AS is_warm_up,
-        bool_or(coalesce(_flag(attributes, 'tracekit.run.predicted'), false)) AS is_predicted,
-        -- An engine with neither a name nor a file calls its run after the time.
-        bool_or(_flag(attributes, 'tracekit.run.unnamed')) OR run ~ '\d{4}-\d\d-\d\d-\d{6}' AS is_unnamed,
-        list_sort(list_distinct(list(_text(attributes, 'gen_ai.request.model')))) AS models
-    FROM _resources
-    GROUP BY run
 )
-SELECT
-    run,
-    sources,
-    is_predicted,
-    is_warm_up,
-    -- Runs that nobody named, of one model, are one service.
-    if(is_unnamed AND list_contains(sources, 'tracekit') AND NOT is_predicted, 'servers of ' || models::VARCHAR, NULL)
-        AS fleet
-FROM recorded JOIN facts USING (run);
+SELECT * REPLACE (if(list_contains(sources, 'tracekit'), fleet, NULL) AS fleet) FROM recorded JOIN _run_facts USING (run);

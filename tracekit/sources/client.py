@@ -20,8 +20,7 @@ SELECT
     instance,
     trace_id,
     span_id,
-    coalesce(_text(attributes, 'gen_ai.response.id'), 'index-' || _int(attributes, 'tracekit.client.index'), span_id)
-        AS request_id,
+    _client_request_id(attributes, span_id) AS request_id,
     _client_status(attributes, status_code) AS status,
     _texts(attributes, 'gen_ai.response.finish_reasons')[1] AS finish_reason,
     _int(attributes, 'gen_ai.usage.input_tokens') AS input_tokens,

@@ -3,21 +3,20 @@
 from tracekit.errors import TracekitError
 from tracekit.model.phases import PHASES
 from tracekit.sources import SOURCES, source_named
-from tracekit.sources.runs import RunChoice, choose_runs
+from tracekit.sources.runs import RunChoice, choose_runs, no_requests
 from tracekit.sources.source import Source
-from tracekit.store.database import Connection, quote, run_script, value
+from tracekit.store.database import Connection, quote, rows, run_script, value
 from tracekit.store.progress import working
 
 
 @working("Reading the requests")
 def read_run(db: Connection, trace_name: str, choice: RunChoice) -> list[str]:
     """Returns the names of the runs that were read, as one. `trace_name` is for errors."""
-    run_script(db, __package__, "macros")
-    declared = [(s.name, rank, s.engine and s.engine.name, sorted(s.abilities)) for rank, s in enumerate(SOURCES)]
-    db.executemany("INSERT INTO _sources VALUES (?, ?, ?, ?)", declared)
-    _find_request_spans(db)
+    recognize(db)
     run_script(db, __package__, "catalog")
-    runs = choose_runs(db, trace_name, choice)
+    if not (held := rows(db, "FROM _runs")):
+        raise no_requests(db, trace_name)
+    runs = choose_runs(held, trace_name, choice)
     db.execute("CREATE TABLE _chosen_resources AS FROM _resources WHERE list_contains(?, run)", [runs])
     for script in ("processes", "schema"):
         run_script(db, "tracekit.model", script)
@@ -28,6 +27,15 @@ def read_run(db: Connection, trace_name: str, choice: RunChoice) -> list[str]:
         raise TracekitError(f"{trace_name} holds no LLM requests that have valid times")
     _declare_phases(db)
     return runs
+
+
+def recognize(db: Connection) -> None:
+    """Whose spans the store holds: into `_request_spans`, `_resources` and `_run_facts`."""
+    run_script(db, __package__, "macros")
+    declared = [(s.name, rank, s.engine and s.engine.name, sorted(s.abilities)) for rank, s in enumerate(SOURCES)]
+    db.executemany("INSERT INTO _sources VALUES (?, ?, ?, ?)", declared)
+    _find_request_spans(db)
+    run_script(db, __package__, "recognition")
 
 
 def _find_request_spans(db: Connection) -> None:

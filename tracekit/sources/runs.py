@@ -1,5 +1,6 @@
 """Which of a store's runs are read together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from tracekit.sources import SOURCES
 from tracekit.store.database import Connection, rows, value
 
 Run = dict[str, Any]
+"""A row of `_runs` in catalog.sql."""
 
 _MOST_NAMED = 3
 
@@ -31,11 +33,9 @@ class RunChoice:
     """Also any runs that nobody named, from servers of the same model as these."""
 
 
-def choose_runs(db: Connection, trace_name: str, choice: RunChoice) -> list[str]:
+def choose_runs(held: Iterable[Run], trace_name: str, choice: RunChoice) -> list[str]:
     """`trace_name` names the trace in errors."""
-    runs = {found["run"]: found for found in rows(db, "FROM _runs ORDER BY run")}
-    if not runs:
-        raise _no_requests(db, trace_name)
+    runs = {found["run"]: found for found in sorted(held, key=lambda found: found["run"])}
     listing = ", ".join(map(repr, runs))
     if unknown := [name for name in choice.names if name not in runs]:
         raise TracekitError(f"{trace_name} has no run named {unknown[0]!r}; it has {listing}")
@@ -68,7 +68,7 @@ def _require_alike(trace_name: str, runs: list[Run]) -> None:
         )
 
 
-def _no_requests(db: Connection, trace_name: str) -> TracekitError:
+def no_requests(db: Connection, trace_name: str) -> TracekitError:
     held = rows(db, "SELECT name, count(*) AS n FROM store.spans GROUP BY name ORDER BY n DESC, name LIMIT 5")
     listing = ", ".join(f"{span['n']} named {span['name']!r}" for span in held)
     damage = value(db, "SELECT split_part(problem, chr(10), 1) FROM store.file_problems ORDER BY path")

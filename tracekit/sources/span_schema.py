@@ -67,8 +67,21 @@ WHERE name != 'tokenize';
 
 INSERT INTO _source_problems
 WITH
+    unbroken AS (
+        SELECT
+            process_id,
+            count(*) AS steps,
+            steps_missing_before - lag(steps_missing_before, 1, 0) OVER in_order AS skipped,
+            lag(max(end_ns), 1, 0) OVER in_order AS skipped_from_ns,
+            min(start_ns) AS skipped_to_ns
+        FROM _digest_steps GROUP BY process_id, steps_missing_before
+        WINDOW in_order AS (PARTITION BY process_id ORDER BY steps_missing_before)
+    ),
     steps AS (
-        SELECT process_id, count(*) AS steps, max(steps_missing_before) AS missing_steps FROM _digest_steps GROUP BY ALL
+        SELECT process_id, sum(steps) AS steps, sum(if(
+            EXISTS (FROM _unread WHERE since_ns <= skipped_to_ns AND until_ns >= skipped_from_ns), 0, skipped
+        )) AS missing_steps
+        FROM unbroken GROUP BY process_id
     ),
     requests AS (SELECT process_id, count(*) AS requests FROM _digest_requests WHERE is_closed GROUP BY ALL),
     of_changes AS (
@@ -95,7 +108,7 @@ LEFT JOIN orphans USING (instance) LEFT JOIN of_changes USING (instance), (VALUE
         lists_changes,
         'left out for listing changes to a missing step, being malformed or repeating a step id',
         'left out for being malformed or repeating a step id'
-    ), step_spans - coalesce(steps, 0)),
+    ), if(EXISTS (FROM _unread), NULL, step_spans - coalesce(steps, 0))),
     (5, 'request span', 'left out for lacking or repeating a request key', request_spans - coalesce(requests, 0)),
     (6, 'orphaned span', 'with no request to belong to', orphans),
     (7, 'backward span', 'with an end before the start', backward_spans)

@@ -30,3 +30,11 @@ SELECT
     md5_number_lower(to_json([given_run, given_id, host_process])::VARCHAR) AS writer_id,
     attributes
 FROM store.resources;
+
+-- These two are empty unless only an excerpt of a lake was read. What was left out of it is no damage.
+-- `origin_ns` is the first arrival in the whole lake, and `since_ns` and `until_ns` bound the requests that were read.
+CREATE TABLE _excerpt (origin_ns BIGINT, since_ns BIGINT, until_ns BIGINT, lacks_instances BOOLEAN);
+CREATE TABLE _unread (since_ns BIGINT, until_ns BIGINT);
+
+-- Before this, an excerpt holds only the requests that were still open.
+CREATE MACRO _all_read_from_ns() AS (SELECT coalesce(max(since_ns), 0) FROM _excerpt);

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -36,18 +36,18 @@ _logger = logging.getLogger(__name__)
 
 @explaining_shortage()
 @working("Storing spans")
-def add_to_store(target: Path, files: list[SniffedFile], add_more: Loader) -> int:
+def add_to_store(target: Path, files: list[SniffedFile], loaders: Sequence[Loader]) -> int:
     """Creates it if need be. On any error it is left as it was. Returns the number of distinct spans now in it."""
     _remove_abandoned_drafts(target)
     if target.exists():
         if not _is_duckdb(target):
             raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
-        return _add_to_file(target, [file for file in files if not file.path.samefile(target)], add_more, is_new=False)
+        return _add_to_file(target, [file for file in files if not file.path.samefile(target)], loaders, is_new=False)
     # A new store gets its name only once it is whole.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.draft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        num_spans = _add_to_file(draft, files, add_more, is_new=True)
+        num_spans = _add_to_file(draft, files, loaders, is_new=True)
         draft.rename(target)
     except OSError as error:
         raise TracekitError(f"cannot write the store {target}: {error.strerror}") from error
@@ -104,7 +104,7 @@ def _is_open_elsewhere(error: duckdb.Error) -> bool:
     return "lock" in reason.lower().split() or "already attached" in reason
 
 
-def _add_to_file(path: Path, files: list[SniffedFile], add_more: Loader, *, is_new: bool) -> int:
+def _add_to_file(path: Path, files: list[SniffedFile], loaders: Sequence[Loader], *, is_new: bool) -> int:
     with closing(connect()) as db:
         try:
             if is_new:
@@ -113,7 +113,7 @@ def _add_to_file(path: Path, files: list[SniffedFile], add_more: Loader, *, is_n
             else:
                 _attach_existing(db, path, "store", read_only=False)
             run_script(db, __package__, "attributes")
-            _add(db, files, add_more)
+            _add(db, files, loaders)
             query = "FROM store.file_problems WHERE list_contains(?, path) ORDER BY path"
             for found in rows(db, query, [str(file.path.resolve()) for file in files]):
                 for problem in found["problem"].splitlines():
@@ -123,13 +123,13 @@ def _add_to_file(path: Path, files: list[SniffedFile], add_more: Loader, *, is_n
             raise TracekitError(f"cannot write the store: {str(error).splitlines()[0]}") from error
 
 
-def _add(db: Connection, files: list[SniffedFile], add_more: Loader | None = None) -> None:
+def _add(db: Connection, files: list[SniffedFile], loaders: Sequence[Loader] = ()) -> None:
     """One transaction: a caller that meets an error closes the connection, which rolls it back."""
     aliases = attach_stores(db, files)
     db.begin()
     load_files(db, files, aliases, are_several=len(files) > 1)
-    if add_more:
-        add_more(db)
+    for load in loaders:
+        load(db)
     if not value(db, "SELECT count(*) FROM store.spans"):
         raise holds_no_span(files, value(db, "SELECT problem FROM store.file_problems ORDER BY path"))
     drop_repeats(db)

@@ -36,6 +36,16 @@ def working(text: str) -> Iterator[Activity]:
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """Work inside is not reported, so the activity around it is."""
+    token = _activities.set([])
+    try:
+        yield
+    finally:
+        _activities.reset(token)
+
+
+@contextmanager
 def _reporting() -> Iterator[list[Activity]]:
     if (activities := _activities.get()) is not None or os.environ.get(PROGRESS_VARIABLE) == "0":
         yield [] if activities is None else activities

@@ -27,7 +27,7 @@ _SURGE, _MIN_OTHERS = 1.25, 20
 _ARRIVAL_RATES = """
     WITH arrivals AS (
         SELECT start_ns, _is_in_an_episode(start_ns, start_ns) AS is_then FROM _all_requests
-        WHERE list_contains($1, instance)
+        WHERE list_contains($1, instance) AND start_ns >= _all_read_from_ns()
     )
     SELECT
         count(*) FILTER (is_then) * 1e9 / $2 AS then,

@@ -12,7 +12,7 @@ from tracekit.store.progress import working
 
 # Raise it whenever the SQL in this folder gives other rows or columns.
 _VERSION = 2
-_TABLES = ("requests", "request_children", "token_spans", "pauses", "steps", "stretches", "processes")
+TABLES = ("requests", "request_children", "token_spans", "pauses", "steps", "stretches", "processes")
 _SPAN_COUNTS = """
     SELECT writer_id, sum(spans)::BIGINT AS spans
     FROM (SELECT resource_id, count(*) AS spans FROM store.spans GROUP BY ALL) JOIN _writers USING (resource_id)
@@ -40,9 +40,9 @@ def update(db: Connection, catalog: str = "store") -> None:
         decode_change_lists(db)
         run_script(db, __package__, "steps")
     outdated = f"SELECT process_id FROM {digest}.processes SEMI JOIN changed_writers USING (writer_id)"
-    for table in _TABLES:
+    for table in TABLES:
         db.execute(f"CREATE TABLE IF NOT EXISTS {digest}.{table} AS FROM new_{table} LIMIT 0")
-    for table in _TABLES:
+    for table in TABLES:
         db.execute(f"""
             DELETE FROM {digest}.{table} WHERE process_id IN ({outdated});
             INSERT INTO {digest}.{table} FROM new_{table};
@@ -63,7 +63,7 @@ def expose(db: Connection, store_name: str) -> None:
             advice = "another version of tracekit wrote %s. It will open faster after: tracekit ingest %s --db %s"
             _logger.warning(advice, *[store_name] * 3)
         update(db, catalog := "memory")
-    db.execute("".join(f"CREATE VIEW _digest_{table} AS FROM {catalog}.digest.{table};" for table in _TABLES))
+    db.execute("".join(f"CREATE VIEW _digest_{table} AS FROM {catalog}.digest.{table};" for table in TABLES))
 
 
 def _has_this_version(db: Connection, catalog: str) -> bool:

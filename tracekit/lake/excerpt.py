@@ -1,0 +1,130 @@
+"""Reads some of a lake as if it were a store. Tasks digest the instances, and their rows are put together."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from tracekit.diagnosis.facts import Period
+from tracekit.lake.layout import NEVER_NS, SECOND_NS, Partition
+from tracekit.lake.parts import load_partitions
+from tracekit.lake.place import Lake
+from tracekit.lake.problems import load_problems
+from tracekit.lake.tasks import Runner
+from tracekit.sources.reading import read_run
+from tracekit.sources.runs import RunChoice
+from tracekit.store import digest
+from tracekit.store.database import Connection, connect, explaining_shortage
+from tracekit.store.files import attach_empty_store, drop_repeats
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Tables = dict[str, "pa.Table"]
+
+_TIMELINE = "name IN ('engine_step', 'host_pause')"
+# No analysis reads these but through the digest.
+_DIGESTED = """name IN (
+    'request', 'request_arrived', 'tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'kv_transfer',
+    'engine_step', 'host_pause'
+)"""
+# Steps that list only their changes cannot be read until the next full list.
+_LEAD_IN_NS = 5 * SECOND_NS
+
+
+class Slice(NamedTuple):
+    """One task's share: whole instances, over the excerpt's time."""
+
+    partitions: list[Partition]
+    earlier: list[Partition]
+    """Those of the reference period."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt:
+    lake: Lake
+    choice: RunChoice
+    slices: list[Slice]
+    period: Period
+    """An edge beyond which the lake holds nothing is 0 or `NEVER_NS`."""
+    reference: Period | None
+    """An earlier time of which only steps are read, to show the pace then."""
+    lacks_instances: bool
+    origin_ns: int | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.period == Period(0, NEVER_NS) and not self.lacks_instances
+
+    @property
+    def spans(self) -> int:
+        parts = (part for one in self.slices for partition in one.partitions for part in partition.parts)
+        return round(sum(part.spans_in(self.period.start_ns, self.period.end_ns) for part in parts))
+
+    def open(self, runner: Runner) -> Connection:
+        return self.assemble(runner.map("Reading the lake", self.task, self.slices))
+
+    @property
+    def task(self) -> "partial[Tables]":
+        return partial(_digest, self.lake, self.period, self.reference)
+
+    @explaining_shortage()
+    def assemble(self, digests: Iterable[Tables]) -> Connection:
+        """The model of the chosen runs."""
+        db = attach_empty_store(connect())
+        try:
+            for tables in digests:
+                _append(db, tables)
+            load_problems(db, self.lake)
+            self._describe(db)
+            read_run(db, self.lake.name, self.choice)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    @explaining_shortage()
+    def load_digested_spans(self, db: Connection) -> None:
+        """For those who want the spans themselves."""
+        for one in self.slices:
+            load_partitions(db, self.lake, one.partitions, *_edges(self.period), _DIGESTED)
+
+    def _describe(self, db: Connection) -> None:
+        if self.is_whole:
+            return
+        (since_ns, until_ns), reference = _edges(self.period), self.reference
+        db.execute(
+            "INSERT INTO _excerpt VALUES (?, ?, ?, ?)", [self.origin_ns, since_ns, until_ns, self.lacks_instances]
+        )
+        edges_ns = [0, *(_edges(reference) if reference else ()), since_ns, until_ns, NEVER_NS]
+        for from_ns, to_ns in zip(edges_ns[::2], edges_ns[1::2], strict=True):
+            if from_ns < to_ns:
+                db.execute("INSERT INTO _unread VALUES (?, ?)", [from_ns, min(to_ns + _LEAD_IN_NS, NEVER_NS)])
+
+
+@explaining_shortage()
+def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) -> Tables:
+    """A task."""
+    with closing(attach_empty_store(connect())) as db:
+        if reference and own.earlier:
+            load_partitions(db, lake, own.earlier, *_edges(reference), _TIMELINE)
+        load_partitions(db, lake, own.partitions, *_edges(period))
+        if reference and own.earlier:
+            drop_repeats(db)
+        digest.update(db)
+        db.execute("SET arrow_lossless_conversion = true")
+        queries = {f"_digest_{table}": f"FROM store.digest.{table}" for table in digest.TABLES}
+        queries |= {"store.resources": "FROM store.resources", "store.spans": f"FROM store.spans WHERE NOT {_DIGESTED}"}
+        return {name: db.sql(query).to_arrow_table() for name, query in queries.items()}
+
+
+def _append(db: Connection, tables: Tables) -> None:
+    for name, table in tables.items():
+        db.register("arrived", table)
+        db.execute(f"CREATE TABLE IF NOT EXISTS {name} AS FROM arrived LIMIT 0; INSERT INTO {name} FROM arrived")
+        db.unregister("arrived")
+
+
+def _edges(period: Period) -> tuple[int, int]:
+    return period.start_ns, period.end_ns

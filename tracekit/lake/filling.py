@@ -1,0 +1,136 @@
+"""Adds spans to a lake. Each step can be repeated, or killed, and leaves the lake readable."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
+from itertools import chain
+
+from tracekit.formats.sniffing import SniffedFile
+from tracekit.lake import id_index, rollup
+from tracekit.lake.catalog import SPANS_PER_TASK, Catalog, Entry
+from tracekit.lake.examining import Question, examine
+from tracekit.lake.layout import CACHE, Part, Partition, partitions_of, window_folder
+from tracekit.lake.parts import load_partitions, write_parts
+from tracekit.lake.place import Lake
+from tracekit.lake.problems import load_problems, store_problems
+from tracekit.lake.rollup import Examined, Rollup, write_rollup
+from tracekit.lake.tasks import Runner, packed
+from tracekit.store.database import Connection, connect, explaining_shortage
+from tracekit.store.files import attach_empty_store, attach_stores, drop_repeats, holds_no_span, load_files
+from tracekit.store.progress import working
+
+_BYTES_PER_TASK = 64 * 2**20
+
+_logger = logging.getLogger(__name__)
+
+
+@working("Filling the lake")
+def fill(lake: Lake, files: list[SniffedFile], others: list[Lake], runner: Runner) -> int:
+    """From files and other lakes. Returns the number of distinct spans now in it."""
+    added = append(lake, files, runner) if files else []
+    for other in others:
+        packs = packed(partitions_of(other.parts()), lambda one: one.spans, SPANS_PER_TASK)
+        added += chain.from_iterable(runner.map("Copying", partial(_copy, other, lake), packs))
+    partitions = merge(lake, partitions_of(lake.parts()), runner)
+    roll_up(lake, {(part.window_ns, part.writer) for part in added}, runner)
+    lake.remove_abandoned_drafts()
+    return sum(one.spans for one in partitions)
+
+
+def append(lake: Lake, files: list[SniffedFile], runner: Runner) -> list[Part]:
+    """Their spans can be read at once. Until `merge`, readers have to leave out any repeats."""
+    files = [file._replace(path=file.path.absolute()) for file in files] if runner.is_remote else files
+    runner = runner if runner.can_read([file.path for file in files]) else Runner()
+    packs = packed(files, lambda file: file.path.stat().st_size, _BYTES_PER_TASK)
+    added, problems = [], []
+    for parts, own_problems in runner.map("Storing spans", partial(_append, lake, len(files) > 1), packs):
+        added += parts
+        problems += own_problems
+    if not added:
+        raise holds_no_span(files, next(iter(problems), None))
+    for problem in problems:
+        _logger.warning("%s", problem)
+    return added
+
+
+def merge(lake: Lake, partitions: list[Partition], runner: Runner) -> list[Partition]:
+    """Each into one file, which holds each span once."""
+    packs = packed((one for one in partitions if len(one.parts) > 1), lambda one: one.spans, SPANS_PER_TASK)
+    merged = partitions_of(chain.from_iterable(runner.map("Merging files", partial(_merge, lake), packs)))
+    return sorted([one for one in partitions if len(one.parts) == 1] + merged)
+
+
+def roll_up(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
+    """Brings up to date the rollups of these windows and writers, and those of the peers that are read with them."""
+    catalog, windows = Catalog(lake, runner), sorted({window_ns for window_ns, _ in changed})
+    entries = catalog.entries(catalog.partitions(sorted(set(windows) & set(catalog.windows))), indexes_ids=True)
+    stale = [entry for entry in entries if not entry.is_kept and entry.partition[:2] in changed]
+    served = {one.partition.window_ns for one in entries if one.survey.requests and one.survey.source != "client"}
+
+    def is_examined(entry: Entry) -> bool:
+        return entry.survey.source is not None and (
+            entry.survey.source != "client" or entry.partition.window_ns not in served
+        )
+
+    # What a client saw bears on any engine's requests. So its own rollup comes last, and says that they are done.
+    last = [entry for entry in stale if not is_examined(entry)]
+    with_new_clients = {entry.partition.window_ns for entry in last if entry.survey.source}
+    needed = {entry.partition for entry in stale}
+    needed |= {entry.partition for entry in entries if entry.partition.window_ns in with_new_clients}
+    surveys = {entry.partition: entry.survey for entry in entries}
+
+    def keep(result: tuple[Partition, Examined | None]) -> None:
+        write_rollup(lake, result[0], Rollup(surveys[result[0]], result[1]))
+
+    for results in examine(
+        catalog, list(filter(is_examined, entries)), lambda one: one.partition in needed, Question()
+    ):
+        lake.each(keep, results.items())
+    lake.each(keep, [(entry.partition, None) for entry in last])
+    _remove_outdated(lake, {entry.partition.window_ns for entry in stale})
+
+
+def load_lake(db: Connection, lake: Lake) -> None:
+    """All of it, into `store`."""
+    for pack in packed(partitions_of(lake.parts()), lambda one: one.spans, SPANS_PER_TASK):
+        load_partitions(db, lake, pack)
+    load_problems(db, lake)
+
+
+@explaining_shortage()
+def _append(lake: Lake, are_several: bool, files: list[SniffedFile]) -> tuple[list[Part], list[str]]:
+    """A task."""
+    with closing(attach_empty_store(connect())) as db:
+        load_files(db, files, attach_stores(db, files), are_several=are_several)
+        drop_repeats(db)
+        problems = store_problems(db, lake, [str(file.path.resolve()) for file in files])
+        return write_parts(db, lake), problems
+
+
+@explaining_shortage()
+def _copy(source: Lake, target: Lake, partitions: list[Partition]) -> list[Part]:
+    """A task."""
+    with closing(attach_empty_store(connect())) as db:
+        load_partitions(db, source, partitions)
+        load_problems(db, source)
+        store_problems(db, target, [])
+        return write_parts(db, target)
+
+
+@explaining_shortage()
+def _merge(lake: Lake, partitions: list[Partition]) -> list[Part]:
+    """A task. It removes only files whose spans it has written again, so others may merge the same ones meanwhile."""
+    with closing(attach_empty_store(connect())) as db:
+        read = load_partitions(db, lake, partitions)
+        written = write_parts(db, lake)
+    lake.remove(part.path for part in set(read) - set(written))
+    return written
+
+
+def _remove_outdated(lake: Lake, windows: Iterable[int]) -> None:
+    """The cache is listed before the spans, so that what another writer derives meanwhile is not taken for old."""
+    for folder in map(window_folder, windows):
+        cached = [path for kind in (rollup.KIND, id_index.KIND) for path in lake.files(f"{CACHE}/{kind}/{folder}")]
+        current = {one.fingerprint for one in partitions_of(lake.parts_in(folder))}
+        lake.remove(path for path in cached if path.rpartition("/")[2].partition(".")[0] not in current)
