@@ -49,9 +49,11 @@ def num_requests_in(minutes: float, seqs: int) -> int:
     return round(minutes * 60e9 * seqs / (_MEAN_OUTPUT_TOKENS * STEP_NS))
 
 
-def simulate(num_requests: int, seqs: int = 256) -> Simulation:
+def simulate(num_requests: int, seqs: int = 256, slow_steps: dict[int, float] | None = None) -> Simulation:
     limits = make_limits(max_seqs=seqs + seqs // 8, num_blocks=200 * seqs, chunked_prefill=False, prefix_caching=False)
-    return Simulation(limits, _FlatCosts(step_ns=STEP_NS)).run(_workload(num_requests, seqs))
+    return Simulation(limits, _FlatCosts(step_ns=STEP_NS), slow_steps=slow_steps or {}).run(
+        _workload(num_requests, seqs)
+    )
 
 
 def write_load(path: Path, source: str, num_requests: int, seqs: int = 256, detail: Detail = "steps") -> Path:
