@@ -69,6 +69,7 @@ bench: install
 	$(BIN)/python -m benchmarks.step_profile
 	$(BIN)/python -m benchmarks.launches --against $(RELEASE)
 	$(BIN)/python -m benchmarks.tracing_cost
+	$(BIN)/python -m benchmarks.detail_changes
 	$(BIN)/python -m benchmarks.analysis_speed
 
 bench-scale: install

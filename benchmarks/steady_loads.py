@@ -49,10 +49,15 @@ def num_requests_in(minutes: float, seqs: int) -> int:
     return round(minutes * 60e9 * seqs / (_MEAN_OUTPUT_TOKENS * STEP_NS))
 
 
-def simulate(num_requests: int, seqs: int = 256, slow_steps: dict[int, float] | None = None) -> Simulation:
+def simulate(
+    num_requests: int,
+    seqs: int = 256,
+    slow_steps: dict[int, float] | None = None,
+    mean_output_tokens: int = _MEAN_OUTPUT_TOKENS,
+) -> Simulation:
     limits = make_limits(max_seqs=seqs + seqs // 8, num_blocks=200 * seqs, chunked_prefill=False, prefix_caching=False)
     return Simulation(limits, _FlatCosts(step_ns=STEP_NS), slow_steps=slow_steps or {}).run(
-        _workload(num_requests, seqs)
+        _workload(num_requests, seqs, mean_output_tokens)
     )
 
 
@@ -67,12 +72,12 @@ def write_load(path: Path, source: str, num_requests: int, seqs: int = 256, deta
     return path
 
 
-def _workload(num_requests: int, seqs: int) -> list[Request]:
+def _workload(num_requests: int, seqs: int, mean_output_tokens: int = _MEAN_OUTPUT_TOKENS) -> list[Request]:
     rng, arrival_ns, workload = random.Random(0), 0.0, []
     for _ in range(num_requests):
-        arrival_ns += rng.expovariate(seqs / (_MEAN_OUTPUT_TOKENS * STEP_NS))
+        arrival_ns += rng.expovariate(seqs / (mean_output_tokens * STEP_NS))
         prompt = _LONG_PROMPT_TOKENS if rng.random() < _LONG_PROMPT_CHANCE else rng.randint(30, 230)
-        output = rng.randint(_MEAN_OUTPUT_TOKENS // 3, 5 * _MEAN_OUTPUT_TOKENS // 3)
+        output = rng.randint(mean_output_tokens // 3, 5 * mean_output_tokens // 3)
         workload.append(Request(arrival_ns=round(arrival_ns), input_tokens=prompt, output_tokens=output))
     return workload
 

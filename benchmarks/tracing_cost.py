@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import typer
@@ -28,6 +28,7 @@ from instrumented_engine.telemetry.tracer import Tracer
 
 _GPU_SEQS, _GPU_STEP_NS = 256, 5_000_000
 _TARGET = 0.01
+_DETAILS: tuple[Detail, ...] = ("full", "steps")
 _MODES = ("off", "on", "off again")
 
 
@@ -53,7 +54,7 @@ def main(model: str = DEFAULT_MODEL, rounds: int = 9) -> None:
     device_ns = _device_time_for_pace(gpu_limits)
     rows = [
         compare(f"Stand-in, detail `{detail}`", gpu_limits, _stand_in(device_ns), 600, rounds, detail)
-        for detail in get_args(Detail)
+        for detail in _DETAILS
     ]
     loaded = ie.load_model(model_or_its_shape(model))
     limits = loaded.limits(ie.EngineConfig(max_seqs=4, num_blocks=256))

@@ -5,6 +5,10 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import tracekit
 from benchmarks.simulation import EPOCH_NS, Simulation, make_limits
@@ -12,17 +16,21 @@ from benchmarks.speculation import speculating
 from instrumented_engine import TraceConfig
 from instrumented_engine.records import Loss, Step
 from instrumented_engine.telemetry.otlp_json import encode_line
+from instrumented_engine.telemetry.provider_bridge import ProviderBridge
 from instrumented_engine.telemetry.resource import describe_run
 from instrumented_engine.telemetry.spans import SpanBuilder
 from instrumented_engine.telemetry.step_changes import ChangeEncoder
+from tests.conftest import ROOT
 from tests.support.thorough import only_some
 from tests.support.traces import as_read
 from tests.test_properties import random_case
+from tracekit.diagnosis.problems import problems
 from tracekit.formats.workloads.request import Request
 from tracekit.store.database import connect
 from tracekit.store.digest import decoding
 from tracekit.store.digest.change_lists import ChangeDecoder
 from tracekit.store.files import attach_trace
+from tracekit.trace import connection
 
 FULL, CHANGES = "tracekit.step.members", "tracekit.step.changes"
 KINDS = ("prefill", "decode", "recompute")
@@ -196,6 +204,25 @@ def test_a_restart_under_one_resource_is_seen(tmp_path):
     )
     assert len({row[0] for row in changes[0]}) == 2
     assert steps == changes
+
+
+def test_under_a_hosts_sampler_every_step_that_is_kept_can_be_read():
+    exporter, provider = InMemorySpanExporter(), TracerProvider(TraceIdRatioBased(0.7))
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    steps = unruly_steps(0)
+    ProviderBridge(TraceConfig(detail="changes", tracer_provider=provider), [RESOURCE], None).send(steps)
+    kept = [span.attributes for span in exporter.get_finished_spans()]
+    texts = ["!" + found[FULL] if FULL in found else found[CHANGES] for found in kept]
+    assert 0 < sum(CHANGES in found for found in kept) < len(kept) < len(steps)
+    assert decode(texts) == [members_of(steps[found["tracekit.step.id"]]) for found in kept]
+
+
+def test_the_released_schema_2_opens_whole():
+    """It has every kind of word, and a text in two parts. It was written once: never write it again."""
+    with tracekit.open(ROOT / "tests/formats/spans-2.jsonl.gz") as trace:
+        db = connection(trace)
+        sums = "SELECT count(*), sum(new_tokens), sum(context_tokens), sum(output_tokens) FROM members"
+        assert (db.sql(sums).fetchall(), problems(db)) == ([(1624, 5294, 53262, 2266)], [])
 
 
 def lossy_twins(seed):
