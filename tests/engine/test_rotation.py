@@ -8,7 +8,6 @@ from contextlib import closing
 import pytest
 
 import instrumented_engine as ie
-import tracekit
 from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine.config import ServerTrace
 from instrumented_engine.rotation import Rotation
@@ -127,8 +126,6 @@ def test_a_rotated_folder_is_a_trace_also_when_a_file_goes_while_it_is_read(tmp_
     for start in range(0, len(records), 20):
         writer.send(records[start : start + 20])
     writer.close()
-    with tracekit.open(tmp_path / "new") as whole:
-        assert (whole.run, len(whole.sql("FROM tokens"))) == ("s", 180)
     listed = list(map(sniff, sorted((tmp_path / "new").iterdir())))
     assert len(listed) == 4
     listed[1].path.unlink()

@@ -56,7 +56,8 @@ def test_one_request_goes_with_steps_that_can_be_read_and_always_under_the_same_
     assert cli("export", *chosen, "--out", out).code == 0
     expected = token_spans(simulation.write(tmp_path / "full.jsonl", "full"))
     assert token_spans(out) == [span for span in expected if span[0] == "req-2"]
-    assert (as_read(out).metrics["statuses"], as_read(out).problems) == ({"ok": 1}, [])
+    found = as_read(out)
+    assert (found.metrics["statuses"], found.problems) == ({"ok": 1}, [])
     with http_stand_in(lambda _: OK) as backend:
         assert cli("export", *chosen, "--endpoint", backend.url).code == 0
     sent = spans_in(*(request.body for request in backend.requests))
@@ -74,7 +75,7 @@ def test_a_request_is_followed_from_one_pool_to_the_other(cli, tmp_path):
 @pytest.mark.parametrize(
     ("trace", "flags", "words"),
     [
-        ("vllm/own-spans", "--out t.jsonl", "needs engine_step spans"),
+        pytest.param("vllm/own-spans", "--out t.jsonl", "needs engine_step spans", marks=pytest.mark.thorough),
         ("chat", "--out t.csv", "for a backend or a .jsonl file"),
         ("chat", "--out t.jsonl --table steps", "--table is for"),
     ],

@@ -192,6 +192,7 @@ def test_a_trace_that_begins_or_breaks_mid_batch_resumes_at_the_next_full_list(t
     ]
 
 
+@pytest.mark.thorough
 def test_a_restart_under_one_resource_is_seen(tmp_path):
     resource = {name: fact for name, fact in RESOURCE.items() if name != "tracekit.instance.life"}
     lives = [
