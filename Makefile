@@ -4,13 +4,16 @@ INSTALLED := .venv/.installed
 RELEASE ?= 902cd61
 MLFLOW := .venv-mlflow/bin/mlflow
 
+# Or each process that a test starts would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-incidents bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[engine,lab,cluster,s3,dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[engine,lab,cluster,s3,dev]"
 	touch $@
 
 demo: install
