@@ -104,7 +104,7 @@ def test_the_ledger_cases_include_the_awkward_ones():
     assert set(+seen) == {"ok", "aborted", "refused", "unfinished", "one token", "preempted before a token"}
 
 
-@pytest.fixture(scope="module", params=[*LEDGER_SEEDS[:10], *only_some(LEDGER_SEEDS[10:], 7)])
+@pytest.fixture(scope="module", params=[*LEDGER_SEEDS[:5], *only_some(LEDGER_SEEDS[5:], 25)])
 def case(request, tmp_path_factory):
     simulation, path = ledger_case(request.param), tmp_path_factory.mktemp("case") / "trace.jsonl"
     with tracekit.open(simulation.write(path, detail="full" if request.param % 2 else "steps")) as trace:

@@ -122,6 +122,7 @@ def test_a_failure_at_the_gateway_belongs_to_its_own_tenant(tmp_path):
     assert db.execute("SELECT count(*) FROM _outside_failures").fetchone() == (1,)
 
 
+@pytest.mark.usefixtures("open_once")
 def test_requests_by_a_label(cli, path, capsys):
     groups = cli("requests", path, "--by", "user.id", "--until", 4, "--json").json
     show_groups(groups, "user.id", {}, top=3)
@@ -130,6 +131,7 @@ def test_requests_by_a_label(cli, path, capsys):
     assert (groups[0]["ttft_ms"]["p50"], groups[0]["tpot_ms"]["p99"], groups[0]["e2e_ms"]["p90"]) == (10, 10, 20)
 
 
+@pytest.mark.usefixtures("open_once")
 def test_the_table_is_sorted_and_names_instances(cli, path):
     words = cli("requests", path, "--sort", "decode", "--top", 1).words
     assert "b-0 10 2 20.0 ms 20.0 ms 40.0 ms" in words
@@ -161,6 +163,7 @@ def test_a_story_is_found_by_its_trace_and_says_where_when_and_what_it_did(cli, 
     assert "110 ms for room for its LoRA adapter" in story
 
 
+@pytest.mark.usefixtures("open_once")
 def test_a_deploy_shows_and_fails_the_gate(cli, path):
     result = cli("compare", path, "--at", "14:13:24 UTC", "--fail-if-worse", "--json")
     assert (result.code, result.json["gate"]["outcome"]) == (1, "worse")
@@ -171,6 +174,7 @@ def test_a_deploy_shows_and_fails_the_gate(cli, path):
     assert "service.version: 1 to 2" in result.json["engine_changes"]
 
 
+@pytest.mark.usefixtures("open_once")
 def test_a_rollback_passes_the_gate(cli, path):
     sides = ["--before-where", "service.version=2", "--after-where", "service.version=1"]
     result = cli("compare", path, *sides, "--fail-if-worse")
@@ -180,6 +184,7 @@ def test_a_rollback_passes_the_gate(cli, path):
 
 
 @pytest.mark.parametrize(("share", "code"), [(0.38, 0), (0.39, 1)])
+@pytest.mark.usefixtures("open_once")
 def test_a_share_within_target(cli, path, share, code):
     gate = ["--slo-ttft-ms", 15, "--fail-on-violation", "--within-target", share]
     result = cli("diagnose", path, *gate, "--no-test-advice", "--json")
@@ -199,6 +204,7 @@ def test_a_share_within_target(cli, path, share, code):
         ("export --out t.csv --table spans --since 3", "a whole run at a time"),
     ],
 )
+@pytest.mark.usefixtures("open_once")
 def test_flags_that_do_not_go_together(cli, path, arguments, cause):
     result = cli(*arguments.split(), path)
     assert (result.code, result.out) == (2, "")

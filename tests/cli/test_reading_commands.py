@@ -3,6 +3,11 @@ import pytest
 from tests.support.paper import one_stall, prefill
 
 
+@pytest.fixture(scope="module")
+def stall_file(tmp_path_factory):
+    return one_stall().write(tmp_path_factory.mktemp("stall") / "stall.jsonl")
+
+
 def test_the_json_of_each_command_has_the_promised_fields(cli, stall_file, tmp_path):
     store = tmp_path / "store.duckdb"
     assert cli("ingest", stall_file, "--db", store, "--json").json == {"spans": 9}
@@ -36,16 +41,19 @@ def test_the_json_of_each_command_has_the_promised_fields(cli, stall_file, tmp_p
         (["capacity"], "Concurrent decodes"),
     ],
 )
+@pytest.mark.usefixtures("open_once")
 def test_the_text_tells_the_story(cli, stall_file, arguments, words):
     assert words in cli(arguments[0], stall_file, *arguments[1:]).words
 
 
+@pytest.mark.usefixtures("open_once")
 def test_compare_always_shows_every_metric(cli, stall_file):
     shown = cli("compare", stall_file, stall_file).words
     for label in ("TTFT p99", "ITL p99", "end-to-end p99", "throughput"):
         assert label in shown
 
 
+@pytest.mark.usefixtures("open_once")
 def test_the_gate(cli, stall_file):
     assert cli("diagnose", stall_file, "--slo-ttft-ms", 100).code == 0
     assert cli("diagnose", stall_file, "--slo-ttft-ms", 100, "--fail-on-violation").code == 1

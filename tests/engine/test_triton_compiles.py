@@ -7,24 +7,26 @@ from pathlib import Path
 import pytest
 
 import tracekit
+from tests.support.thorough import only_some
 
 pytest.importorskip("triton")
 
 # What the smallest GPUs of sm_80 and later give one program.
 SHARED_MEMORY_BYTES = 99 * 1024
-ARCHITECTURES = [80, 90]
+ARCHITECTURES = [90, 80]
 
 
 @pytest.fixture(scope="module")
-def without_a_gpu(tmp_path_factory):
+def without_a_gpu(tmp_path_factory, request):
+    architectures = ARCHITECTURES if request.config.getoption("thorough") else ARCHITECTURES[:1]
     trace = tmp_path_factory.mktemp("absent-gpu") / "trace.jsonl"
-    command = [sys.executable, "-m", "tests.support.absent_gpu", trace, *map(str, ARCHITECTURES)]
+    command = [sys.executable, "-m", "tests.support.absent_gpu", trace, *map(str, architectures)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout) | {"trace": trace}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", only_some(ARCHITECTURES))
 def test_every_variant_compiles_and_fits_in_registers_and_shared_memory(without_a_gpu, architecture):
     kernels = without_a_gpu[str(architecture)]
     assert {kernel["architecture"] for kernel in kernels} == {architecture}

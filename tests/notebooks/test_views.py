@@ -9,6 +9,7 @@ import tracekit
 from benchmarks.simulation import Costs, Simulation, make_limits
 from tests.conftest import ROOT
 from tests.support.paper import Paper, copy_without, one_stall
+from tests.support.thorough import only_some
 from tests.support.walks import VIEW_NAMES, click, open_every_view, open_view
 from tests.test_properties import ledger_case
 from tracekit.experiments.traffic import Traffic, merged
@@ -34,7 +35,7 @@ def test_every_chart_is_valid_vega_lite_and_its_sql_runs():
         assert sum(len(trace.sql(query)) for query in walk.sql(name).split(";\n\n")) > 0, name
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *only_some(range(1, 6), 5)])
 def test_a_waterfall_tiles_its_request_and_agrees_with_the_ledger(tmp_path, seed):
     trace = tracekit.open(ledger_case(seed).write(tmp_path / "t.jsonl"))
     for request in trace.sql("FROM requests WHERE e2e_ns > 0").itertuples():

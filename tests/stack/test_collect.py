@@ -52,7 +52,10 @@ def run_engine(model, trace):
             stream.result()
 
 
-@pytest.mark.parametrize(("protocol", "compression"), [("grpc", "gzip"), ("http/protobuf", "gzip"), ("grpc", "none")])
+@pytest.mark.parametrize(
+    ("protocol", "compression"),
+    [("grpc", "gzip"), ("http/protobuf", "gzip"), pytest.param("grpc", "none", marks=pytest.mark.thorough)],
+)
 def test_the_collected_diagnosis_equals_that_of_the_file(
     collector, tiny_model, tmp_path, monkeypatch, protocol, compression
 ):

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -17,17 +18,18 @@ PLANTED = {
 }
 
 
+def simulate_in(folder, name, costs=MACHINES["fast"], settings=None, workload=None, **options):
+    scenario = SCENARIOS[name](Traffic(costs.calibration(), seed=1))
+    limits = make_limits(**scenario.settings | (settings or {}))
+    path = folder / f"{len(list(folder.iterdir()))}.jsonl"
+    facts = {"tracekit.model.kv_bytes_per_token": 1024}
+    simulation = Simulation(limits, costs, **options).run(workload or scenario.workload)
+    return simulation.write(path, facts=facts), scenario.targets_ms
+
+
 @pytest.fixture
 def simulate(tmp_path):
-    def run(name, costs=MACHINES["fast"], settings=None, workload=None, **options):
-        scenario = SCENARIOS[name](Traffic(costs.calibration(), seed=1))
-        limits = make_limits(**scenario.settings | (settings or {}))
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
-        facts = {"tracekit.model.kv_bytes_per_token": 1024}
-        simulation = Simulation(limits, costs, **options).run(workload or scenario.workload)
-        return simulation.write(path, facts=facts), scenario.targets_ms
-
-    return run
+    return partial(simulate_in, tmp_path)
 
 
 def causes(path, **options):

@@ -47,10 +47,11 @@ def test_a_device_too_slow_for_the_target_is_not_given_a_tiny_budget(tmp_path):
     targets = {"slo_ttft_ms": 400, "slo_tpot_ms": 32}
     before = run(tmp_path / "t.jsonl", workload, slow, token_budget=2048)
     findings = before.diagnose(**targets).findings
-    assert 0.1 < within(before, targets) < 0.9
+    share_before = within(before, targets)
+    assert 0.1 < share_before < 0.9
     for number, finding in enumerate(findings):
         after = run(tmp_path / f"{number}.jsonl", workload, slow, **{"token_budget": 2048} | (finding.settings or {}))
-        assert within(after, targets) >= within(before, targets) - 0.02
+        assert within(after, targets) >= share_before - 0.02
 
 
 def test_a_move_that_only_absorbs_the_recording_is_dropped_and_replicas_are_named(tmp_path):
@@ -70,10 +71,9 @@ def test_a_long_trace_is_replayed_around_its_incident(tmp_path, monkeypatch):
     finding = before.diagnose(**TARGETS).findings[0]
     after = run(tmp_path / "after.jsonl", workload, **finding.settings)
     assert "of the worst stretch, from 5" in " ".join(evidence.text for evidence in finding.evidence).replace("6", "5")
-    assert within(after) > within(before) + 0.15
-    assert finding.recommendation.within_target == pytest.approx(
-        {"before": within(before), "after": within(after)}, abs=0.05
-    )
+    shares = {"before": within(before), "after": within(after)}
+    assert shares["after"] > shares["before"] + 0.15
+    assert finding.recommendation.within_target == pytest.approx(shares, abs=0.05)
 
 
 def test_blocks_are_not_advised_for_evictions_that_the_pool_cannot_explain(simulate):
@@ -119,13 +119,8 @@ def test_prompts_that_take_most_of_the_streams_time_are_not_said_to_be_harmless(
     assert check_named(trace.diagnose(test_advice=False), "Separate pools?").outcome == "cannot_tell"
 
 
-@pytest.fixture(scope="module")
-def light(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("light") / "t.jsonl", poisson(200, 150), max_seqs=32)
-
-
-def test_a_plan_holds_on_other_traffic_and_two_replicas_fewer_do_not(light, tmp_path):
-    plan = light.plan(rate=10, **TARGETS)
+def test_a_plan_holds_on_other_traffic_and_two_replicas_fewer_do_not(tmp_path):
+    plan = run(tmp_path / "t.jsonl", poisson(200, 150), max_seqs=32).plan(rate=10, **TARGETS)
 
     def simulated(replicas):
         turn = poisson(500 * replicas, 1000 / plan.requests_per_s, seed=5)[::replicas]
@@ -148,8 +143,13 @@ def test_a_plan_changes_a_setting_to_save_replicas_unless_it_is_fixed(tmp_path, 
     assert free.flags in printed
 
 
-def test_a_target_that_no_fleet_can_meet_gets_no_plan(light):
-    plan = light.plan(slo_tpot_ms=5)
+@pytest.fixture(scope="module")
+def brief(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("brief") / "t.jsonl", poisson(30, 150), max_seqs=32)
+
+
+def test_a_target_that_no_fleet_can_meet_gets_no_plan(brief):
+    plan = brief.plan(slo_tpot_ms=5)
     assert (plan.replicas, plan.within_target, plan.limited_by["target"]) == (None, 0, "tpot")
 
 
@@ -179,9 +179,9 @@ def test_a_target_on_streams_is_not_met_by_starving_everyone_else(tmp_path):
     assert after.requests().e2e_ns.mean() < 1.2 * before.requests().e2e_ns.mean()
 
 
-def test_a_plan_names_its_own_limits_as_its_own(light):
-    assert light.plan(num_blocks=1, **TARGETS).limited_by["limit"] == "refusals"
-    assert "at least 64 times" in plan_sentences(light.plan(rate=0.001, **TARGETS))[-1]
+def test_a_plan_names_its_own_limits_as_its_own(brief):
+    assert brief.plan(num_blocks=1, **TARGETS).limited_by["limit"] == "refusals"
+    assert "at least 64 times" in plan_sentences(brief.plan(rate=0.001, **TARGETS))[-1]
     pools = tracekit.open(ROOT / "tests/formats/spans-1-pools.jsonl.gz")
     plan = pools.plan(slo_ttft_ms=5000, disaggregate=False)
     assert plan.devices == plan.replicas

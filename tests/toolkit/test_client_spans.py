@@ -66,6 +66,7 @@ def test_gaps_between_chunks_are_not_passed_off_as_gaps_between_tokens(tmp_path)
     assert "3.0 to a chunk" in " ".join(limits)
 
 
+@pytest.mark.usefixtures("open_once")
 def test_every_command_tells_what_the_client_saw(cli, tmp_path):
     path = streams(stall_ms=500).write(tmp_path / "t.jsonl")
     assert "510 ms, held up 4 streams" in cli("diagnose", path).words

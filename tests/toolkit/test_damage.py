@@ -26,9 +26,15 @@ DAMAGE = {
 
 
 PAIRS = (["chat", "kv_pressure"], ["queueing", "prefill_interference"])
+# By default, each kind of damage is done to one scenario, and each scenario gets two kinds.
+CASES = [
+    pytest.param(damage, name, marks=[pytest.mark.thorough] * (place != number // 2 % 2))
+    for number, damage in enumerate(DAMAGE)
+    for place, name in enumerate(PAIRS[number % 2])
+]
 
 
-@pytest.mark.parametrize(("damage", "name"), [(one, name) for n, one in enumerate(DAMAGE) for name in PAIRS[n % 2]])
+@pytest.mark.parametrize(("damage", "name"), CASES)
 def test_damage_is_reported_and_never_becomes_another_cause(simulate, tmp_path, name, damage):
     is_lost, problem = DAMAGE[damage]
     rng = random.Random(0)

@@ -234,7 +234,7 @@ def odd_request(rng):
     )
 
 
-@pytest.mark.parametrize("seed", only_some(range(8), 3))
+@pytest.mark.parametrize("seed", only_some(range(8), 8))
 def test_whatever_collect_acknowledges_diagnose_reads(line, tmp_path, seed):
     rng, folder = random.Random(seed), tmp_path / "collected"
     receiver, num_sent, num_rejected = Receiver(SpanFolder(folder), 2**26), 0, 0
@@ -259,6 +259,7 @@ def test_whatever_collect_acknowledges_diagnose_reads(line, tmp_path, seed):
         ("cut-then-whole.jsonl.gz", "line 5"),
     ],
 )
+@pytest.mark.thorough
 def test_the_reference_faults(shared_data, name, words):
     problems = as_read(shared_data / "faults" / name).problems
     assert words in problems[0] if words else problems == []

@@ -11,7 +11,7 @@ from benchmarks.simulation import Costs
 from instrumented_engine.telemetry.spans import SpanId
 from tests.support.paper import Paper, decode, one_stall, prefill
 from tests.support.thorough import only_some
-from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named
+from tests.toolkit.conftest import MACHINES, PLANTED, causes, check_named, simulate_in
 from tracekit.experiments.traffic import Traffic, merged
 from tracekit.formats.workloads.request import Request
 
@@ -43,6 +43,11 @@ def test_advice_that_was_not_replayed_says_so_and_gives_no_value(simulate):
     assert finding.settings is None
 
 
+@pytest.fixture(scope="module")
+def stalled(tmp_path_factory):
+    return tracekit.open(simulate_in(tmp_path_factory.mktemp("stalled"), "prefill_interference")[0])
+
+
 @pytest.mark.parametrize(
     ("targets", "outcome", "words"),
     [
@@ -53,10 +58,9 @@ def test_advice_that_was_not_replayed_says_so_and_gives_no_value(simulate):
         ({"slo_itl_ms": 4, "slo_ttft_ms": 80}, "found", "past a TTFT target"),
     ],
 )
-def test_separate_pools_are_raised_only_when_chunking_cannot_do(simulate, targets, outcome, words):
-    trace = tracekit.open(simulate("prefill_interference")[0])
+def test_separate_pools_are_raised_only_when_chunking_cannot_do(stalled, targets, outcome, words):
     # With both targets, a replay's goodput would take the place of this rule.
-    check = check_named(trace.diagnose(**targets, test_advice="slo_ttft_ms" not in targets), "Separate pools?")
+    check = check_named(stalled.diagnose(**targets, test_advice="slo_ttft_ms" not in targets), "Separate pools?")
     assert check.outcome == outcome
     assert words in check.summary
 
@@ -132,7 +136,7 @@ def poisson(seed, number, gap_ns, prompt_tokens, output_tokens):
     return [Request(arrival_ns=ns, input_tokens=prompt_tokens(rng), output_tokens=output_tokens) for ns in arrivals]
 
 
-@pytest.mark.parametrize("seed", only_some(range(5), 3))
+@pytest.mark.parametrize("seed", only_some(range(5), 5))
 def test_a_lightly_loaded_engine_with_random_arrivals_is_healthy(simulate, seed):
     workload = poisson(seed, 80, 30e6, lambda rng: round(rng.lognormvariate(6.5, 0.8)), 60)
     assert causes(simulate("chat", settings={"token_budget": 768}, workload=workload)[0]) == []

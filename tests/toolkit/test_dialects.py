@@ -51,7 +51,7 @@ def assert_sums(trace):
     assert phases.min(axis=None) >= 0
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", only_some(ENGINES))
 def test_a_healthy_run_has_no_finding(engine, traced):
     diagnosis = tracekit.open(traced(engine, "chat")).diagnose()
     assert (diagnosis.findings, diagnosis.problems) == ([], [])
@@ -74,14 +74,16 @@ def test_interference_is_inferred_with_its_culprit_and_near_its_true_size(engine
 
 @pytest.mark.parametrize("engine", only_some(ENGINES))
 def test_a_queue_for_slots(engine, traced):
-    finding = tracekit.open(traced(engine, "queueing")).diagnose().findings[0]
+    trace = tracekit.open(traced(engine, "queueing"))
+    finding = trace.diagnose().findings[0]
     assert finding.cause == "queueing"
     assert finding.advice.startswith(f"Use {ENGINES[engine][3]} ")
     assert finding.settings["max_seqs"] > 4
-    untested = tracekit.open(traced(engine, "queueing")).diagnose(test_advice=False).findings[0]
+    untested = trace.diagnose(test_advice=False).findings[0]
     assert f"If {ENGINES[engine][3]} is 4" in untested.advice
 
 
+@pytest.mark.usefixtures("open_once")
 def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
     path = traced("vllm-v1", "kv_pressure")
     diagnosis = tracekit.open(path).diagnose(slo_itl_ms=10_000)
@@ -96,6 +98,7 @@ def test_flat_spans_leave_unknown_what_they_cannot_see(traced, cli):
     assert "preempted" in row["phases_may_hide"]["decode"]
 
 
+@pytest.mark.usefixtures("open_once")
 def test_an_output_length_that_is_missing_stays_unknown(traced, cli, tmp_path):
     path = traced("vllm-v0", "chat")
     path.write_text(path.read_text().replace("completion_tokens", "other"))
@@ -181,6 +184,7 @@ def test_tensorrt_llms_transfer_and_missing_latency(tmp_path):
 
 
 @pytest.mark.parametrize("engine", only_some(["sglang-3", "vllm-v1"]))
+@pytest.mark.usefixtures("open_once")
 def test_every_command_tells_what_the_simulation_did(engine, traced, cli, tmp_path):
     path, simulation = traced(engine, "prefill_interference"), simulated(engine, "prefill_interference")
     lives = other_engines.lives(simulation)

@@ -50,13 +50,13 @@ def test_a_digest_that_cannot_be_trusted_is_derived_again_without_writing(change
     tracekit.ingest(stall_file, db=store)
     with duckdb.connect(store) as db:
         db.execute(change)
-    before = store.read_bytes()
-    assert answers(store) == answers(stall_file)
+    before, expected = store.read_bytes(), answers(stall_file)
+    assert answers(store) == expected
     assert store.read_bytes() == before
     tracekit.ingest(store, db=store)
     with duckdb.connect(store) as db:
         assert db.sql("SELECT count(*) FROM digest.steps").fetchall() == [(5,)]
-    assert answers(store) == answers(stall_file)
+    assert answers(store) == expected
 
 
 def test_a_released_store_takes_more_spans(tmp_path):

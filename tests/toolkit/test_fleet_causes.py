@@ -84,6 +84,7 @@ def test_a_tenant_that_floods_twice_is_the_culprit_of_both_episodes(path):
     assert "That came in 2 episodes" in finding.summary
 
 
+@pytest.mark.usefixtures("open_once")
 def test_a_throttled_spell_is_dated_and_listed(path, cli):
     trace = tracekit.open(Fleet(1, 16, slower(3, since_s=12, until_s=16)).run(traffic(12, 24)).write(path))
     finding = only_finding(trace.diagnose(test_advice=False), "slow_period")
@@ -92,10 +93,12 @@ def test_a_throttled_spell_is_dated_and_listed(path, cli):
     assert (incident["cause"], incident["instances"]) == ("slow_period", ["id-0"])
     assert incident["cost_ns"] == pytest.approx(finding.cost_ns, rel=0.1)
     assert at_s(incident["start_ns"]) == pytest.approx(12, abs=0.3)
-    assert trace.select(until_s=10).incidents().columns.tolist() == list(incident)
-    assert trace.select(until_s=10).incidents().empty
+    before = trace.select(until_s=10).incidents()
+    assert before.columns.tolist() == list(incident)
+    assert before.empty
 
 
+@pytest.mark.usefixtures("open_once")
 def test_the_command_that_incidents_suggests_finds_the_noisy_tenant(path, cli):
     sent = traffic(12, 20)
     for number, one in enumerate(sent):

@@ -116,6 +116,7 @@ def simulated(path, arrivals_s):
     return tracekit.open(Simulation(make_limits()).run(workload).write(path))
 
 
+@pytest.mark.usefixtures("open_once")
 def test_a_stray_request_stretches_no_rate_and_the_period_is_said(cli, tmp_path):
     busy_s = [400 + n / 20 for n in range(100)]
     alone, with_stray = simulated(tmp_path / "a.jsonl", busy_s), simulated(tmp_path / "b.jsonl", [0, *busy_s])
@@ -146,10 +147,11 @@ def test_the_gaps_of_a_light_load_are_part_of_its_rate(tmp_path):
 )
 def test_instances_that_share_no_time_may_have_different_clocks(tmp_path, later_ms, same_id, where):
     server(tmp_path / "t.jsonl", "prod", "a")
-    diagnosis = tracekit.open(server(tmp_path / "t.jsonl", "prod", "a" if same_id else "b", at_ms=later_ms)).diagnose()
+    trace = tracekit.open(server(tmp_path / "t.jsonl", "prod", "a" if same_id else "b", at_ms=later_ms))
+    diagnosis = trace.diagnose()
     said = [name for name in ("problems", "cannot_tell") if "locks" in " ".join(getattr(diagnosis, name))]
     assert said == [where] * bool(where)
-    assert ("locks" in " ".join(tracekit.open(tmp_path).capacity()["cannot_tell"])) == bool(where)
+    assert ("locks" in " ".join(trace.capacity()["cannot_tell"])) == bool(where)
 
 
 @pytest.mark.parametrize(("client_ms", "problems"), [(0, 1), (400_000, 0)])
@@ -175,6 +177,7 @@ def test_reuse_across_replicas_is_never_called_clear(tmp_path, other):
     assert ["cached on another" in " ".join(one.cannot_tell) for one in (alone, fleet)] == [False, True]
 
 
+@pytest.mark.thorough
 def test_the_reference_restart_and_clocks(shared_data):
     restarted = tracekit.open(shared_data / "faults" / "restart-same-id.jsonl.gz").diagnose(test_advice=False)
     assert (restarted.metrics["requests"], restarted.findings[0].cause) == (80, "queueing")

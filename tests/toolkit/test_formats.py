@@ -136,7 +136,7 @@ def earlier_store(tmp_path_factory):
     return (folder / "store.duckdb").read_bytes()
 
 
-@pytest.mark.parametrize("name", only_some(ALL))
+@pytest.mark.parametrize("name", only_some(ALL, 4))
 def test_a_mutated_file_is_read_soundly_or_refused_and_then_changes_no_store(name, lines, saved, earlier_store):
     rng, store = random.Random(name), saved(earlier_store, "store.duckdb")
     for _ in range(2):

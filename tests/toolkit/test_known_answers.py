@@ -5,10 +5,12 @@ import json
 import pytest
 
 import tracekit
+from tests.support.thorough import only_some
 
 
-def test_every_known_answer(shared_data, cli, subtests, tmp_path):
-    truths = sorted((shared_data / "known-answer").glob("*.truth.json"))
+@pytest.mark.parametrize("half", only_some([0, 1]))
+def test_every_known_answer(shared_data, cli, subtests, tmp_path, half):
+    truths = sorted((shared_data / "known-answer").glob("*.truth.json"))[half::2]
     assert truths
     for truth_file in truths:
         with subtests.test(truth_file.name):

@@ -53,7 +53,7 @@ def test_sleeping_streams_get_the_same_tokens_at_the_same_times(name, tmp_path):
         assert fast.metrics == plain.metrics, settings
 
 
-@pytest.mark.parametrize(("recorded", "changed"), [(256, 2048), (2048, 256)])
+@pytest.mark.parametrize(("recorded", "changed"), [pytest.param(256, 2048, marks=pytest.mark.thorough), (2048, 256)])
 def test_vllms_own_spans_give_the_budget_and_a_range_that_holds_the_truth(recorded, changed, tmp_path):
     workload = poisson(150, 600, prompts=(500, 4000))
     spans = other_engines.flat(Simulation(make_limits(token_budget=recorded), COSTS).run(workload), "vllm-v1")

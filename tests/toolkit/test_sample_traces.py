@@ -6,13 +6,17 @@ import tracekit
 from benchmarks.diagnosis_cases import CASES
 from benchmarks.record_samples import recorded_targets
 from tests.conftest import ROOT
+from tests.support.thorough import only_some
+from tests.toolkit.conftest import PLANTED
 from tracekit.cli.run import as_flags
 from tracekit.experiments.scenarios import SCENARIOS
 
 SAMPLES = ROOT / "sample_traces"
+ALSO_SIMULATED = [case for case in CASES if case.name in PLANTED]
+ONLY_RECORDED = [case for case in CASES if case.name in SCENARIOS.keys() - PLANTED]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.name in SCENARIOS], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*only_some(ALSO_SIMULATED), *ONLY_RECORDED], ids=lambda case: case.name)
 def test_a_sample_gets_its_planted_cause_first(cli, case):
     targets = as_flags(recorded_targets(case.name)).split()
     diagnosis = cli("diagnose", SAMPLES / f"{case.name}.jsonl.gz", *targets, "--no-test-advice", "--json").json

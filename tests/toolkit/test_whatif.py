@@ -209,7 +209,7 @@ def test_a_batch_never_recorded_pays_for_the_head_if_its_size_is_known(layer_par
     assert step_times.duration_ns(Shape(16, 0, 0, 0, 0), 1e12, 0.5) == pytest.approx(batch_ms * 1e6, rel=0.03)
 
 
-@pytest.mark.parametrize(("rate", "repeat"), [(1, 1), (0.5, 2)])
+@pytest.mark.parametrize(("rate", "repeat"), [pytest.param(1, 1, marks=pytest.mark.thorough), (0.5, 2)])
 def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_path):
     def slow_down(simulation):
         if 0.6e9 < simulation.now_ns - EPOCH_NS < 1.4e9:
@@ -225,7 +225,7 @@ def test_a_slow_spell_comes_again_at_its_place_in_the_load(rate, repeat, tmp_pat
         assert slow / usual == pytest.approx(1.5, rel=0.1)
 
 
-@pytest.mark.parametrize("changes", [{"policy": "prefill_first"}, {"max_seqs": 2}], ids=str)
+@pytest.mark.parametrize("changes", only_some([{"policy": "prefill_first"}, {"max_seqs": 2}]), ids=str)
 def test_a_device_that_slows_for_good_stays_slow_and_its_batches_are_not_blamed(changes, tmp_path):
     costs = WithHead(noise=0.01)
     workload = [Request(arrival_ns=n * 250 * 10**6, input_tokens=10 + n % 5 * 10, output_tokens=16) for n in range(40)]
@@ -289,6 +289,7 @@ def test_it_declines_without_steps_or_settings(stalled, tmp_path):
         ("sweep --vary replicas=2 --real nowhere", "leave replicas out"),
     ],
 )
+@pytest.mark.usefixtures("open_once")
 def test_bad_input_is_one_line(arguments, words, stalled, cli):
     command, *rest = (stalled if word == "TRACE" else word for word in arguments.split())
     result = cli(command, stalled, *rest)
