@@ -33,9 +33,8 @@ def main(minutes: float = 15, rounds: int = 3) -> None:
         **{one.name: one for one in _lake(minutes).glob("*/")},
     }.items():
         files = [file for file in folder.rglob("*") if file.is_file()]
-        print(
-            f"{name}: {len(files)} files, {sum(f.stat().st_size for f in files) / 1e6 / replica_minutes:.3f} MB a replica-minute"
-        )
+        size_mb = sum(file.stat().st_size for file in files) / 1e6
+        print(f"{name}: {len(files)} files, {size_mb / replica_minutes:.3f} MB a replica-minute")
     for incident in json.loads(whole["`incidents`"].output)[:3]:
         print({name: incident[name] for name in ("cause", "instance_names", "start_ns", "end_ns", "requests")})
 

@@ -60,6 +60,17 @@ class RotatingFiles:
             if size_bytes >= self._rotation.file_bytes:
                 self._finish()
 
+    def finished_files(self) -> list[Path]:
+        """Finishes the current one. Returns all that no process is writing to, oldest first."""
+        with self._lock:
+            self._finish()
+            finished = []
+            for _, path, _ in self._own_files():
+                with suppress(BlockingIOError, FileNotFoundError), ExitStack() as holding:
+                    _try_lock(path, holding)
+                    finished.append(path)
+            return finished
+
     def close(self) -> None:
         self._closed.set()
         with self._lock:

@@ -8,8 +8,10 @@ import typer
 from instrumented_engine import EngineError
 from tracekit.cli import (
     analyse,
+    collect,
     comparing,
     demo,
+    export,
     incidents,
     load,
     planning,
@@ -18,7 +20,6 @@ from tracekit.cli import (
     samples,
     serve,
     sizing,
-    transport,
     viewing,
 )
 from tracekit.cli.terminal import WarningHandler, warn
@@ -51,8 +52,8 @@ for command in (
     sizing.capacity,
     sizing.kv,
     analyse.ingest,
-    transport.export,
-    transport.collect,
+    export.export,
+    collect.collect,
 ):
     app.command()(command)
 

@@ -27,42 +27,60 @@ _logger = logging.getLogger(__name__)
 
 @working("Filling the lake")
 def fill(lake: Lake, files: list[SniffedFile], others: list[Lake], runner: Runner) -> int:
-    """From files and other lakes. Returns the number of distinct spans now in it."""
-    added = append(lake, files, runner) if files else []
-    for other in others:
-        packs = packed(partitions_of(other.parts()), lambda one: one.spans, SPANS_PER_TASK)
-        added += chain.from_iterable(runner.map("Copying", partial(_copy, other, lake), packs))
-    partitions = merge(lake, partitions_of(lake.parts()), runner)
-    roll_up(lake, {(part.window_ns, part.writer) for part in added}, runner)
-    lake.remove_abandoned_drafts()
-    return sum(one.spans for one in partitions)
-
-
-def append(lake: Lake, files: list[SniffedFile], runner: Runner) -> list[Part]:
-    """Their spans can be read at once. Until `merge`, readers have to leave out any repeats."""
-    files = [file._replace(path=file.path.absolute()) for file in files] if runner.is_remote else files
-    runner = runner if runner.can_read([file.path for file in files]) else Runner()
-    packs = packed(files, lambda file: file.path.stat().st_size, _BYTES_PER_TASK)
-    added, problems = [], []
-    for parts, own_problems in runner.map("Storing spans", partial(_append, lake, len(files) > 1), packs):
-        added += parts
-        problems += own_problems
-    if not added:
+    """From files and lakes. Naming the lake itself brings all of its rollups up to date. Returns its distinct spans."""
+    added, problems = append(lake, files, runner, are_several=len(files) > 1)
+    if files and not added:
         raise holds_no_span(files, next(iter(problems), None))
     for problem in problems:
         _logger.warning("%s", problem)
-    return added
+    for other in others:
+        added += lake.parts() if other.place == lake.place else _copied(other, lake, runner)
+    # A span counts once only when its partition is one file, so those that other writers left are merged too.
+    partitions = _merged(lake, partitions_of(lake.parts()), runner)
+    settle(lake, {(part.window_ns, part.writer) for part in added}, runner)
+    return sum(one.spans for one in partitions)
 
 
-def merge(lake: Lake, partitions: list[Partition], runner: Runner) -> list[Partition]:
+def append(lake: Lake, files: list[SniffedFile], runner: Runner, *, are_several: bool) -> tuple[list[Part], list[str]]:
+    """Their spans can be read at once, though readers have to leave out any repeats. Also returns their damage."""
+    if runner.is_remote:
+        files = [file._replace(path=file.path.absolute()) for file in files]
+        runner = runner if runner.can_read([file.path for file in files]) else Runner()
+    packs = packed(files, lambda file: file.path.stat().st_size, _BYTES_PER_TASK)
+    results = list(runner.map("Storing spans", partial(_append, lake, are_several), packs))
+    return [part for parts, _ in results for part in parts], [one for _, problems in results for one in problems]
+
+
+def settle(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
+    """Makes one file and a rollup of each of these windows and writers."""
+    catalog = Catalog(lake, runner)
+    listed = catalog.partitions(sorted({window_ns for window_ns, _ in changed}.intersection(catalog.windows)))
+    _merged(lake, [one for one in listed if one[:2] in changed], runner)
+    _roll_up(lake, changed, runner)
+    lake.remove_abandoned_drafts()
+
+
+def load_lake(db: Connection, lake: Lake) -> None:
+    """All of it, into `store`."""
+    for pack in packed(partitions_of(lake.parts()), lambda one: one.spans, SPANS_PER_TASK):
+        load_partitions(db, lake, pack)
+    load_problems(db, lake)
+
+
+def _copied(source: Lake, target: Lake, runner: Runner) -> list[Part]:
+    packs = packed(partitions_of(source.parts()), lambda one: one.spans, SPANS_PER_TASK)
+    return list(chain.from_iterable(runner.map("Copying", partial(_copy, source, target), packs)))
+
+
+def _merged(lake: Lake, partitions: list[Partition], runner: Runner) -> list[Partition]:
     """Each into one file, which holds each span once."""
     packs = packed((one for one in partitions if len(one.parts) > 1), lambda one: one.spans, SPANS_PER_TASK)
     merged = partitions_of(chain.from_iterable(runner.map("Merging files", partial(_merge, lake), packs)))
     return sorted([one for one in partitions if len(one.parts) == 1] + merged)
 
 
-def roll_up(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
-    """Brings up to date the rollups of these windows and writers, and those of the peers that are read with them."""
+def _roll_up(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
+    """The peers that are read with them get new rollups too."""
     catalog, windows = Catalog(lake, runner), sorted({window_ns for window_ns, _ in changed})
     entries = catalog.entries(catalog.partitions(sorted(set(windows) & set(catalog.windows))), indexes_ids=True)
     stale = [entry for entry in entries if not entry.is_kept and entry.partition[:2] in changed]
@@ -89,13 +107,6 @@ def roll_up(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
         lake.each(keep, results.items())
     lake.each(keep, [(entry.partition, None) for entry in last])
     _remove_outdated(lake, {entry.partition.window_ns for entry in stale})
-
-
-def load_lake(db: Connection, lake: Lake) -> None:
-    """All of it, into `store`."""
-    for pack in packed(partitions_of(lake.parts()), lambda one: one.spans, SPANS_PER_TASK):
-        load_partitions(db, lake, pack)
-    load_problems(db, lake)
 
 
 @explaining_shortage()

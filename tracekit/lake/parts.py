@@ -22,7 +22,7 @@ _WRITE = """
 _FACTS = f"""
     SELECT
         min(start_ns) AS first_ns, max(greatest(start_ns, end_ns)) AS last_ns, count(*) AS spans,
-        bit_xor(md5_number_lower(concat_ws(' ', {SPAN_IDENTITY}))) AS content_hash
+        (sum(hash({SPAN_IDENTITY})) % 18446744073709551616)::UBIGINT AS content_hash
     FROM store.spans WHERE {{own}}
 """
 # A merge removes its parts only after it has written their successor, so one listing more nearly always does.

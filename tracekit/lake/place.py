@@ -44,7 +44,7 @@ class Lake:
     def __init__(self, place: str) -> None:
         import fsspec  # Only lakes pay for it.
 
-        self.place = place if is_url(place) else str(Path(place).absolute())
+        self.place = place.rstrip("/") if is_url(place) else str(Path(place).resolve())
         self.name = without_secrets(place)
         with self._explaining("reach"):
             # Other writers change it, so no listing may be remembered.

@@ -81,7 +81,7 @@ class ClusterRunner(Runner):
         if not items:
             return
         with self._connected() as client:
-            futures = _submit(client, task, items)
+            futures = _submit(client, task, list(map(pickle.dumps, items)))
             for number, future in enumerate(futures, 1):
                 with working(f"{doing}: task {number:,} of {len(items):,}, on the cluster"):
                     result = self._result(client, future)
@@ -96,7 +96,7 @@ class ClusterRunner(Runner):
         finish: Callable[[Iterable[Result]], Answer],
     ) -> Answer:
         with self._connected() as client, working(f"{doing}, on the cluster"):
-            (last,) = _submit(client, finish, [_submit(client, task, items)])
+            (last,) = _submit(client, finish, [_submit(client, task, list(map(pickle.dumps, items)))])
             answer: Answer = self._result(client, last)
             return answer
 
@@ -116,7 +116,7 @@ class ClusterRunner(Runner):
         with client:
             yield client
 
-    def _result(self, client: "Client", future: "Future[Any]") -> Any:
+    def _result(self, client: "Client", future: "Future[bytes]") -> Any:
         from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
@@ -124,7 +124,7 @@ class ClusterRunner(Runner):
         try:
             while time.monotonic() - had_worker_s < _NO_WORKER_S:
                 with suppress(TimeoutError):
-                    return future.result(timeout=_POLL_S)
+                    return pickle.loads(future.result(timeout=_POLL_S))
                 if client.nthreads():
                     had_worker_s = time.monotonic()
         except KilledWorker as error:
@@ -137,16 +137,15 @@ class ClusterRunner(Runner):
         raise TracekitError(f"the cluster at {self._address} has had no worker for {_NO_WORKER_S} s")
 
 
-def _submit(client: "Client", task: Callable[[Any], Any], items: Sequence[Any]) -> list["Future[Any]"]:
-    """Packed so that only the workers need tracekit, and not the scheduler. An item may be a list of futures."""
-    from distributed import Future
+def _submit(client: "Client", task: Callable[[Any], Any], items: Sequence[Any]) -> list["Future[bytes]"]:
+    """Each item is pickled, or is a list of futures.
 
-    def run(packed_task: bytes, item: Any) -> Any:
-        return pickle.loads(packed_task)(pickle.loads(item) if isinstance(item, bytes) else item)
+    All travels as bytes, so the scheduler needs no tracekit, and Dask turns no named tuple into a plain one.
+    """
 
-    def is_awaited(item: Any) -> bool:
-        return isinstance(item, list) and any(isinstance(one, Future) for one in item)
+    def run(packed_task: bytes, item: bytes | list[bytes]) -> bytes:
+        unpacked = pickle.loads(item) if isinstance(item, bytes) else map(pickle.loads, item)
+        return pickle.dumps(pickle.loads(packed_task)(unpacked))
 
-    arguments = [item if is_awaited(item) else pickle.dumps(item) for item in items]
     name = f"tracekit-{getattr(task, 'func', task).__name__.strip('_')}"
-    return list(client.map(run, [pickle.dumps(task)] * len(items), arguments, key=name, pure=False))
+    return list(client.map(run, [pickle.dumps(task)] * len(items), items, key=name, pure=False))

@@ -38,3 +38,4 @@ CREATE TABLE _unread (since_ns BIGINT, until_ns BIGINT);
 
 -- Before this, an excerpt holds only the requests that were still open.
 CREATE MACRO _all_read_from_ns() AS (SELECT coalesce(max(since_ns), 0) FROM _excerpt);
+CREATE MACRO _has_unread_end() AS EXISTS (FROM _excerpt WHERE until_ns < 9223372036854775807);

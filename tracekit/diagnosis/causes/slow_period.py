@@ -10,7 +10,7 @@ _MOST_SPELLS_SHOWN = 3
 _STILL_RISING = 1.15
 _SPELLS = """
     WITH ends AS (SELECT instance, max(start_ns) AS last_arrival_ns FROM _all_requests GROUP BY instance)
-    SELECT *, end_ns >= last_arrival_ns IS TRUE AND end_ns > ALL (SELECT since_ns FROM _unread) AS lasts
+    SELECT *, end_ns >= last_arrival_ns IS TRUE AND NOT _has_unread_end() AS lasts
     FROM _slow_spells JOIN _instance_names USING (instance) LEFT JOIN ends USING (instance)
     WHERE list_contains($1, instance)
     ORDER BY _is_on_scene(instance, start_ns, end_ns) DESC, instance != $2, (end_ns - start_ns) * (1 - 1 / ratio) DESC

@@ -1,28 +1,22 @@
-"""`tracekit export` and `tracekit collect`: spans to other tools, and from them."""
+"""`tracekit export`: spans to other tools."""
 
-import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import tracekit
-from instrumented_engine.rotation import Rotation
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings, parse_headers
-from tracekit.cli import engine_options as flags
 from tracekit.cli.engine_options import option
-from tracekit.cli.options import SELECTION, AsJson, Headers, Host, TracePath
+from tracekit.cli.options import SELECTION, AsJson, Headers, TracePath
 from tracekit.cli.selection import Selection, with_selection
-from tracekit.cli.terminal import say, show_command, show_json, warn
+from tracekit.cli.terminal import say, show_json, warn
 from tracekit.errors import TracekitError
 from tracekit.present.numbers import count
 from tracekit.store.database import Connection
 from tracekit.store.files import is_trace
 from tracekit.store.progress import working
 from tracekit.trace import connection, only_request
-from tracekit.transport import listening
 from tracekit.transport.export.files import FORMATS_BY_ENDING, TABLES, write_perfetto, write_table
 
 
@@ -72,41 +66,6 @@ def export(
     show_json(result) if as_json else say(words)
     if result.get("rejected_spans"):
         raise TracekitError(f"the backend rejected {count(result['rejected_spans'], 'span')}: {result['messages'][0]}")
-
-
-def collect(
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Added to, and readable while it fills.")],
-    host: Host = listening.LOOPBACK,
-    grpc_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4317,
-    http_port: Annotated[int, option("Server", "0 takes any free one.", min=0, max=65535)] = 4318,
-    max_request_mib: Annotated[int, option("Server", "Counted after decompression.", min=1, max=1024)] = 64,
-    rotate_mib: flags.RotateMib = None,
-    rotate_minutes: flags.RotateMinutes = None,
-    keep_gib: flags.KeepGib = None,
-    keep_hours: flags.KeepHours = None,
-    compress: flags.Compress = False,
-) -> None:
-    """Receive OTLP spans over gRPC and HTTP into a folder, until interrupted."""
-    from tracekit.transport.collector.folder import SpanFolder  # These are slow to import.
-    from tracekit.transport.collector.receiver import Receiver
-    from tracekit.transport.collector.serve import serve
-
-    if grpc_port == http_port != 0:
-        raise TracekitError("--grpc-port and --http-port must differ")
-    rotation = Rotation(rotate_mib, rotate_minutes, keep_gib, keep_hours, compress)
-    with listening.bind(host, http_port) as listener:
-
-        def announce(bound_port: int) -> None:
-            if not listening.is_loopback(listener):
-                warn("warning: anyone who can reach this address can write to the folder")
-            over_grpc = f"http://{listening.address(listener.getsockname()[0], bound_port)}"
-            warn(f"Collecting into {out}: gRPC at {over_grpc} and HTTP at {listening.url_of(listener)}")
-
-        receiver = Receiver(SpanFolder(out, rotation), max_request_mib * 2**20)
-        serve(receiver, listener, grpc_port, announce)
-    say(f"Received {count(receiver.num_spans, 'span')}.{' Next:' if receiver.num_spans else ''}")
-    if receiver.num_spans:
-        show_command(f"tracekit diagnose {shlex.quote(str(out))}")
 
 
 def _to_file(
