@@ -75,9 +75,7 @@ def cluster(bucket, tmp_path):
         yield SimpleNamespace(address=address, add_worker=add_worker, kill_a_busy_worker=kill_a_busy_worker)
 
 
-def test_file_store_lake_bucket_and_cluster_agree_though_workers_are_killed(
-    bucket, cluster, tmp_path, cli, monkeypatch
-):
+def test_file_store_bucket_and_cluster_agree_though_workers_are_killed(bucket, cluster, tmp_path, cli, monkeypatch):
     file, lake = write_fleet(tmp_path / "fleet.jsonl"), f"{bucket}/fleet"
     on_cluster = ("--cluster", cluster.address)
 

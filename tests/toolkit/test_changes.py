@@ -186,8 +186,9 @@ def test_a_trace_that_begins_or_breaks_mid_batch_resumes_at_the_next_full_list(t
     changes = write(tmp_path / "changes.jsonl", without_steps(twins["changes"], {0, 1, 30}) + twins["changes"][2:3])
     steps = write(tmp_path / "steps.jsonl", without_steps(twins["steps"], {*range(17), *range(30, 37)}))
     assert digest_rows(changes) == digest_rows(steps)
-    assert as_read(changes).problems[:2] == [
-        "24 steps missing: step ids skip them.",
+    assert as_read(changes).problems[:3] == [
+        "17 steps from before the trace begins, as when old files have been pruned.",
+        "7 steps missing: step ids skip them.",
         "21 step spans left out for listing changes to a missing step, being malformed or repeating a step id.",
     ]
 

@@ -31,6 +31,7 @@ _DIGESTED = """name IN (
 )"""
 # Steps that list only their changes cannot be read until the next full list.
 _LEAD_IN_NS = 5 * SECOND_NS
+_FEW_SPANS = 1_000_000
 
 
 class Slice(NamedTuple):
@@ -72,7 +73,7 @@ class Excerpt:
     @explaining_shortage()
     def assemble(self, digests: Iterable[Tables]) -> Connection:
         """The model of the chosen runs."""
-        db = attach_empty_store(connect())
+        db = _empty_store(self.spans)
         try:
             for tables in digests:
                 _append(db, tables)
@@ -106,7 +107,7 @@ class Excerpt:
 @explaining_shortage()
 def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) -> Tables:
     """A task."""
-    with closing(attach_empty_store(connect())) as db:
+    with closing(_empty_store(sum(one.spans for one in own.partitions))) as db:
         if reference and own.earlier:
             load_partitions(db, lake, own.earlier, *_edges(reference), _TIMELINE)
         load_partitions(db, lake, own.partitions, *_edges(period))
@@ -117,6 +118,14 @@ def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) ->
         queries = {f"_digest_{table}": f"FROM store.digest.{table}" for table in digest.TABLES}
         queries |= {"store.resources": "FROM store.resources", "store.spans": f"FROM store.spans WHERE NOT {_DIGESTED}"}
         return {name: db.sql(query).to_arrow_table() for name, query in queries.items()}
+
+
+def _empty_store(spans: int) -> Connection:
+    """Compressing tables that fit in memory anyway would take a quarter of the time."""
+    db = attach_empty_store(connect())
+    if spans <= _FEW_SPANS:
+        db.execute("SET checkpoint_threshold = '1TB'; SET enable_optimistic_write = false")
+    return db
 
 
 def _append(db: Connection, tables: Tables) -> None:

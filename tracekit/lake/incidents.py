@@ -1,5 +1,6 @@
 """A lake's incidents, put together from its rollups."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from tracekit.lake.layout import NEVER_NS
 from tracekit.lake.rollup import QUANTILES, Examined, Piece
 from tracekit.ledger.scope import Scope
 from tracekit.present.clock import clock_time
+from tracekit.present.numbers import count
 
 _MOST_WARNINGS = 8
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
@@ -49,6 +51,10 @@ def search_rollups(
     warnings = _warnings((one.window_ns, text) for one, examined in results.items() for text in examined.warnings)
     if len(set(map(service_of, selected))) > 1:
         warnings.append("Each run was examined by itself, so no instance was compared with those of another run.")
+    # The last two windows may still be filling.
+    if stale := sum(not entry.is_kept for entry in selected if entry.partition.window_ns not in catalog.windows[-2:]):
+        command = shlex.join(["tracekit", "ingest", catalog.lake.name, "--lake", catalog.lake.name])
+        warnings.append(f"{count(stale, 'rollup')} had to be worked out. To keep them for next time: {command}")
     return IncidentSearch(
         found=worst_first(_incident(own, names) for own in _joined(pieces)),
         period=Period(max(first_ns, since_ns), min(last_ns, until_ns)),

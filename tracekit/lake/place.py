@@ -48,8 +48,7 @@ class Lake:
         self.name = without_secrets(place)
         with self._explaining("reach"):
             # Other writers change it, so no listing may be remembered.
-            options = {"use_listings_cache": False, "skip_instance_cache": True}
-            self._fs, root = fsspec.url_to_fs(self.place, **options)
+            self._fs, root = fsspec.url_to_fs(self.place, use_listings_cache=False)
         self._root: str = root.rstrip("/")
         self._is_local = "file" in self._fs.protocol
 

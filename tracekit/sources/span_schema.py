@@ -78,10 +78,17 @@ WITH
         WINDOW in_order AS (PARTITION BY process_id ORDER BY steps_missing_before)
     ),
     steps AS (
-        SELECT process_id, sum(steps) AS steps, sum(if(
-            EXISTS (FROM _unread WHERE since_ns <= skipped_to_ns AND until_ns >= skipped_from_ns), 0, skipped
-        )) AS missing_steps
-        FROM unbroken GROUP BY process_id
+        SELECT
+            process_id,
+            sum(steps) AS steps,
+            sum(skipped) FILTER (was_read AND skipped_from_ns = 0) AS earlier_steps,
+            sum(skipped) FILTER (was_read AND skipped_from_ns > 0) AS missing_steps
+        FROM (
+            SELECT *, NOT EXISTS (FROM _unread WHERE since_ns <= skipped_to_ns AND until_ns >= skipped_from_ns)
+                AS was_read
+            FROM unbroken
+        )
+        GROUP BY process_id
     ),
     requests AS (SELECT process_id, count(*) AS requests FROM _digest_requests WHERE is_closed GROUP BY ALL),
     of_changes AS (
@@ -103,15 +110,16 @@ FROM _processes LEFT JOIN steps USING (process_id) LEFT JOIN requests USING (pro
 LEFT JOIN orphans USING (instance) LEFT JOIN of_changes USING (instance), (VALUES
     (1, 'span', 'dropped on the way here, by the engine''s own count', lost_spans),
     (2, 'engine record', 'dropped before they became spans, by the engine''s own count', lost_records),
-    (3, 'step', 'missing: step ids skip them', missing_steps),
-    (4, 'step span', if(
+    (3, 'step', 'from before the trace begins, as when old files have been pruned', earlier_steps),
+    (4, 'step', 'missing: step ids skip them', missing_steps),
+    (5, 'step span', if(
         lists_changes,
         'left out for listing changes to a missing step, being malformed or repeating a step id',
         'left out for being malformed or repeating a step id'
     ), if(EXISTS (FROM _unread), NULL, step_spans - coalesce(steps, 0))),
-    (5, 'request span', 'left out for lacking or repeating a request key', request_spans - coalesce(requests, 0)),
-    (6, 'orphaned span', 'with no request to belong to', orphans),
-    (7, 'backward span', 'with an end before the start', backward_spans)
+    (6, 'request span', 'left out for lacking or repeating a request key', request_spans - coalesce(requests, 0)),
+    (7, 'orphaned span', 'with no request to belong to', orphans),
+    (8, 'backward span', 'with an end before the start', backward_spans)
 ) AS damage(position, noun, description, number)
 ORDER BY position;
 
