@@ -7,7 +7,7 @@ MLFLOW := .venv-mlflow/bin/mlflow
 # Or each process that a test starts would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-diagnosis bench-incidents bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-lake bench-diagnosis bench-incidents bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
 
 install: $(INSTALLED)
 
@@ -77,6 +77,9 @@ bench: install
 
 bench-scale: install
 	$(BIN)/python -m benchmarks.analysis_scale --against $(RELEASE)
+
+bench-lake: install
+	taskset --cpu-list 0 $(BIN)/python -m benchmarks.lake_scale
 
 bench-diagnosis: install
 	$(BIN)/python -m benchmarks.diagnosis_accuracy

@@ -105,6 +105,13 @@ def test_the_demo_falls_back_to_a_tiny_model_and_says_so(cli, tmp_path, monkeypa
     assert [trace.sql("FROM instances").chunked_prefill[0] for trace in (before, after)] == [False, True]
 
 
+def test_the_demo_reruns_one_engine_even_if_more_replicas_are_advised():
+    advised = SimpleNamespace(settings={"replicas": 3})
+    finding = SimpleNamespace(cause="prefill_interference", recommendation=advised, settings=None)
+    fix = demo._fix(SimpleNamespace(findings=[finding]), demo.Traffic(Costs().calibration(), seed=0))
+    assert set(fix) == {"chunked_prefill", "token_budget"}
+
+
 def test_the_demo_names_the_stall_and_its_fix_shrinks_the_steps(tmp_path, monkeypatch, capsys):
     """On a virtual clock, where the verdict owes nothing to this machine."""
 

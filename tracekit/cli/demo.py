@@ -84,8 +84,8 @@ def tell_story(loaded: "Model", out: Path, report_path: Path | None, *, as_json:
 
 def _fix(diagnosis: tracekit.Diagnosis, traffic: Traffic) -> dict[str, Any]:
     for finding in diagnosis.findings:
-        if finding.cause == "prefill_interference" and finding.recommendation:
-            return finding.recommendation.settings
+        if finding.cause == "prefill_interference" and finding.settings:  # More replicas are no setting of one engine.
+            return finding.settings
     return {"chunked_prefill": True, "token_budget": balanced(traffic)["token_budget"]}
 
 
