@@ -7,7 +7,7 @@ MLFLOW := .venv-mlflow/bin/mlflow
 # Or each process that a test starts would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-lake bench-diagnosis bench-incidents bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
+.PHONY: install demo test test-backend test-vllm test-gpu gpu-wheels rehearse-gpu lint bench bench-scale bench-lake bench-diagnosis bench-incidents bench-alerts bench-fleet bench-split bench-advice bench-gate bench-whatif bench-walk samples samples-fleet samples-vllm
 
 install: $(INSTALLED)
 
@@ -87,6 +87,10 @@ bench-diagnosis: install
 bench-incidents: install
 	$(BIN)/python -m benchmarks.incident_accuracy
 	$(BIN)/python -m benchmarks.incident_accuracy --others
+
+bench-alerts: install
+	$(BIN)/python -m benchmarks.alert_cost
+	$(BIN)/python -m benchmarks.alert_accuracy
 
 bench-fleet: install
 	$(BIN)/python -m benchmarks.real_fleet

@@ -58,6 +58,8 @@ def test_the_samples_need_no_extra(base_install):
 def test_the_report_and_the_notebooks_ship_in_the_wheel(base_install, site, stall_file, tmp_path):
     assert base_install("report", stall_file, "--out", tmp_path / "report.html").returncode == 0
     assert "froze 1 stream" in (tmp_path / "report.html").read_text()
-    for folder in ("notebooks", "sample_traces"):
+    for folder in ("notebooks", "sample_traces", "monitoring"):
         shipped = {path.name for path in (site / "tracekit" / "bundled" / folder).iterdir()}
-        assert shipped >= {path.name for path in (ROOT / folder).iterdir() if path.suffix in (".ipynb", ".gz")}
+        assert shipped >= {
+            path.name for path in (ROOT / folder).iterdir() if path.suffix in (".ipynb", ".gz", ".json", ".yml")
+        }

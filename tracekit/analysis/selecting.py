@@ -28,7 +28,7 @@ def narrowed(
     instance: str | Sequence[str] | None,
 ) -> Scope:
     """What is not given stays as it was, and so does each label that is not named."""
-    labels = _labels({} if where is None else where)
+    labels = parse_labels({} if where is None else where)
     places = (() if instance is None else _texts(INSTANCE, instance)) + labels.pop(INSTANCE, ())
     return replace(
         scope,
@@ -106,7 +106,7 @@ def describe(scope: Scope, *, with_date: bool = False) -> str:
     return " ".join(parts)
 
 
-def _labels(where: Where) -> dict[str, tuple[str, ...]]:
+def parse_labels(where: Where) -> dict[str, tuple[str, ...]]:
     if isinstance(where, Mapping):
         return {str(name): _texts(name, values) for name, values in where.items()}
     labels: dict[str, tuple[str, ...]] = {}

@@ -21,6 +21,7 @@ from tracekit.cli import (
     serve,
     sizing,
     viewing,
+    watch,
 )
 from tracekit.cli.terminal import WarningHandler, warn
 from tracekit.errors import TracekitError
@@ -41,6 +42,7 @@ for command in (
     samples.samples,
     analyse.diagnose,
     incidents.incidents,
+    watch.watch,
     analyse.requests,
     analyse.blame,
     comparing.compare,

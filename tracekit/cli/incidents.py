@@ -48,10 +48,11 @@ def incidents(
     say()
     is_everywhere = len(found[0]["instances"]) == num_instances
     say("For who caused the first, and what to change:")
-    show_command(shlex.join(["tracekit", "diagnose", trace, *_flags(found[0], is_everywhere, selection, targets)]))
+    flags = diagnose_flags(found[0], is_everywhere, selection, targets)
+    show_command(shlex.join(["tracekit", "diagnose", trace, *flags]))
 
 
-def _flags(incident: dict[str, Any], is_everywhere: bool, selection: Selection, targets: Targets) -> list[str]:
+def diagnose_flags(incident: dict[str, Any], is_everywhere: bool, selection: Selection, targets: Targets) -> list[str]:
     is_local = not is_everywhere and len(incident["instances"]) <= _MOST_INSTANCE_FLAGS
     places = incident["instance_names"] if is_local else selection.instance
     repeated = {"--instance": places, "--where": selection.where, "--run": selection.run}

@@ -12,9 +12,11 @@ from tracekit.cli.terminal import say, show_command
 from tracekit.errors import TracekitError
 
 
-def samples(folder: Annotated[Path, typer.Option(help="Where sample_traces/ goes.")] = Path()) -> None:
-    """Copy out the sample traces, to try the other commands on. Files that you have already are kept."""
+def samples(folder: Annotated[Path, typer.Option(help="Where sample_traces/ and monitoring/ go.")] = Path()) -> None:
+    """Copy out the sample traces, and the dashboard and alert rules. Files that you have already are kept."""
     copy_bundled("sample_traces/**/*.*", folder)
+    copy_bundled("monitoring/*.*", folder)
+    say(f"A Grafana dashboard and Prometheus rules for tracekit watch are in {folder / 'monitoring'}.")
     say(f"The samples are in {folder / 'sample_traces'}, with a README. Try:")
     show_command(f"tracekit diagnose {shlex.quote(str(folder / 'sample_traces' / 'prefill_interference.jsonl.gz'))}")
 

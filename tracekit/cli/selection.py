@@ -16,6 +16,13 @@ def _flag(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel=SELECTION)
 
 
+Where = Annotated[
+    list[str] | None,
+    _flag("LABEL=VALUE", "Only requests with this label. Repeat it for another label too, or for either value."),
+]
+Instance = Annotated[list[str] | None, _flag("NAME", "Only this instance, by id, pod or host. Repeatable.")]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Each field is a flag."""
@@ -29,11 +36,8 @@ class Selection:
         ),
     ] = None
     until: Annotated[str | None, _flag("TIME", "Only arrivals before then.")] = None
-    where: Annotated[
-        list[str] | None,
-        _flag("LABEL=VALUE", "Only requests with this label. Repeat it for another label too, or for either value."),
-    ] = None
-    instance: Annotated[list[str] | None, _flag("NAME", "Only this instance, by id, pod or host. Repeatable.")] = None
+    where: Where = None
+    instance: Instance = None
     run: Run = None
     all_runs: AllRuns = False
     cluster: Cluster = None

@@ -38,7 +38,10 @@ _DROPPED_OUT = """
 _START_UP_NS = 5 * 10**9
 
 
-def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_causes: frozenset[str]) -> FoundCause:
+def finding(
+    db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_causes: frozenset[str], *, is_placed: bool = True
+) -> FoundCause:
+    """Unless it `is_placed`, its summary says nothing that needs the whole fleet and the whole period."""
     scene = find_scene(db, cause.name, builds_up=cause.builds_up, found_on=cause.found_on)
     case = Case(db, targets, cause.name, cost_ns, all_causes, scene)
     explanation = cause.explain(case)
@@ -50,8 +53,8 @@ def finding(db: Connection, targets: Targets, cause: Cause, cost_ns: int, all_ca
         explanation,
         summary=paragraph(
             explanation.summary,
-            _where_and_when(case),
-            _dropped_out(case) if cause.builds_up else None,
+            _where_and_when(case) if is_placed else None,
+            _dropped_out(case) if is_placed and cause.builds_up else None,
             _caused(case, explanation.blame, culprits),
             _suffered(victims, culprits),
         ),
