@@ -9,9 +9,11 @@ import pytest
 import tracekit
 from benchmarks.arrivals import Arrivals, append, watcher_of
 from benchmarks.simulation import Costs, Simulation, make_limits
+from benchmarks.steady_loads import write_load
 from tests.conftest import ROOT
 from tests.support.fleets import Fleet, at_s, traffic
 from tests.support.paper import EPOCH_NS, Paper, copy_without, one_stall
+from tests.support.thorough import only_some
 from tracekit.diagnosis.targets import Targets
 from tracekit.formats.workloads.request import Request
 from tracekit.transport.watch import examining, judge
@@ -191,6 +193,15 @@ def test_a_state_is_for_one_watcher_of_one_thing(tmp_path):
         (state / "state.json").write_text(text)
         assert words in error_of()
         assert (state / "state.json").read_text() == text
+
+
+@pytest.mark.parametrize("source", only_some(["tracekit", "client", "sglang", "trtllm"], every=4))
+def test_each_source_is_diagnosed_though_nobody_named_its_run(tmp_path, source):
+    path = tmp_path / "spans.jsonl"
+    one_stall(run="").write(path) if source == "tracekit" else write_load(path, source, 30, seqs=8)
+    with watcher_of(path, tmp_path / "state", []) as watcher:
+        watcher.catch_up(is_final=True)
+        assert (watcher.judge.effort.failures, watcher.state.has_selected) == (0, True)
 
 
 def test_an_overload_in_the_spans_of_vllm_itself(tmp_path):

@@ -111,6 +111,8 @@ def watch(
             _follow(watcher, stop, progress, _REMOTE_POLL_S if is_url(trace) else _POLL_S)
         still_open = count(sum(one.status == "open" for one in watcher.state.incidents), "incident")
         warn(f"Read {count(watcher.num_spans, 'span')}, and printed {count(num_told, 'event')}. Open: {still_open}.")
+        if once and not num_told and any(one.status == "suspected" for one in watcher.state.incidents):
+            warn("Some trouble was too short or too mild for an alert: tracekit incidents lists it.")
         if (hook := metrics.webhook) and not hook.flush(1 if stop.is_set() else _WEBHOOK_PATIENCE_S):
             left = f"{hook.name} has not taken {count(len(hook.waiting()), 'event')}; the next run will post them"
             if not stop.is_set():

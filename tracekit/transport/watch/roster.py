@@ -25,7 +25,7 @@ _SOURCE_OF_SPAN = f"""
         WHEN name = 'client_request' AND _is_about_llm(attributes) THEN 'client'
     END
 """
-# The runs and fleets are those of sources/catalog.sql, which can be run only on spans that are all there.
+# The runs and fleets are those of sources/recognition.sql, which can be run only on spans that are all there.
 _NEWCOMERS = rf"""
     WITH
         signs AS (
@@ -37,7 +37,7 @@ _NEWCOMERS = rf"""
         described AS (
             SELECT DISTINCT ON (resource_id)
                 resource_id, source, given_id,
-                coalesce(given_run, source) AS run,
+                coalesce(given_run, if(source IN ('tracekit', 'client'), 'unnamed', source)) AS run,
                 _text(attributes, 'k8s.pod.name') AS pod,
                 _text(attributes, 'host.name') AS host,
                 _text(attributes, 'gen_ai.request.model') AS model,
