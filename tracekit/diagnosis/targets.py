@@ -1,7 +1,7 @@
 """Latency targets, and how well a run met them."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from tracekit.errors import TracekitError
@@ -25,7 +25,7 @@ class Targets:
 
     @property
     def given(self) -> dict[str, float]:
-        return {name.removesuffix("_ms"): ms for name, ms in asdict(self).items() if ms is not None}
+        return {name.removesuffix("_ms"): ms for name, ms in vars(self).items() if ms is not None}
 
     @property
     def stream_ns(self) -> float | None:

@@ -55,7 +55,7 @@ def examine(
     """Each task's results, for the entries that are needed and for the peers that were read with them."""
     tasks = []
     for service, own in _by_service(entries).items():
-        for batch in _batches(own):
+        for batch in _batches(own) if any(map(is_needed, own)) else ():
             if any(map(is_needed, batch)):
                 tasks.append((batch, *_plan(catalog, service, batch)))
     task = partial(_examine, question)

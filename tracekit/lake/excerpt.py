@@ -59,9 +59,8 @@ class Excerpt:
         return self.period == Period(0, NEVER_NS) and not self.lacks_instances
 
     @property
-    def spans(self) -> int:
-        parts = (part for one in self.slices for partition in one.partitions for part in partition.parts)
-        return round(sum(part.spans_in(self.period.start_ns, self.period.end_ns) for part in parts))
+    def spans(self) -> float:
+        return sum(spans_in(one.partitions, self.period) for one in self.slices)
 
     def open(self, runner: Runner) -> Connection:
         return self.assemble(runner.map("Reading the lake", self.task, self.slices))
@@ -104,6 +103,11 @@ class Excerpt:
                 db.execute("INSERT INTO _unread VALUES (?, ?)", [from_ns, min(to_ns + _LEAD_IN_NS, NEVER_NS)])
 
 
+def spans_in(partitions: Iterable[Partition], period: Period) -> float:
+    """An estimate, from the files' names."""
+    return sum(part.spans_in(*_edges(period)) for one in partitions for part in one.parts)
+
+
 @explaining_shortage()
 def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) -> Tables:
     """A task."""
@@ -120,7 +124,7 @@ def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) ->
         return {name: db.sql(query).to_arrow_table() for name, query in queries.items()}
 
 
-def _empty_store(spans: int) -> Connection:
+def _empty_store(spans: float) -> Connection:
     """Compressing tables that fit in memory anyway would take a quarter of the time."""
     db = attach_empty_store(connect())
     if spans <= _FEW_SPANS:

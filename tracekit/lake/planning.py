@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tracekit.diagnosis.facts import Period
 from tracekit.lake.catalog import SPANS_PER_TASK, Catalog, Entry
-from tracekit.lake.excerpt import Excerpt, Slice
+from tracekit.lake.excerpt import Excerpt, Slice, spans_in
 from tracekit.lake.families import Family, families
 from tracekit.lake.layout import NEVER_NS, SECOND_NS, WINDOW_NS, Partition, short_hash
 from tracekit.lake.place import LOOK_BACK_NS
@@ -58,7 +58,7 @@ def plan_excerpt(
     partitions = _by_writer(_overlapping(catalog, period))
     earlier = _by_writer(one for one in _overlapping(catalog, reference) if one.writer in writers) if reference else {}
     everyone = sorted(clients.union(*(family.writers for family in read)))
-    packs = packed(everyone, lambda writer: _spans_in(partitions.get(writer, []), period), SPANS_PER_TASK)
+    packs = packed(everyone, lambda writer: spans_in(partitions.get(writer, []), period), SPANS_PER_TASK)
     slices = [Slice(*([one for w in pack for one in of.get(w, [])] for of in (partitions, earlier))) for pack in packs]
     lacks_instances = len(read) < len(kin)
     excerpt = Excerpt(
@@ -79,7 +79,7 @@ def _margin_ns(catalog: Catalog, writers: set[str], arrivals: Period, most_spans
         before = Period(arrivals.start_ns - margin_ns, arrivals.start_ns)
         sides = (before, Period(arrivals.end_ns, arrivals.end_ns + margin_ns))
         own = (((one for one in _overlapping(catalog, side) if one.writer in writers), side) for side in sides)
-        if sum(_spans_in(partitions, side) for partitions, side in own) > most_spans:
+        if sum(spans_in(partitions, side) for partitions, side in own) > most_spans:
             break
         chosen_ns = margin_ns
     return chosen_ns
@@ -95,7 +95,7 @@ def _peers(others: list[Family], selected: list[Family], period: Period, context
     """All if they are small. Otherwise a few that serve the same model, and of as many versions as can be."""
 
     def spans(family: Family) -> float:
-        return _spans_in((entry.partition for entry in family.entries), period)
+        return spans_in((entry.partition for entry in family.entries), period)
 
     if sum(map(spans, others)) <= context.peer_spans:
         return others
@@ -129,7 +129,3 @@ def _by_writer(partitions: Iterable[Partition]) -> dict[str, list[Partition]]:
     for one in partitions:
         grouped.setdefault(one.writer, []).append(one)
     return grouped
-
-
-def _spans_in(partitions: Iterable[Partition], period: Period) -> float:
-    return sum(part.spans_in(period.start_ns, period.end_ns) for one in partitions for part in one.parts)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Self
@@ -18,10 +18,10 @@ from tracekit.errors import TracekitError
 from tracekit.lake import id_index
 from tracekit.lake.catalog import FILES_PER_TASK, SPANS_PER_TASK, Catalog, Entry
 from tracekit.lake.examining import service_of
-from tracekit.lake.excerpt import Excerpt, Tables
+from tracekit.lake.excerpt import Excerpt, Tables, spans_in
 from tracekit.lake.families import has_several_processes
 from tracekit.lake.incidents import search_rollups
-from tracekit.lake.layout import NEVER_NS
+from tracekit.lake.layout import NEVER_NS, Partition
 from tracekit.lake.place import LOOK_BACK_NS, Lake
 from tracekit.lake.planning import FOR_A_DIAGNOSIS, FOR_ONE_REQUEST, plan_excerpt
 from tracekit.lake.survey import find_request
@@ -81,8 +81,7 @@ class LakeRecording:
     def search_incidents(self, scope: Scope, targets: Targets, connect: Connect) -> IncidentSearch:
         located = self._locate(scope)
         is_as_kept = scope == Scope() and not targets.given and len(set(map(service_of, located.own))) == 1
-        parts = (part for entry in located.own for part in entry.partition.parts)
-        spans = sum(part.spans_in(located.arrivals.start_ns, located.arrivals.end_ns) for part in parts)
+        spans = spans_in((entry.partition for entry in located.own), located.arrivals)
         if spans <= _FEW_SPANS and not is_as_kept:
             return self.ask(scope, partial(search, targets), connect)
         return search_rollups(self._catalog, located.entries, located.own, scope, targets)
@@ -108,16 +107,14 @@ class LakeRecording:
 
     def _excerpt(self, scope: Scope) -> Excerpt:
         if repr(scope) not in self._excerpts:
+            if not (scope.places or scope.request_id or self._choice.names):  # Then the listing alone can tell.
+                _require_few(spans_in(self._listed(scope), _arrivals(scope)))
             located = self._locate(scope)
             context = FOR_A_DIAGNOSIS if scope.request_id is None else FOR_ONE_REQUEST
             choice = RunChoice(tuple(located.runs), takes_fleet=self._choice.takes_fleet)
             is_chosen = _of_runs(located.entries, choice)
             excerpt, _ = plan_excerpt(self._catalog, choice, is_chosen, located.own, located.arrivals, context)
-            if excerpt.spans > MOST_SPANS:
-                raise TracekitError(
-                    f"the selection holds about {excerpt.spans:,} spans, and an analysis reads at most {MOST_SPANS:,}: "
-                    "find the bad minutes with `tracekit incidents`, and then give --since, --until or --instance"
-                )
+            _require_few(excerpt.spans)
             self._excerpts[repr(scope)] = replace(excerpt, origin_ns=self._origin_ns)
         return self._excerpts[repr(scope)]
 
@@ -128,8 +125,7 @@ class LakeRecording:
         return self._located[repr(scope)]
 
     def _by_time_and_place(self, scope: Scope) -> _Located:
-        arrivals = Period(max(scope.since_ns or 0, 0), NEVER_NS if scope.until_ns is None else scope.until_ns)
-        held = self._catalog.entries(self._catalog.partitions(self._catalog.windows_in(*vars(arrivals).values())))
+        arrivals, held = _arrivals(scope), self._catalog.entries(self._listed(scope))
         if not any(entry.survey.requests for entry in held) or arrivals.start_ns >= arrivals.end_ns:
             raise holds_no_request(scope, f"the lake runs from {clock_range(*self.extent(), with_date=True)}")
         runs, entries = self._chosen(held)
@@ -138,10 +134,8 @@ class LakeRecording:
     def _by_id(self, scope: Scope) -> _Located:
         assert scope.request_id is not None
         ids = tuple(one.encode(errors="replace").decode() for one in spellings(scope.request_id))
-        since_ns, until_ns = scope.since_ns or 0, scope.until_ns or NEVER_NS
-        packs = packed(
-            self._catalog.partitions(self._catalog.windows_in(since_ns, until_ns)), lambda _: 1, FILES_PER_TASK
-        )
+        since_ns, until_ns = astuple(_arrivals(scope))
+        packs = packed(self._listed(scope), lambda _: 1, FILES_PER_TASK)
         likely = self._runner.map("Looking for the id", partial(id_index.candidates, self._lake, ids), packs)
         packs = packed(chain.from_iterable(likely), lambda one: one.spans, SPANS_PER_TASK)
         found = self._runner.map("Looking for the id", partial(find_request, self._lake, ids), packs)
@@ -154,12 +148,15 @@ class LakeRecording:
         arrivals_ns = [start_ns for one, start_ns in starts_ns if one in {entry.partition for entry in own}]
         return _Located(runs, own, own, Period(min(arrivals_ns), max(arrivals_ns) + 1))
 
+    def _listed(self, scope: Scope) -> list[Partition]:
+        return self._catalog.partitions(self._catalog.windows_in(*astuple(_arrivals(scope))))
+
     def _chosen(self, held: list[Entry]) -> tuple[list[str], list[Entry]]:
         """A client's spans belong to their requests' run, unless they are all there is, or were asked for."""
         served = [entry for entry in held if entry.survey.requests]
         engines = [entry for entry in served if entry.survey.source != "client"]
-        named = [entry for entry in served if entry.survey.run in set(self._choice.names) - _names_of(engines)]
-        offered = engines + named if engines else served
+        others = set(self._choice.names) - _names_of(engines)
+        offered = engines + [entry for entry in served if entry.survey.run in others] if engines else served
         # A run that is named need not have requests in every selection.
         names = tuple(name for name in self._choice.names if name in _names_of(offered)) or self._choice.names
         runs = choose_runs(
@@ -200,6 +197,18 @@ def _answer(
     """A task."""
     with closing(excerpt.assemble(digests)) as db:
         return question(selected(db, scope, title_of(list(excerpt.choice.names))))
+
+
+def _arrivals(scope: Scope) -> Period:
+    return Period(max(scope.since_ns or 0, 0), NEVER_NS if scope.until_ns is None else scope.until_ns)
+
+
+def _require_few(spans: float) -> None:
+    if spans > MOST_SPANS:
+        raise TracekitError(
+            f"the selection holds about {spans:,.0f} spans, and an analysis reads at most {MOST_SPANS:,}: "
+            "find the bad minutes with `tracekit incidents`, and then give --since, --until or --instance"
+        )
 
 
 def _names_of(entries: list[Entry]) -> set[str]:
