@@ -184,7 +184,8 @@ class Trace:
 
         Advice is tried by replay, on samples of a long trace. `test_advice` true takes larger ones; false, none.
         """
-        return worded(self._diagnose(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline, test_advice))
+        question = partial(_report, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), test_advice)
+        return worded(question(self._db, baseline._ledger) if baseline else ask(self, question))
 
     def incidents(
         self, *, slo_ttft_ms: float | None = None, slo_tpot_ms: float | None = None, slo_itl_ms: float | None = None
@@ -297,10 +298,6 @@ class Trace:
     def _within(self, scope: Scope) -> "Trace":
         return Trace(self._recording, scope)
 
-    def _diagnose(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> Report:
-        question = partial(_report, targets, test_advice)
-        return question(self._db, baseline._ledger) if baseline else ask(self, question)
-
     def _diagnosed(self, targets: Targets, baseline: "Trace | None") -> "DiagnosedRun":
         from tracekit.present.views.catalog import DiagnosedRun
 
@@ -308,7 +305,7 @@ class Trace:
             self._ledger,
             baseline._ledger if baseline else None,
             targets,
-            partial(self._diagnose, baseline=baseline),
+            lambda targets: _report(targets, None, self._db, baseline._ledger if baseline else None),
             lambda targets: self.refresh()._diagnosed(targets, baseline),
         )
 

@@ -24,7 +24,7 @@ from tracekit.store.files import attach_empty_store
 @pytest.fixture
 def no_rollups(monkeypatch):
     """They take seconds, and are tested with reading."""
-    monkeypatch.setattr(filling, "_roll_up", lambda *_: None)
+    monkeypatch.setattr(filling, "roll_up", lambda *_: None)
 
 
 @pytest.fixture

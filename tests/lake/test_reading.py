@@ -5,10 +5,16 @@ import pytest
 
 import tracekit
 from tests.conftest import ROOT
-from tests.support.fleets import at_s
+from tests.support.fleets import Fleet, at_s, traffic
 from tests.support.lakes import EDGE_S, as_if_large, files_read, write_fleet
+from tests.support.paper import EPOCH_NS, Paper, one_stall
 from tests.support.thorough import only_some
+from tracekit.formats.sources import span_files
 from tracekit.lake import recording
+from tracekit.lake.filling import append
+from tracekit.lake.layout import NEVER_NS
+from tracekit.lake.place import Lake
+from tracekit.lake.tasks import Runner
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +110,48 @@ def test_a_window_is_read_alone_yet_set_against_an_earlier_pace(tmp_path, monkey
     assert diagnosis.findings[0].cause == "slow_period" and "trace ended" not in diagnosis.findings[0].summary
     assert diagnosis.problems == [] and any("the rest of the lake" in line for line in diagnosis.cannot_tell)
     assert sorted({path.split("/")[1][-5:] for path in read}) == ["1410Z", "1425Z"]
+
+
+def test_a_queue_is_read_from_before_it_began_or_the_verdict_says_that_it_was_not(tmp_path, monkeypatch):
+    sent = traffic(2, 170, 30) + traffic(12, 106, 94, seed=3, labels={"user.id": "noisy"}, replica=0)
+    file = Fleet(2, slots=8, step_ms=lambda *step: 9 * step[-1]).run(sent).write(tmp_path / "burst.jsonl")
+    as_if_large(monkeypatch)
+    append(Lake.open_or_create(str(tmp_path / "lake")), span_files(file), Runner(), are_several=False)
+
+    def late_in_the_queue():
+        return tracekit.open(tmp_path / "lake").select(since=120, until=130).diagnose(test_advice=False)
+
+    diagnosis = late_in_the_queue()
+    assert "user.id=noisy" in diagnosis.verdict and at_s(diagnosis.findings[0].start_ns) == pytest.approx(94, abs=1)
+    monkeypatch.setattr(recording, "FOR_A_DIAGNOSIS", recording.FOR_A_DIAGNOSIS._replace(backlog_spans=0))
+    assert late_in_the_queue().verdict.startswith("node-0 already had a queue at")
+
+
+def test_earlier_spans_that_come_late_show_a_slowdown_in_a_later_window(tmp_path):
+    fleet = Fleet(step_ms=lambda _, at_s, __, sound_ms: 9 * sound_ms * (1 if at_s < EDGE_S else 2.5))
+    file = fleet.run(traffic(1, 90) + traffic(1, 200, EDGE_S + 1)).write(tmp_path / "whole.jsonl")
+    request = json.loads(file.read_text())
+    scoped = request["resourceSpans"][0]["scopeSpans"][0]
+    scoped["spans"] = [span for span in scoped["spans"] if at_s(int(span["startTimeUnixNano"])) >= EDGE_S]
+    (tmp_path / "later.jsonl").write_text(json.dumps(request))
+    for path, causes in ((tmp_path / "later.jsonl", []), (file, ["slow_period"])):
+        tracekit.ingest(path, lake=tmp_path / "lake")
+        assert list(tracekit.open(tmp_path / "lake").incidents().cause) == causes
+
+
+def test_one_instance_of_servers_that_nobody_named_is_read_without_the_rest(tmp_path, monkeypatch):
+    for number in range(4):
+        one_stall(run=f"2026-09-21-14130{number}", instance=f"id-{number}").write(tmp_path / "servers.jsonl")
+    warm_up = Paper(run="aiperf-warmup")
+    warm_up.add("client_request", -400_000, -399_000, {"gen_ai.response.id": "warm"})
+    end_of_time = Paper(run="other")
+    end_of_time.request(0, *[(NEVER_NS - EPOCH_NS) // 10**6 - 1] * 2)
+    file = end_of_time.write(warm_up.write(tmp_path / "servers.jsonl"))
+    as_if_large(monkeypatch)
+    append(Lake.open_or_create(str(tmp_path / "lake")), span_files(file), Runner(), are_several=False)
+    selected = tracekit.open(tmp_path / "lake").select(since=0, until=10, instance="id-2#1")
+    assert list(selected.requests().instance) == ["id-2"] * 2
+    assert len(tracekit.open(tmp_path / "lake", run="other").requests()) == 1
 
 
 def test_a_lake_without_its_cache_answers_the_same_and_can_get_it_back(whole, lake, tmp_path, cli):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tracekit.diagnosis.facts import PREDICTED, Period
 from tracekit.diagnosis.incidents import incidents
-from tracekit.diagnosis.problems import problems
+from tracekit.diagnosis.problems import problems, unread_backlogs
 from tracekit.diagnosis.scene import selected_period
 from tracekit.diagnosis.targets import Targets
 from tracekit.diagnosis.verdict import unaccounted
@@ -26,4 +26,5 @@ def search(targets: Targets, db: Connection) -> IncidentSearch:
 
 
 def warnings_of(db: Connection) -> list[str]:
-    return word_each([PREDICTED] * is_predicted(db) + problems(db) + list(filter(None, [unaccounted(db)])))
+    damage = problems(db) + unread_backlogs(db)
+    return word_each([PREDICTED] * is_predicted(db) + damage + list(filter(None, [unaccounted(db)])))

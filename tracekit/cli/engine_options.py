@@ -40,7 +40,9 @@ RunName = Annotated[str | None, typer.Option(help="Default: the trace's file nam
 RotateMib = Annotated[float | None, option("Files", "Start a new file at this size.")]
 RotateMinutes = Annotated[float | None, option("Files", "Start a new file at this age.")]
 KeepGib = Annotated[float | None, option("Files", "Delete the oldest files beyond this size in all.")]
-KeepHours = Annotated[float | None, option("Files", "Delete files this long after their last write.")]
+KeepHours = Annotated[
+    float | None, option("Files", "Delete files this long after their last write; in a lake, by the spans' times.")
+]
 Compress = Annotated[bool, option("Files", "Write them with gzip.", "--compress")]
 
 

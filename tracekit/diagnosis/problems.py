@@ -22,6 +22,11 @@ _STEPLESS = """
     SELECT name, count(*) AS requests FROM _selected SEMI JOIN _stepless_instances USING (instance)
     JOIN _instance_names USING (instance) GROUP BY name ORDER BY name
 """
+_UNREAD_BACKLOGS = """
+    SELECT DISTINCT name, since_ns AS read_at_ns
+    FROM _admissions SEMI JOIN _picked USING (request_no) JOIN _instance_names USING (instance), _excerpt
+    WHERE backlog_ns < since_ns AND waiting_ns > since_ns + 15e9 ORDER BY name
+"""
 # A client's first token is early if it beat the engine's by a step and a tenth, which no clock's error explains.
 _FALSE_FIRST_TOKENS = """
     SELECT count(*) AS number, median(client.ttft_ns) AS client_ns, median(request.ttft_ns) AS engine_ns
@@ -72,6 +77,15 @@ def problems(db: Connection) -> list[Fact]:
         *filter(None, [false_first_tokens(db)]),
         *(Fact("{n:{noun}} {what}.", n=n, noun=noun, what=what) for noun, what, n in counts if n),
     ]
+
+
+def unread_backlogs(db: Connection) -> list[Fact]:
+    """It needs the delays."""
+    template = (
+        "{name} already had a queue at {read_at_ns}, where reading of the lake began. What built it up was not seen, "
+        "so the cause named may be only a symptom: give an earlier --since."
+    )
+    return [Fact(template, **one) for one in rows(db, _UNREAD_BACKLOGS)]
 
 
 def false_first_tokens(db: Connection) -> Fact | None:

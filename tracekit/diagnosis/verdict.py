@@ -4,7 +4,7 @@ from typing import Any
 
 from tracekit.diagnosis.checks.inquiry import Inquiry
 from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, Period, first_few, paragraph
-from tracekit.diagnosis.problems import false_first_tokens, outside_failures
+from tracekit.diagnosis.problems import false_first_tokens, outside_failures, unread_backlogs
 from tracekit.store.database import Connection, row, value
 
 # With more than this unexplained or unrecorded, finding nothing rules nothing out.
@@ -43,6 +43,7 @@ def verdict(
         false_first_tokens(db),
         unseen,
         slower,
+        *unread_backlogs(db)[:1],
     )
     if causes:
         hidden = Fact("But {share} of request time is unexplained, and may hide a larger cause.", share=blind)

@@ -28,6 +28,7 @@ from tracekit.store.database import Connection, explaining_shortage, row, rows, 
 
 # Four windows of a replica that runs 256 sequences a step. That takes about 1.5 GB.
 _BATCH_SPANS = 560_000
+_LEAST_FAMILIES = 3
 _SETTLING_NS = 5 * SECOND_NS
 
 _SEEN = f"""
@@ -55,7 +56,7 @@ def examine(
     """Each task's results, for the entries that are needed and for the peers that were read with them."""
     tasks = []
     for service, own in _by_service(entries).items():
-        for batch in _batches(own) if any(map(is_needed, own)) else ():
+        for batch in _batches(own, is_needed):
             if any(map(is_needed, batch)):
                 tasks.append((batch, *_plan(catalog, service, batch)))
     task = partial(_examine, question)
@@ -75,25 +76,24 @@ def _by_service(entries: list[Entry]) -> dict[tuple[str, bool], list[Entry]]:
     return services
 
 
-def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+def _batches(entries: list[Entry], is_needed: Callable[[Entry], bool]) -> Iterator[list[Entry]]:
     """A full window is split among tasks, and quiet ones share a task."""
     batch: list[Entry] = []
-    for window_ns, found in groupby(
-        sorted(entries, key=lambda one: one.partition), lambda one: one.partition.window_ns
-    ):
+    in_order = sorted(entries, key=lambda one: one.partition)
+    for window_ns, found in groupby(in_order, lambda one: one.partition.window_ns):
         own = list(found)
         if batch and (_weight(batch + own) > _BATCH_SPANS or window_ns - batch[-1].partition.window_ns > LOOK_BACK_NS):
             yield batch
             batch = []
         if _weight(own) <= _BATCH_SPANS:
             batch += own
-        else:
-            yield from _split(own)
+        elif any(map(is_needed, own)):
+            yield from _split(own, is_needed)
     if batch:
         yield batch
 
 
-def _split(entries: list[Entry]) -> Iterator[list[Entry]]:
+def _split(entries: list[Entry], is_needed: Callable[[Entry], bool]) -> Iterator[list[Entry]]:
     """Each instance gets peers of its own model, and of the other versions that are running."""
 
     def model(family: Family) -> str:
@@ -102,9 +102,12 @@ def _split(entries: list[Entry]) -> Iterator[list[Entry]]:
     kin = sorted(families(entries), key=lambda family: (model(family), family.entries[0].survey.version or ""))
     for _, found in groupby(kin, model):
         alike = list(found)
-        weight = sum(_weight(family.entries) for family in alike)
-        tasks = max(min(math.ceil(weight / _BATCH_SPANS), len(alike) // 2), 1)
-        yield from ([entry for family in alike[first::tasks] for entry in family.entries] for first in range(tasks))
+        chosen = [family for family in alike if any(map(is_needed, family.entries))]
+        spare = [family for family in alike if not any(map(is_needed, family.entries))]
+        chosen += spare[:: max(len(spare) - 1, 1)][: max(_LEAST_FAMILIES - len(chosen), 0)]  # The first and the last.
+        weight = sum(_weight(family.entries) for family in chosen)
+        tasks = max(min(math.ceil(weight / _BATCH_SPANS), len(chosen) // 2), 1)
+        yield from ([entry for family in chosen[first::tasks] for entry in family.entries] for first in range(tasks))
 
 
 def _weight(entries: list[Entry]) -> int:

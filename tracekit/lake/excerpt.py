@@ -24,22 +24,35 @@ if TYPE_CHECKING:
 Tables = dict[str, "pa.Table"]
 
 _TIMELINE = "name IN ('engine_step', 'host_pause')"
-# No analysis reads these but through the digest.
-_DIGESTED = """name IN (
-    'request', 'request_arrived', 'tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'kv_transfer',
-    'engine_step', 'host_pause'
+# No analysis reads these but through the digest. Other engines use some of the same names.
+_DIGESTED = """(
+    resource_id IN (SELECT resource_id FROM store.resources WHERE attributes['tracekit.schema.version'] IS NOT NULL)
+    AND name IN (
+        'request', 'request_arrived', 'tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'kv_transfer',
+        'engine_step', 'host_pause'
+    )
 )"""
 # Steps that list only their changes cannot be read until the next full list.
 _LEAD_IN_NS = 5 * SECOND_NS
 _FEW_SPANS = 1_000_000
 
 
+class Reference(NamedTuple):
+    """An earlier time of which only steps are read, to show an instance's pace then."""
+
+    partition: Partition
+    period: Period
+
+    @property
+    def writer(self) -> str:
+        return self.partition.writer
+
+
 class Slice(NamedTuple):
     """One task's share: whole instances, over the excerpt's time."""
 
     partitions: list[Partition]
-    earlier: list[Partition]
-    """Those of the reference period."""
+    references: list[Reference]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +62,6 @@ class Excerpt:
     slices: list[Slice]
     period: Period
     """An edge beyond which the lake holds nothing is 0 or `NEVER_NS`."""
-    reference: Period | None
-    """An earlier time of which only steps are read, to show the pace then."""
     lacks_instances: bool
     origin_ns: int | None = None
 
@@ -67,7 +78,7 @@ class Excerpt:
 
     @property
     def task(self) -> "partial[Tables]":
-        return partial(_digest, self.lake, self.period, self.reference)
+        return partial(_digest, self.lake, self.period)
 
     @explaining_shortage()
     def assemble(self, digests: Iterable[Tables]) -> Connection:
@@ -93,12 +104,10 @@ class Excerpt:
     def _describe(self, db: Connection) -> None:
         if self.is_whole:
             return
-        (since_ns, until_ns), reference = _edges(self.period), self.reference
-        db.execute(
-            "INSERT INTO _excerpt VALUES (?, ?, ?, ?)", [self.origin_ns, since_ns, until_ns, self.lacks_instances]
-        )
-        edges_ns = [0, *(_edges(reference) if reference else ()), since_ns, until_ns, NEVER_NS]
-        for from_ns, to_ns in zip(edges_ns[::2], edges_ns[1::2], strict=True):
+        since_ns, until_ns = _edges(self.period)
+        facts = [self.origin_ns, since_ns, until_ns, self.lacks_instances]
+        db.execute("INSERT INTO _excerpt VALUES (?, ?, ?, ?)", facts)
+        for from_ns, to_ns in ((0, since_ns), (until_ns, NEVER_NS)):
             if from_ns < to_ns:
                 db.execute("INSERT INTO _unread VALUES (?, ?)", [from_ns, min(to_ns + _LEAD_IN_NS, NEVER_NS)])
 
@@ -109,13 +118,13 @@ def spans_in(partitions: Iterable[Partition], period: Period) -> float:
 
 
 @explaining_shortage()
-def _digest(lake: Lake, period: Period, reference: Period | None, own: Slice) -> Tables:
+def _digest(lake: Lake, period: Period, own: Slice) -> Tables:
     """A task."""
     with closing(_empty_store(sum(one.spans for one in own.partitions))) as db:
-        if reference and own.earlier:
-            load_partitions(db, lake, own.earlier, *_edges(reference), _TIMELINE)
+        for partition, earlier in own.references:
+            load_partitions(db, lake, [partition], *_edges(earlier), _TIMELINE)
         load_partitions(db, lake, own.partitions, *_edges(period))
-        if reference and own.earlier:
+        if own.references:
             drop_repeats(db)
         digest.update(db)
         db.execute("SET arrow_lossless_conversion = true")

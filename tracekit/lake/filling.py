@@ -1,20 +1,17 @@
 """Adds spans to a lake. Each step can be repeated, or killed, and leaves the lake readable."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
 from itertools import chain
 
 from tracekit.formats.sniffing import SniffedFile
-from tracekit.lake import id_index, rollup
-from tracekit.lake.catalog import SPANS_PER_TASK, Catalog, Entry
-from tracekit.lake.examining import Question, examine
-from tracekit.lake.layout import CACHE, Part, Partition, partitions_of, window_folder
+from tracekit.lake.catalog import SPANS_PER_TASK, Catalog
+from tracekit.lake.layout import Part, Partition, partitions_of
 from tracekit.lake.parts import load_partitions, write_parts
 from tracekit.lake.place import Lake
 from tracekit.lake.problems import load_problems, store_problems
-from tracekit.lake.rollup import Examined, Rollup, write_rollup
+from tracekit.lake.rolling_up import roll_up
 from tracekit.lake.tasks import Runner, packed
 from tracekit.store.database import Connection, connect, explaining_shortage
 from tracekit.store.files import attach_empty_store, attach_stores, drop_repeats, holds_no_span, load_files
@@ -27,7 +24,7 @@ _logger = logging.getLogger(__name__)
 
 @working("Filling the lake")
 def fill(lake: Lake, files: list[SniffedFile], others: list[Lake], runner: Runner) -> int:
-    """From files and lakes. Naming the lake itself brings all of its rollups up to date. Returns its distinct spans."""
+    """From files and lakes. Naming the lake itself keeps any rollups that it lacks. Returns its distinct spans."""
     added, problems = append(lake, files, runner, are_several=len(files) > 1)
     if files and not added:
         raise holds_no_span(files, next(iter(problems), None))
@@ -56,7 +53,7 @@ def settle(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
     catalog = Catalog(lake, runner)
     listed = catalog.partitions(sorted({window_ns for window_ns, _ in changed}.intersection(catalog.windows)))
     _merged(lake, [one for one in listed if one[:2] in changed], runner)
-    _roll_up(lake, changed, runner)
+    roll_up(lake, changed, runner)
     lake.remove_abandoned_drafts()
 
 
@@ -77,36 +74,6 @@ def _merged(lake: Lake, partitions: list[Partition], runner: Runner) -> list[Par
     packs = packed((one for one in partitions if len(one.parts) > 1), lambda one: one.spans, SPANS_PER_TASK)
     merged = partitions_of(chain.from_iterable(runner.map("Merging files", partial(_merge, lake), packs)))
     return sorted([one for one in partitions if len(one.parts) == 1] + merged)
-
-
-def _roll_up(lake: Lake, changed: set[tuple[int, str]], runner: Runner) -> None:
-    """The peers that are read with them get new rollups too."""
-    catalog, windows = Catalog(lake, runner), sorted({window_ns for window_ns, _ in changed})
-    entries = catalog.entries(catalog.partitions(sorted(set(windows) & set(catalog.windows))), indexes_ids=True)
-    stale = [entry for entry in entries if not entry.is_kept and entry.partition[:2] in changed]
-    served = {one.partition.window_ns for one in entries if one.survey.requests and one.survey.source != "client"}
-
-    def is_examined(entry: Entry) -> bool:
-        return entry.survey.source is not None and (
-            entry.survey.source != "client" or entry.partition.window_ns not in served
-        )
-
-    # What a client saw bears on any engine's requests. So its own rollup comes last, and says that they are done.
-    last = [entry for entry in stale if not is_examined(entry)]
-    with_new_clients = {entry.partition.window_ns for entry in last if entry.survey.source}
-    needed = {entry.partition for entry in stale}
-    needed |= {entry.partition for entry in entries if entry.partition.window_ns in with_new_clients}
-    surveys = {entry.partition: entry.survey for entry in entries}
-
-    def keep(result: tuple[Partition, Examined | None]) -> None:
-        write_rollup(lake, result[0], Rollup(surveys[result[0]], result[1]))
-
-    for results in examine(
-        catalog, list(filter(is_examined, entries)), lambda one: one.partition in needed, Question()
-    ):
-        lake.each(keep, results.items())
-    lake.each(keep, [(entry.partition, None) for entry in last])
-    _remove_outdated(lake, {entry.partition.window_ns for entry in stale})
 
 
 @explaining_shortage()
@@ -137,11 +104,3 @@ def _merge(lake: Lake, partitions: list[Partition]) -> list[Part]:
         written = write_parts(db, lake)
     lake.remove(part.path for part in set(read) - set(written))
     return written
-
-
-def _remove_outdated(lake: Lake, windows: Iterable[int]) -> None:
-    """The cache is listed before the spans, so that what another writer derives meanwhile is not taken for old."""
-    for folder in map(window_folder, windows):
-        cached = [path for kind in (rollup.KIND, id_index.KIND) for path in lake.files(f"{CACHE}/{kind}/{folder}")]
-        current = {one.fingerprint for one in partitions_of(lake.parts_in(folder))}
-        lake.remove(path for path in cached if path.rpartition("/")[2].partition(".")[0] not in current)

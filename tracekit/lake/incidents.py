@@ -48,7 +48,7 @@ def search_rollups(
     names = _names({instance: place for one in everyone for instance, place in one.places.items()})
     surveys = [entry.survey for entry in selected if entry.survey.requests]
     first_ns, last_ns = min(one.first_ns or 0 for one in surveys), max(one.last_ns or 0 for one in surveys)
-    warnings = _warnings((one.window_ns, text) for one, examined in results.items() for text in examined.warnings)
+    warnings = _warnings((max(one.window_ns, first_ns), text) for one, own in results.items() for text in own.warnings)
     if len(set(map(service_of, selected))) > 1:
         warnings.append("Each run was examined by itself, so no instance was compared with those of another run.")
     # The last two windows may still be filling.
@@ -132,9 +132,9 @@ def _names(places: dict[str, str | None]) -> dict[str, str]:
 
 
 def _warnings(dated: Iterable[tuple[int, str]]) -> list[str]:
-    """Each task had its own, and counts only what it read."""
+    """Each task had its own, and counts all that it read, its margins too."""
     first_ns: dict[str, int] = {}
     for window_ns, text in sorted(dated):
         first_ns.setdefault(text, window_ns)
-    shown = [f"From {clock_time(at_ns)}: {text}" for text, at_ns in list(first_ns.items())[:_MOST_WARNINGS]]
+    shown = [f"Around {clock_time(at_ns)}: {text}" for text, at_ns in list(first_ns.items())[:_MOST_WARNINGS]]
     return shown + [f"And {len(first_ns) - len(shown):,} more, from later windows."] * (len(first_ns) > len(shown))

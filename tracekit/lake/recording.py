@@ -1,5 +1,6 @@
 """A lake behind a `Trace`. Nothing is read until a question is asked, and then only what its selection needs."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -22,7 +23,7 @@ from tracekit.lake.excerpt import Excerpt, Tables, spans_in
 from tracekit.lake.families import has_several_processes
 from tracekit.lake.incidents import search_rollups
 from tracekit.lake.layout import NEVER_NS, Partition
-from tracekit.lake.place import LOOK_BACK_NS, Lake
+from tracekit.lake.place import Lake
 from tracekit.lake.planning import FOR_A_DIAGNOSIS, FOR_ONE_REQUEST, plan_excerpt
 from tracekit.lake.survey import find_request
 from tracekit.lake.tasks import Runner, packed
@@ -35,6 +36,9 @@ from tracekit.store.progress import working
 MOST_SPANS = 20_000_000
 # So few are quicker to search than to explain.
 _FEW_SPANS = 200_000
+_RESTART = re.compile(r"#\d+$")
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,13 +72,13 @@ class LakeRecording:
 
     @working("Opening the lake")
     def connect(self, scope: Scope) -> Connection:
-        return selected(self._open(scope), scope, title_of(self.runs(scope)))
+        return selected(self._open(scope), _within(scope, self._excerpt(scope)), title_of(self.runs(scope)))
 
     def ask(self, scope: Scope, question: Callable[[Connection], Answer], connect: Connect) -> Answer:
         if not self._runner.is_remote:
             return question(connect())
         excerpt = self._excerpt(scope)
-        finish = partial(_answer, excerpt, scope, question)
+        finish = partial(_answer, excerpt, _within(scope, excerpt), question)
         return self._runner.reduce("Analysing", excerpt.task, excerpt.slices, finish)
 
     @working("Reading the rollups")
@@ -126,7 +130,7 @@ class LakeRecording:
 
     def _by_time_and_place(self, scope: Scope) -> _Located:
         arrivals, held = _arrivals(scope), self._catalog.entries(self._listed(scope))
-        if not any(entry.survey.requests for entry in held) or arrivals.start_ns >= arrivals.end_ns:
+        if not any(map(self._counts, held)) or arrivals.start_ns >= arrivals.end_ns:
             raise holds_no_request(scope, f"the lake runs from {clock_range(*self.extent(), with_date=True)}")
         runs, entries = self._chosen(held)
         return _Located(runs, entries, _on_places(entries, scope.places, title_of(runs)), arrivals)
@@ -153,20 +157,22 @@ class LakeRecording:
 
     def _chosen(self, held: list[Entry]) -> tuple[list[str], list[Entry]]:
         """A client's spans belong to their requests' run, unless they are all there is, or were asked for."""
-        served = [entry for entry in held if entry.survey.requests]
+        served = [entry for entry in held if self._counts(entry)]
         engines = [entry for entry in served if entry.survey.source != "client"]
         others = set(self._choice.names) - _names_of(engines)
         offered = engines + [entry for entry in served if entry.survey.run in others] if engines else served
-        # A run that is named need not have requests in every selection.
-        names = tuple(name for name in self._choice.names if name in _names_of(offered)) or self._choice.names
-        runs = choose_runs(
-            (entry.survey.as_run for entry in offered), self._lake.name, replace(self._choice, names=names)
-        )
+        choice = replace(self._choice, skips_absent=True)
+        runs = choose_runs((entry.survey.as_run for entry in offered), self._lake.name, choice)
         chosen = [entry for entry in offered if entry.survey.run in runs]
         return runs, list(filter(_of_runs(chosen, RunChoice(tuple(runs))), held))
 
+    def _counts(self, entry: Entry) -> bool:
+        """Whether it has requests, other than a load tool's warm-up that nobody asked for."""
+        is_asked_for = self._choice.takes_all or entry.survey.run in self._choice.names
+        return bool(entry.survey.requests) and (is_asked_for or not entry.survey.is_warm_up)
+
     def _may_be_chosen(self, entry: Entry) -> bool:
-        return bool(entry.survey.requests) and (not self._choice.names or entry.survey.run in self._choice.names)
+        return self._counts(entry) and (not self._choice.names or entry.survey.run in self._choice.names)
 
     @cached_property
     def _origin_ns(self) -> int:
@@ -177,8 +183,7 @@ class LakeRecording:
         last = self._outermost(self._catalog.windows[::-1])
         # A long request may outlast all that arrived after it.
         end_ns = max(entry.survey.last_ns or 0 for entry in last)
-        earlier = self._catalog.partitions(self._catalog.windows_in(end_ns - LOOK_BACK_NS, end_ns))
-        others = self._catalog.entries([one for one in earlier if one.overlaps(end_ns, NEVER_NS)])
+        others = self._catalog.entries(self._catalog.overlapping(Period(end_ns, end_ns)))
         return max(entry.survey.last_ns or 0 for entry in _engines_first(filter(self._may_be_chosen, last + others)))
 
     def _outermost(self, windows: Iterable[int]) -> list[Entry]:
@@ -197,6 +202,15 @@ def _answer(
     """A task."""
     with closing(excerpt.assemble(digests)) as db:
         return question(selected(db, scope, title_of(list(excerpt.choice.names))))
+
+
+def _within(scope: Scope, excerpt: Excerpt) -> Scope:
+    """An excerpt numbers an instance's restarts afresh, so a number from elsewhere could select the wrong one."""
+    places = tuple(_RESTART.sub("", place) for place in scope.places)
+    if excerpt.period == Period(0, NEVER_NS) or places == scope.places:
+        return scope
+    _logger.warning("in a part of a lake, only the time tells restarts apart: selecting %s", " and ".join(places))
+    return replace(scope, places=places)
 
 
 def _arrivals(scope: Scope) -> Period:
@@ -241,7 +255,7 @@ def _on_places(entries: list[Entry], places: tuple[str, ...], run: str) -> list[
         instance, own = entry.survey.instance, entry.survey.places
         return {instance, *chain.from_iterable(own), *(f"{pod or host}/{instance}" for pod, host in own)}
 
-    words = {place: {place, re.sub(r"#\d+$", "", place)} for place in places}
+    words = {place: {place, _RESTART.sub("", place)} for place in places}
     for place, spelled in words.items():
         if not any(spelled & names(entry) for entry in entries):
             known = {

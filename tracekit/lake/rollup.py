@@ -55,6 +55,8 @@ class Rollup:
     survey: Survey
     examined: Examined | None = None
     """None for a client whose requests an engine recorded."""
+    spans_around: list[int] = field(default_factory=list)
+    """How many the instance had in the hour before, and in the next window, when it was examined."""
 
 
 def write_rollup(lake: Lake, partition: Partition, rollup: Rollup) -> None:
@@ -69,7 +71,7 @@ def read_rollups(lake: Lake, partitions: list[Partition]) -> list[Rollup | None]
             kept = json.loads(lake.read(partition.cached(KIND, "json")))
             if found := kept["examined"]:
                 found = Examined(**found | {"pieces": [Piece(**piece) for piece in found["pieces"]]})
-            return Rollup(Survey(**kept["survey"]), found)
+            return Rollup(Survey(**kept["survey"]), found, kept["spans_around"])
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             return None
 

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracekit.lake import id_index
-from tracekit.lake.layout import Partition
+from tracekit.lake.layout import SECOND_NS, Partition
 from tracekit.lake.parts import list_partitions, load_partitions
 from tracekit.lake.place import Lake
 from tracekit.sources.reading import recognize
 from tracekit.store.database import Connection, connect, explaining_shortage, rows, run_script
 from tracekit.store.files import attach_empty_store
 
-# The spans that say which requests there were, and where they went.
-_TELLING = "name NOT IN ('tokenize', 'queue', 'prefill_chunk', 'decode_step', 'preempted', 'engine_step', 'host_pause')"
+LONG_BACKLOG_NS = 5 * SECOND_NS
+
+# The spans that say which requests there were, where they went, and how they queued.
+_TELLING = "name NOT IN ('tokenize', 'prefill_chunk', 'decode_step', 'preempted', 'engine_step', 'host_pause')"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +35,14 @@ class Survey:
     """The instances that it hands requests to."""
 
     requests: int = 0
-    """Those that arrived in the window. The next three are of them."""
+    """Those that arrived in the window. The next four are of them."""
     first_ns: int | None = None
+    busy_ns: int | None = None
+    """When a tenth had arrived."""
     last_ns: int | None = None
     longest_ns: int | None = None
+    backlogs_ns: list[list[int]] = field(default_factory=list)
+    """The start and end of each long time in which one of them was always queued."""
 
     @property
     def as_run(self) -> dict[str, Any]:
@@ -70,4 +76,5 @@ def _list_requests(db: Connection, lake: Lake, partitions: list[Partition]) -> N
     load_partitions(attach_empty_store(db), lake, partitions, condition=_TELLING)
     recognize(db)
     list_partitions(db, partitions)
+    db.execute(f"SET VARIABLE long_backlog_ns = {LONG_BACKLOG_NS}")
     run_script(db, __package__, "survey")

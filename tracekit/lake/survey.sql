@@ -34,6 +34,7 @@ WITH
     traffic AS (
         SELECT
             partition_no, source AS request_source, count(*) AS requests, min(start_ns) AS first_ns,
+            quantile_disc(start_ns, 0.1) AS busy_ns,
             max(greatest(start_ns, end_ns)) AS last_ns, max(greatest(end_ns - start_ns, 0)) AS longest_ns
         FROM _listed_requests JOIN _sources USING (source) GROUP BY partition_no, source, rank
         QUALIFY rank = min(rank) OVER (PARTITION BY partition_no)
@@ -41,6 +42,21 @@ WITH
     transfers AS (
         SELECT partition_no, list_sort(list_distinct(list(_text(attributes, 'tracekit.transfer.to_instance')))) AS partners
         FROM _placed('store.spans') WHERE name = 'kv_transfer' GROUP BY ALL
+    ),
+    waits AS (
+        SELECT partition_no, start_ns, end_ns, start_ns > max(end_ns) OVER (
+            PARTITION BY partition_no ORDER BY start_ns, end_ns ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        ) IS NOT FALSE AS opens
+        FROM _placed('store.spans') WHERE name = 'queue'
+    ),
+    backlogs AS (
+        SELECT partition_no, list([start_ns, end_ns] ORDER BY start_ns) AS backlogs_ns
+        FROM (
+            SELECT partition_no, min(start_ns) AS start_ns, max(end_ns) AS end_ns
+            FROM (SELECT *, sum(opens::INT) OVER (PARTITION BY partition_no ORDER BY start_ns, end_ns) AS nth FROM waits)
+            GROUP BY partition_no, nth
+        )
+        WHERE end_ns - start_ns >= getvariable('long_backlog_ns') GROUP BY partition_no
     ),
     described AS (
         SELECT
@@ -59,6 +75,7 @@ WITH
         FROM described JOIN _run_facts USING (run) LEFT JOIN traffic USING (partition_no)
     )
 SELECT * EXCLUDE (request_source, known_source, role) REPLACE (
-    coalesce(requests, 0) AS requests, coalesce(partners, []) AS partners, if(source = 'tracekit', fleet, NULL) AS fleet
+    coalesce(requests, 0) AS requests, coalesce(partners, []) AS partners, coalesce(backlogs_ns, []) AS backlogs_ns,
+    if(source = 'tracekit', fleet, NULL) AS fleet
 )
-FROM sourced LEFT JOIN transfers USING (partition_no);
+FROM sourced LEFT JOIN transfers USING (partition_no) LEFT JOIN backlogs USING (partition_no);

@@ -2,9 +2,14 @@
 
 -- An id stands for all the processes that had it. Only a word that is no id is taken for a pod or a host.
 CREATE TEMP MACRO _instances_called(word) AS TABLE
-WITH called AS (SELECT *, word IN (instance, regexp_replace(instance, '#\d+$', '')) AS is_id FROM _instance_names)
+WITH called AS (
+    SELECT *, regexp_replace(instance, '#\d+$', '') AS id, word IN (instance, id) AS is_id, coalesce(pod, host) AS site
+    FROM _instance_names
+)
 SELECT instance FROM called
-WHERE is_id OR word IN (coalesce(pod, host) || '/' || instance, pod, host) AND NOT EXISTS (FROM called WHERE is_id);
+WHERE is_id OR NOT EXISTS (FROM called WHERE is_id) AND (
+    word IN (site || '/' || instance, pod, host) OR word = site || '/' || id AND EXISTS (FROM _unread)
+);
 
 SET VARIABLE instances = (
     SELECT if(getvariable('places') IS NULL, NULL, coalesce(list(DISTINCT instance), []))

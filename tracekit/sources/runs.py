@@ -1,7 +1,7 @@
 """Which of a store's runs are read together."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tracekit.errors import TracekitError
@@ -31,12 +31,16 @@ class RunChoice:
     takes_all: bool = False
     takes_fleet: bool = False
     """Also any runs that nobody named, from servers of the same model as these."""
+    skips_absent: bool = False
+    """For a part of a trace, which need hold only one of those named."""
 
 
 def choose_runs(held: Iterable[Run], trace_name: str, choice: RunChoice) -> list[str]:
     """`trace_name` names the trace in errors."""
     runs = {found["run"]: found for found in sorted(held, key=lambda found: found["run"])}
     listing = ", ".join(map(repr, runs))
+    if choice.skips_absent and (present := tuple(name for name in choice.names if name in runs)):
+        choice = replace(choice, names=present)
     if unknown := [name for name in choice.names if name not in runs]:
         raise TracekitError(f"{trace_name} has no run named {unknown[0]!r}; it has {listing}")
     if choice.takes_all:

@@ -35,6 +35,7 @@ class LakeFeed(SpanFolder):
         self._unsettled: dict[tuple[int, str], float] = {}
         """When each window and writer last got spans."""
         self._settled_s: dict[int, float] = {}
+        self._has_warned_of_age = False
         self._stopping, self._noting = threading.Event(), threading.Lock()
         jobs = ((self._ship, _SHIP_EVERY_S), (self._settle_due, _QUIET_S))
         self._threads = [threading.Thread(target=self._repeat, args=job, daemon=True) for job in jobs]
@@ -60,6 +61,11 @@ class LakeFeed(SpanFolder):
             parts, problems = append(self._lake, list(map(SniffedFile, files)), Runner(), are_several=True)
             with self._noting:
                 self._unsettled |= {(part.window_ns, part.writer): time.monotonic() for part in parts}
+            if not self._has_warned_of_age and any(
+                time.time() - one.last_ns / 1e9 > self._keeping.keep_s for one in parts
+            ):
+                problems.append("some spans are already older than --keep-hours, so they will be deleted at once")
+                self._has_warned_of_age = True
             for problem in problems:
                 _logger.warning("%s", problem)
             for file in files:
