@@ -4,12 +4,15 @@ import shutil
 import pytest
 
 import tracekit
+from benchmarks.simulation import Simulation, make_limits
 from tests.conftest import ROOT
+from tests.support import other_engines
 from tests.support.fleets import Fleet, at_s, traffic
 from tests.support.lakes import EDGE_S, as_if_large, files_read, write_fleet
 from tests.support.paper import EPOCH_NS, Paper, one_stall
 from tests.support.thorough import only_some
 from tracekit.formats.sources import span_files
+from tracekit.formats.workloads.request import Request
 from tracekit.lake import recording
 from tracekit.lake.filling import append
 from tracekit.lake.layout import NEVER_NS
@@ -80,7 +83,7 @@ def test_targets_send_a_search_back_only_to_the_spans_that_miss_them(whole, spli
 
     found = tracekit.open(split_lake).incidents(slo_tpot_ms=200)
     assert found.missed.sum() == whole.incidents(slo_tpot_ms=200).missed.sum() > 0
-    assert len({path.split("/")[3] for path in read}) == 2
+    assert len({path.split("/")[3] for path in read}) == 3  # With two of its three peers.
 
 
 def test_one_request_is_read_from_its_own_instance_and_is_whole_across_an_edge(whole, lake, monkeypatch, cli):
@@ -178,6 +181,14 @@ def test_recorded_engines_read_the_same_from_a_lake(name, tmp_path):
     tracekit.ingest(ROOT / "sample_traces" / name, lake=tmp_path)
     file, lake = (tracekit.open(place, all_runs=True) for place in (ROOT / "sample_traces" / name, tmp_path))
     assert lake.diagnose(test_advice=False) == file.diagnose(test_advice=False)
+
+
+def test_another_engines_spans_are_kept_though_they_share_our_names(tmp_path):
+    simulation = Simulation(make_limits()).run([Request(arrival_ns=0, input_tokens=8, output_tokens=5)] * 3)
+    file = other_engines.write(tmp_path / "sglang.jsonl", other_engines.sglang(simulation))
+    append(Lake.open_or_create(str(tmp_path / "lake")), span_files(file), Runner(), are_several=False)
+    assert '"tokenize"' in file.read_text()
+    assert tracekit.open(tmp_path / "lake").requests().equals(tracekit.open(file).requests())
 
 
 def test_pools_are_read_together(tmp_path, monkeypatch):
