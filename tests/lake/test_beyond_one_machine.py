@@ -97,7 +97,7 @@ def test_file_store_bucket_and_cluster_agree_though_workers_are_killed(bucket, c
         assert while_a_worker_is_killed("diagnose", lake) == expected
         assert cli("incidents", lake, "--slo-tpot-ms", 200, *on_cluster, "--json").json[0]["missed"] > 0
         assert cli("requests", lake, "--id", "2-40", *on_cluster, "--json").json[0]["instance"] == "id-2"
-    assert tracekit.open(lake, cluster=cluster.address).walk(view="request").children  # Its tables must be here.
+    assert cli("report", lake, "--out", tmp_path / "report.html", "--since", "10s", *on_cluster).code == 0
     for trace in (tmp_path / "store.duckdb", lake):
         assert cli("diagnose", trace, "--json").json == expected
 

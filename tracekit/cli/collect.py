@@ -39,8 +39,8 @@ def collect(
     compress: flags.Compress = False,
 ) -> None:
     """Receive OTLP spans over gRPC and HTTP into a folder or a lake, until interrupted."""
-    from tracekit.transport.collector.feed import LakeFeed  # These are slow to import.
     from tracekit.transport.collector.folder import SpanFolder
+    from tracekit.transport.collector.lake_spool import LakeSpool  # These are slow to import.
     from tracekit.transport.collector.receiver import Receiver
     from tracekit.transport.collector.serve import serve
 
@@ -66,7 +66,8 @@ def collect(
             folder = SpanFolder(out, rotation)
         else:
             assert lake is not None
-            folder = LakeFeed(Lake.open_or_create(lake), spool, rotation, runner_for(cluster))
+            limits = {"keep_s": rotation.keep_s, "keep_bytes": rotation.keep_bytes}
+            folder = LakeSpool(Lake.open_or_create(lake), spool, runner_for(cluster), **limits)
         with closing(folder):
             receiver = Receiver(folder, max_request_mib * 2**20)
             serve(receiver, listener, grpc_port, announce)

@@ -1,6 +1,7 @@
 """DuckDB connections, and the SQL files that ship with the package."""
 
 import os
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ def connect() -> Connection:
         }
     )
     cores = value(db, "SELECT current_setting('threads')")
+    if sys.platform == "linux":  # DuckDB counts cores that this process may not use.
+        cores = min(cores, len(os.sched_getaffinity(0)))
     db.execute(f"SET threads = {min(cores, max(round(memory_gb / _GB_PER_THREAD), 1))}")
     db.execute("SET enable_progress_bar = false")
     return db

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from platformdirs import user_state_path
 
-from instrumented_engine.rotation import Rotation
 from tracekit.errors import TracekitError
 from tracekit.formats.sniffing import SniffedFile
 from tracekit.lake.filling import append, settle
@@ -28,10 +27,10 @@ _QUIET_S, _AGAIN_S = 30.0, 300.0
 _logger = logging.getLogger(__name__)
 
 
-class LakeFeed(SpanFolder):
-    def __init__(self, lake: Lake, spool: Path | None, rotation: Rotation, runner: Runner) -> None:
+class LakeSpool(SpanFolder):
+    def __init__(self, lake: Lake, spool: Path | None, runner: Runner, *, keep_s: float, keep_bytes: float) -> None:
         super().__init__(spool or user_state_path("tracekit") / "spool" / short_hash(lake.place))
-        self._lake, self._keeping, self._runner = lake, rotation, runner
+        self._lake, self._runner, self._keep_s, self._keep_bytes = lake, runner, keep_s, keep_bytes
         self._unsettled: dict[tuple[int, str], float] = {}
         """When each window and writer last got spans."""
         self._settled_s: dict[int, float] = {}
@@ -61,9 +60,7 @@ class LakeFeed(SpanFolder):
             parts, problems = append(self._lake, list(map(SniffedFile, files)), Runner(), are_several=True)
             with self._noting:
                 self._unsettled |= {(part.window_ns, part.writer): time.monotonic() for part in parts}
-            if not self._has_warned_of_age and any(
-                time.time() - one.last_ns / 1e9 > self._keeping.keep_s for one in parts
-            ):
+            if not self._has_warned_of_age and any(time.time() - one.last_ns / 1e9 > self._keep_s for one in parts):
                 problems.append("some spans are already older than --keep-hours, so they will be deleted at once")
                 self._has_warned_of_age = True
             for problem in problems:
@@ -87,7 +84,7 @@ class LakeFeed(SpanFolder):
             with self._noting:
                 self._unsettled = {place: at_s for place, at_s in self._unsettled.items() if due.get(place) != at_s}
         # Its size takes a listing of all of it, so that is checked only when it has grown.
-        prune(self._lake, keep_s=self._keeping.keep_s, keep_bytes=self._keeping.keep_bytes if due else math.inf)
+        prune(self._lake, keep_s=self._keep_s, keep_bytes=self._keep_bytes if due else math.inf)
 
     def _repeat(self, job: Callable[[], None], every_s: float) -> None:
         last_warning = None
