@@ -75,6 +75,15 @@ def test_an_incident_across_a_windows_edge_is_one_and_each_request_counts_once(w
     assert found["tpot_ms"]["p50"] == pytest.approx(expected["tpot_ms"]["p50"], rel=0.2)
 
 
+def test_a_request_in_a_tasks_margin_is_not_its_damage(tmp_path, monkeypatch, cli):
+    paper = one_stall()
+    paper.request(2, 1000 * EDGE_S + 5000, None)
+    as_if_large(monkeypatch)
+    tracekit.ingest(paper.write(tmp_path / "open.jsonl"), lake=tmp_path / "lake")
+    warnings = [line for line in cli("incidents", tmp_path / "lake").err.splitlines() if "1 unfinished request" in line]
+    assert len(warnings) == 1 and ":15:00" in warnings[0]
+
+
 def test_targets_send_a_search_back_only_to_the_spans_that_miss_them(whole, split_lake, monkeypatch):
     as_if_large(monkeypatch)
     read = files_read(monkeypatch)
@@ -110,7 +119,7 @@ def test_a_window_is_read_alone_yet_set_against_an_earlier_pace(tmp_path, monkey
     read = files_read(monkeypatch)
 
     diagnosis = tracekit.open(tmp_path / "lake").select(since=780, until=880).diagnose(test_advice=False)
-    assert diagnosis.findings[0].cause == "slow_period" and "trace ended" not in diagnosis.findings[0].summary
+    assert diagnosis.findings[0].cause == "slow_period" and "not recovered" not in diagnosis.findings[0].summary
     assert diagnosis.problems == [] and any("the rest of the lake" in line for line in diagnosis.cannot_tell)
     assert sorted({path.split("/")[1][-5:] for path in read}) == ["1410Z", "1425Z"]
 

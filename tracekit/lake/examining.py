@@ -146,8 +146,15 @@ def _examine(question: Question, item: tuple[list[Partition], Excerpt, Period]) 
                 pieces[number].append(piece)
         results = {one.pop("partition_no"): one for one in rows(db, "FROM _partition_totals")}
         examined = [Examined(pieces=pieces[number], **results.get(number, {})) for number in range(len(partitions))]
-        warnings = warnings_of(db)
+        warnings = _own_warnings(db, partitions)
     return {one: replace(own, warnings=warnings) for one, own in zip(partitions, examined, strict=True)}
+
+
+def _own_warnings(db: Connection, partitions: list[Partition]) -> list[str]:
+    """It narrows the selection. A request in the margin is another task's, and may only not have ended yet."""
+    db.execute("SET VARIABLE since_ns = ?", [min(one.window_ns for one in partitions)])
+    db.execute("SET VARIABLE until_ns = ?", [max(one.end_ns for one in partitions)])
+    return warnings_of(db) if value(db, "SELECT count(*) FROM _picked") else []
 
 
 def _pieces(db: Connection, incident: Incident) -> Iterator[tuple[int, Piece]]:

@@ -132,7 +132,7 @@ def _names(places: dict[str, str | None]) -> dict[str, str]:
 
 
 def _warnings(dated: Iterable[tuple[int, str]]) -> list[str]:
-    """Each task had its own, and counts all that it read, its margins too."""
+    """Each task had its own."""
     first_ns: dict[str, int] = {}
     for window_ns, text in sorted(dated):
         first_ns.setdefault(text, window_ns)

@@ -29,7 +29,7 @@ def _explain(case: Case) -> Explanation:
         move = "Restart {name}. If that cures it, something grows with uptime: profile the engine when young and old."
         price = "A restart empties the prefix cache, and the others must carry that traffic meanwhile."
     elif worst["lasts"]:
-        what = "The same work became about {ratio:.1f} times as slow, and still was when the trace ended"
+        what = "The same work became about {ratio:.1f} times as slow, and had not recovered by the latest span"
         move = "Undo whatever changed on {name} at that time. If nothing did, look at " + _LOOK + "."
     steps = case.rows("FROM _case_costs ORDER BY prompt_seqs > 0, slow_period_ns DESC, step_no LIMIT 3")
     seen = "From {period}, {name} took {ratio:.2f} times as long as at its best, allowing for the work in each step."
