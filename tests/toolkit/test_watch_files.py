@@ -64,6 +64,11 @@ def test_a_record_that_is_half_written_waits_even_over_a_restart(reader, lines, 
     assert reader.complaints == []
 
 
+def test_lines_that_end_in_a_carriage_return_alone_are_not_waited_for(reader, lines):
+    (reader.folder / "a.jsonl").write_bytes(b"".join(line.rstrip() + b"\r" for line in lines[:2]))
+    assert len(reader.read()) == 2
+
+
 def test_a_file_is_renamed_compressed_and_removed(reader, lines):
     append(path := reader.folder / "a.jsonl", lines[0])
     reader.start(path)

@@ -53,7 +53,9 @@ class Tail:
         with suppress(zlib.error):
             start = zlib.decompressobj(_GZIP_FRAMING).decompress(start, 2**20) if is_gzip else start
         first, newline, rest = start.lstrip().partition(b"\n")
-        return not newline or _is_json(first) or (len(rest) > 0 and b"\n" + PLAIN_OPENING in start)
+        if not newline:
+            return b"\r" not in first  # Or its lines end in that alone.
+        return _is_json(first) or (len(rest) > 0 and b"\n" + PLAIN_OPENING in start)
 
     def _lines(self) -> Iterator[Line]:
         while self._cursor.offset < self._size_bytes:
