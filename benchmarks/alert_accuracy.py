@@ -17,7 +17,7 @@ from tracekit.transport.watch.state import SECOND_NS, Event
 _INCIDENTS = ("incident_throttle", "incident_burst")
 _BUSY = {"bursty_50": 0.5, "bursty_70": 0.7}
 _OTHERS = ("slow_replica", "uneven_routing", "noisy_tenant", "deploy", "deploy_in_place", "lora_limit", "retry_storm")
-_SEEDS = range(501, 503)
+_SEEDS = range(601, 604)
 # The pieces' size changes only how soon a tick is seen to be complete, so they are small only where that is measured.
 _FINE_NS, _COARSE_NS, _MEASURED_NS = SECOND_NS, 120 * SECOND_NS, 45 * SECOND_NS
 
