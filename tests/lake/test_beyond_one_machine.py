@@ -127,4 +127,4 @@ def test_collect_writes_to_a_lake_and_loses_nothing_when_killed(bucket, tmp_path
         send(collector, "after")
         assert collector.stop() == 0, collector.log.read_text()
     assert sorted(tracekit.open(lake).requests().instance) == ["after"] * 2 + ["before-the-kill"] * 2
-    assert list((tmp_path / "spool").iterdir()) == [] and len(Lake.open(lake).files("cache/rollups-1")) == 2
+    assert list((tmp_path / "spool").glob("*.jsonl")) == [] and len(Lake.open(lake).files("cache/rollups-1")) == 2

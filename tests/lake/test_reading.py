@@ -13,8 +13,8 @@ from tests.support.paper import EPOCH_NS, Paper, one_stall
 from tests.support.thorough import only_some
 from tracekit.formats.sources import span_files
 from tracekit.formats.workloads.request import Request
-from tracekit.lake import recording
-from tracekit.lake.filling import append
+from tracekit.lake import catalog, recording
+from tracekit.lake.filling import append, settle
 from tracekit.lake.layout import NEVER_NS
 from tracekit.lake.place import Lake
 from tracekit.lake.tasks import Runner
@@ -137,6 +137,18 @@ def test_a_queue_is_read_from_before_it_began_or_the_verdict_says_that_it_was_no
     assert "user.id=noisy" in diagnosis.verdict and at_s(diagnosis.findings[0].start_ns) == pytest.approx(94, abs=1)
     monkeypatch.setattr(recording, "FOR_A_DIAGNOSIS", recording.FOR_A_DIAGNOSIS._replace(backlog_spans=0))
     assert late_in_the_queue().verdict.startswith("node-0 already had a queue at")
+
+
+def test_one_writer_of_many_reads_only_two_of_the_others_and_still_finds_itself_slow(tmp_path, monkeypatch):
+    fleet = Fleet(5, step_ms=lambda replica, _, __, sound_ms: 9 * sound_ms * (2 if replica == 3 else 1))
+    file, lake = fleet.run(traffic(4, 60)).write(tmp_path / "fleet.jsonl"), Lake.open_or_create(str(tmp_path / "lake"))
+    parts, _ = append(lake, span_files(file), Runner(), are_several=False)
+    monkeypatch.setattr(catalog, "SPANS_PER_TASK", 1)
+    read = files_read(monkeypatch)
+    settle(lake, {(part.window_ns, part.writer) for part in parts if part.writer.endswith("id-3")}, Runner())
+    assert {path.split("/")[3] for path in read} == {f"instance=id-{number}" for number in (3, 4, 0)}
+    (rollup,) = (tmp_path / "lake").rglob("instance=id-3/*.json")
+    assert [piece["cause"] for piece in json.loads(rollup.read_text())["examined"]["pieces"]] == ["slow_instance"]
 
 
 def test_earlier_spans_that_come_late_show_a_slowdown_in_a_later_window(tmp_path):

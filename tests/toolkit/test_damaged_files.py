@@ -150,9 +150,9 @@ def test_ingest_warns_of_what_it_left_out_and_the_store_remembers(cli, line, tmp
 def test_the_draft_of_a_killed_ingest_goes_at_the_next_and_that_of_a_live_one_stays(stall_file, tmp_path):
     folder = tmp_path / "stores"
     program = """
-import os, sys, tracekit.store.files as files
+import os, sys, tracekit, tracekit.store.files as files
 files.load_file = lambda *_, **__: os.kill(os.getpid(), 9)
-files.ingest(sys.argv[1], db=sys.argv[2])
+tracekit.ingest(sys.argv[1], db=sys.argv[2])
 """
     assert subprocess.run([sys.executable, "-c", program, stall_file, folder / "s.duckdb"]).returncode == -9
     assert list(folder.glob(".*.draft"))

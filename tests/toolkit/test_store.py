@@ -167,7 +167,7 @@ def test_the_memory_limit_can_be_set_and_running_out_names_it(stall_file, monkey
         tracekit.open(stall_file)
     monkeypatch.setenv("TRACEKIT_MEMORY_GB", "0.1")
     monkeypatch.setattr(
-        "tracekit.trace.read_run", lambda db, *_: db.sql("SELECT list(range) FROM range(1e8::INT)").df()
+        "tracekit.analysis.recording.read_run", lambda db, *_: db.sql("SELECT list(range) FROM range(1e8::INT)").df()
     )
     with pytest.raises(tracekit.TracekitError, match=r"more than 0\.1 GB.*raise TRACEKIT_MEMORY_GB"):
         tracekit.open(stall_file)

@@ -15,6 +15,7 @@ from tracekit.lake.tasks import Runner, packed
 
 SPANS_PER_TASK = 150_000
 FILES_PER_TASK = 500
+_PEERS_OF_A_WRITER = 2
 
 
 class Entry(NamedTuple):
@@ -69,11 +70,13 @@ class Catalog:
         return [entry for one in partitions if (entry := self._entries[one]) and entry.is_kept]
 
     def entries(self, partitions: Sequence[Partition]) -> list[Entry]:
-        """Those without a rollup are surveyed. But one writer of many leaves out what the others are still filling."""
+        """Those without a rollup are surveyed. Of what others are still filling, a writer takes just a few peers."""
         self.kept(partitions)
         unknown = [one for one in partitions if self._entries[one] is None]
         if (own := self._filled_by) and sum(one.spans for one in unknown if one.writer not in own) > SPANS_PER_TASK:
-            unknown = [one for one in unknown if one.writer in own]
+            # Those that follow it by name, so that the writers of a fleet choose different ones.
+            others = sorted({one.writer for one in partitions} - own, key=lambda writer: (writer < min(own), writer))
+            unknown = [one for one in unknown if one.writer in own or one.writer in others[:_PEERS_OF_A_WRITER]]
         packs = packed(unknown, lambda one: one.spans, SPANS_PER_TASK)
         task = partial(survey, self.lake, indexes_ids=own is not None)
         surveys = chain.from_iterable(self.runner.map("Listing requests", task, packs))

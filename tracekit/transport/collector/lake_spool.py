@@ -5,9 +5,9 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
+from filelock import FileLock
 from platformdirs import user_state_path
 
 from tracekit.errors import TracekitError
@@ -55,7 +55,11 @@ class LakeSpool(SpanFolder):
         self._settle(dict(self._unsettled))
 
     def _ship(self) -> None:
-        """Any that an earlier collector left go too."""
+        """Collectors that share the folder take turns. Any files that an earlier one left go too."""
+        with FileLock(self.path / ".shipping"):
+            self._ship_finished_files()
+
+    def _ship_finished_files(self) -> None:
         if files := self.finished_files():
             parts, problems = append(self._lake, list(map(SniffedFile, files)), Runner(), are_several=True)
             with self._noting:
@@ -90,7 +94,7 @@ class LakeSpool(SpanFolder):
         last_warning = None
         while not self._stopping.wait(every_s):
             try:
-                with quietly(), suppress(FileNotFoundError):  # Another collector took it.
+                with quietly():
                     job()
                 last_warning = None
             except Exception as error:  # Nothing may stop the spans from going on to the lake.
