@@ -60,6 +60,7 @@ def test_a_saved_scenario_replays_the_same_load(cli, tmp_path):
     assert loads[0].miss_reason.tolist() == ["cold", "diverged", "diverged"]
 
 
+@pytest.mark.thorough
 def test_the_host_stall_scenario_makes_real_collections(cli, tmp_path):
     cli("run", *TINY, "--num-blocks", 500, "--scenario", "host_stall", "--out", tmp_path / "t.jsonl")
     assert set(tracekit.open(tmp_path / "t.jsonl").sql("FROM pauses").reason) == {"gc"}
@@ -138,6 +139,7 @@ def test_an_unknown_model_is_one_line(tmp_path):
     assert "nobody/nothing" in result.stderr
 
 
+@pytest.mark.thorough
 def test_a_slice_of_the_azure_trace_runs_on_the_real_model(shared_data, default_model, cli, tmp_path):
     workload = shared_data / "workloads" / "AzureLLMInferenceTrace_conv.csv"
     flags = ["--first", 6, "--length-scale", 0.05, "--time-scale", 0.05, "--num-blocks", 300]

@@ -93,6 +93,7 @@ def test_a_late_caller_is_timed_from_when_it_was_due(engine, tmp_path):
     assert request.ttft_ns > request.frontend_ns >= 5 * 10**9
 
 
+@pytest.mark.thorough
 def test_an_engine_that_is_never_closed_still_completes_its_trace(tmp_path):
     script = """
 import instrumented_engine as ie

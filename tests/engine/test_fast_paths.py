@@ -109,6 +109,7 @@ def test_projections_of_one_input_are_one_product_and_are_not_held_twice(load_as
             assert len({part(inputs).untyped_storage().data_ptr() for part in parts}) == 1
 
 
+@pytest.mark.thorough
 def test_compiled_code_still_runs_after_the_guard_and_a_late_compilation_is_a_pause(device, tmp_path):
     """Through Inductor itself, on any device."""
     folder, trace = save_tiny(tmp_path, "mistral"), ie.TraceConfig(tmp_path / "t.jsonl")

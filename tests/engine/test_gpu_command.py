@@ -78,10 +78,12 @@ print(json.dumps({"cause": cause, "launches": launches}))
     return json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment))
 
 
+@pytest.mark.thorough
 def test_the_stages_and_a_diagnosis_need_nothing_that_is_too_large_to_carry(on_a_bare_machine):
     assert on_a_bare_machine["cause"] == "prefill_interference"
 
 
+@pytest.mark.thorough
 def test_a_tuned_layer_is_a_few_launches_and_the_host_makes_as_many_at_any_depth(on_a_bare_machine):
     (_, tuned, host), (_, tuned_deeper, host_deeper) = on_a_bare_machine["launches"]
     # Four products, two norms, two rotations, an activation, a sum; and to store, attend and merge.

@@ -10,7 +10,6 @@ from tests.support import other_engines
 from tests.support.fleets import Fleet, at_s, traffic
 from tests.support.lakes import EDGE_S, as_if_large, files_read, write_fleet
 from tests.support.paper import EPOCH_NS, Paper, one_stall
-from tests.support.thorough import only_some
 from tracekit.formats.sources import span_files
 from tracekit.formats.workloads.request import Request
 from tracekit.lake import catalog, recording
@@ -197,7 +196,8 @@ def test_a_selection_that_is_wrong_or_too_large_is_refused(lake, cli, monkeypatc
 SAMPLES = ["pools/separate-1.6.jsonl.gz", "vllm", "fleet", "kv_pressure.jsonl.gz"]
 
 
-@pytest.mark.parametrize("name", only_some(SAMPLES, every=4))
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.thorough
 def test_recorded_engines_read_the_same_from_a_lake(name, tmp_path):
     tracekit.ingest(ROOT / "sample_traces" / name, lake=tmp_path)
     file, lake = (tracekit.open(place, all_runs=True) for place in (ROOT / "sample_traces" / name, tmp_path))

@@ -6,6 +6,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.conftest import ROOT
+from tests.support.thorough import only_some
 from tracekit.cli.viewing import prepare_lab
 
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
@@ -40,11 +41,12 @@ def run_without_torch(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name != NEEDS_THE_ENGINE])
+@pytest.mark.parametrize("name", only_some([name for name in NOTEBOOKS if name != NEEDS_THE_ENGINE]))
 def test_a_notebook_runs_and_shows_a_widget(name, run_without_torch):
     assert WIDGET in run_without_torch(name)
 
 
+@pytest.mark.thorough
 def test_the_engines_notebook_runs_and_shows_a_widget(default_model, tmp_path):
     with kernel_in(tmp_path) as run:
         assert WIDGET in run(NEEDS_THE_ENGINE)

@@ -76,6 +76,7 @@ def test_output_equals_colocated_under_pushback_and_a_death_fails_only_what_it_m
     assert moved.iloc[0, 0] == 16 * tiny_model.kv_bytes_per_token
 
 
+@pytest.mark.thorough
 def test_a_server_whose_decode_worker_dies_says_so_and_leaves_nothing(tmp_path):
     flags = ("--disaggregate", "--decode", "max_seqs=2", "--out", tmp_path / "t.jsonl")
     with serving(tmp_path, *flags, TRACEKIT_PREFIX_KEY="k" * 16) as server:

@@ -50,6 +50,7 @@ async def _crowd(server):
         return await fates
 
 
+@pytest.mark.thorough
 def test_500_unruly_streams_leak_nothing_and_a_backend_that_was_down_gets_every_span(tmp_path):
     port, out = free_port(), tmp_path / "server.jsonl"
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
@@ -97,6 +98,7 @@ def test_sigterm_lets_open_streams_finish_and_a_second_ends_the_rest_in_good_ord
     assert list(tracekit.open(tmp_path / "t.jsonl").requests().status) == ["aborted", "ok"]
 
 
+@pytest.mark.thorough
 def test_if_the_engine_dies_its_streams_get_an_error_and_the_server_exits(tmp_path):
     with serving(tmp_path) as server:
         lines = _open_stream(server, "open", 8000)
@@ -128,10 +130,12 @@ def restarted(tmp_path_factory):
         return SimpleNamespace(out=out, before=before, log=server.log.read_text(), last_line=list(lines)[-1])
 
 
+@pytest.mark.thorough
 def test_a_stream_that_outlasts_the_drain_gets_an_error(restarted):
     assert b"shutting_down" in restarted.last_line
 
 
+@pytest.mark.thorough
 def test_a_restart_after_a_kill_keeps_the_old_recording_and_both_read_as_one_service(restarted):
     (aside,) = restarted.out.parent.glob("server.previous-*.jsonl")
     assert aside.read_bytes() == restarted.before

@@ -42,6 +42,7 @@ def test_prompts_that_queue_behind_a_small_budget_are_given_a_larger_one(tmp_pat
     assert settings["token_budget"] > 256
 
 
+@pytest.mark.thorough
 def test_a_device_too_slow_for_the_target_is_not_given_a_tiny_budget(tmp_path):
     workload, slow = poisson(150, 200, prompts=(200, 1200)), Costs(step_ns=17e6, tokens_per_step=170)
     targets = {"slo_ttft_ms": 400, "slo_tpot_ms": 32}
@@ -119,6 +120,7 @@ def test_prompts_that_take_most_of_the_streams_time_are_not_said_to_be_harmless(
     assert check_named(trace.diagnose(test_advice=False), "Separate pools?").outcome == "cannot_tell"
 
 
+@pytest.mark.thorough
 def test_a_plan_holds_on_other_traffic_and_two_replicas_fewer_do_not(tmp_path):
     plan = run(tmp_path / "t.jsonl", poisson(200, 150), max_seqs=32).plan(rate=10, **TARGETS)
 

@@ -88,6 +88,7 @@ def closed_loop(path, clients, costs=COSTS, **settings):
         times_ns.append(ends_ns[len(times_ns) - clients] - EPOCH_NS + MS)
 
 
+@pytest.mark.thorough
 def test_closed_loop_clients_send_sooner_when_they_are_answered_sooner(tmp_path):
     before, after = (closed_loop(tmp_path / f"{slots}.jsonl", 8, max_seqs=slots) for slots in (4, 8))
     prediction, real = before.whatif(max_seqs=8), after.diagnose(test_advice=False).metrics

@@ -322,6 +322,7 @@ def test_advice_that_cannot_meet_the_targets_says_so(trace):
     assert finding.recommendation.within_target["after"] < 0.9
 
 
+@pytest.mark.thorough
 def test_step_six_weighs_pools_either_way(trace):
     tight = check_named(trace.diagnose(slo_ttft_ms=600, slo_tpot_ms=16), "Separate pools?")
     loose = check_named(trace.diagnose(slo_ttft_ms=2000, slo_itl_ms=60), "Separate pools?")
