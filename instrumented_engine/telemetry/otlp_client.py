@@ -4,9 +4,7 @@ The SDK's exporters take only its own span objects, give up after seconds, and i
 """
 
 import gzip
-import time
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
@@ -18,9 +16,8 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from instrumented_engine.errors import first_line
 from instrumented_engine.telemetry.otlp_settings import OtlpSettings
-from instrumented_engine.telemetry.retries import Refused, Unavailable
+from instrumented_engine.telemetry.retries import Refused, Unavailable, root_cause, seconds_to_wait
 
 MAX_REQUEST_BYTES = 4 * 2**20 - 2**16
 """gRPC servers take 4 MiB by default."""
@@ -66,7 +63,7 @@ class _HttpClient:
                 allow_redirects=False,  # The headers are for this host alone.
             )
         except requests.RequestException as error:
-            cause = _root_cause(error)
+            cause = root_cause(error)
             if "WRONG_VERSION_NUMBER" in cause:
                 raise Refused("no TLS at that address; start the endpoint with http://") from error
             if cause.startswith("\0"):
@@ -78,7 +75,7 @@ class _HttpClient:
             return _receipt(response.content)
         reason = f"HTTP {response.status_code} {_error_text(response)}".strip()
         if response.status_code in _HTTP_RETRYABLE:
-            raise Unavailable(reason, _seconds_to_wait(response.headers.get("retry-after", "")))
+            raise Unavailable(reason, seconds_to_wait(response.headers.get("retry-after", "")))
         raise Refused(reason)
 
 
@@ -124,14 +121,6 @@ def _error_text(response: requests.Response) -> str:
     return " ".join(response.text.split())[:300]
 
 
-def _seconds_to_wait(retry_after: str) -> float:
-    if retry_after.strip().isdecimal():
-        return int(retry_after)
-    with suppress(ValueError):
-        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
-    return 0
-
-
 def _retry_delay_s(trailers: dict[str, bytes]) -> float | None:
     info = RetryInfo()
     with suppress(DecodeError):
@@ -139,10 +128,3 @@ def _retry_delay_s(trailers: dict[str, bytes]) -> float | None:
             if detail.Unpack(info):
                 return float(info.retry_delay.ToNanoseconds() / 1e9)
     return None
-
-
-def _root_cause(error: BaseException) -> str:
-    """requests wraps a plain "Connection refused" in three layers, and quotes the URL."""
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return first_line(error)

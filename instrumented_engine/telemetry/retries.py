@@ -3,7 +3,11 @@
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
+
+from instrumented_engine.errors import first_line
 
 T = TypeVar("T")
 
@@ -40,3 +44,18 @@ def with_retries(attempt: Callable[[], T], patience_s: float, retry_on: type[OSE
             if time.monotonic() + wait_s > deadline_s:
                 raise
             time.sleep(wait_s)
+
+
+def seconds_to_wait(retry_after: str) -> float:
+    if retry_after.strip().isdecimal():
+        return int(retry_after)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    return 0
+
+
+def root_cause(error: BaseException) -> str:
+    """requests wraps a plain "Connection refused" in three layers, and quotes the URL."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return first_line(error)

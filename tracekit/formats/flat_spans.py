@@ -1,13 +1,13 @@
-"""Jaeger v1, Zipkin v2 and Python's console exporter. Each keeps only microseconds, and the first two lose types."""
+"""Jaeger v1, Zipkin v2, Python's console exporter and ClickHouse's rows. Most lose types, or nanoseconds, or both."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from instrumented_engine.telemetry.otlp_values import JSON_NAMES, ValueEncoder
 from tracekit.formats.records import Note, leaving_out
+from tracekit.formats.typed_text import revived
 
 FlatSpan = tuple[dict[str, Any], str | None, dict[str, Any]]
 """The resource's attributes, the scope's name, and the span as OTLP JSON."""
@@ -15,7 +15,7 @@ FlatSpan = tuple[dict[str, Any], str | None, dict[str, Any]]
 _STATUS_ERROR = 2
 # Zipkin has no resource, so its exporters put those attributes on every span.
 _RESOURCE_PREFIXES = (
-    *("service.", "telemetry.", "gen_ai.request.model"),
+    *("service.", "telemetry.", "host.", "k8s.", "process.", "vllm.", "gen_ai.request.model"),
     *(
         "tracekit.schema.",
         "tracekit.run.",
@@ -25,8 +25,6 @@ _RESOURCE_PREFIXES = (
         "tracekit.device.",
     ),
 )
-_TYPED_PREFIXES = ("tracekit.", "gen_ai.usage.", "gen_ai.latency.", "gen_ai.response.finish_reasons")
-_ALWAYS_TEXT = {"tracekit.run.name", "tracekit.instance.life", "tracekit.transfer.to_instance"}
 
 
 def request_of(spans: Iterable[FlatSpan]) -> dict[str, Any]:
@@ -40,10 +38,21 @@ def request_of(spans: Iterable[FlatSpan]) -> dict[str, Any]:
     return {"resourceSpans": list(groups.values())}
 
 
-def from_jaeger(trace: Mapping[str, Any], note: Note) -> Iterator[FlatSpan]:
+def from_jaeger(trace: Mapping[str, Any], note: Note) -> list[FlatSpan]:
+    spans = []
     for index, span in enumerate(trace["spans"] or ()):
         with leaving_out("Jaeger span", span, note, f"spans[{index}]"):
-            yield _jaeger_span(span, trace["processes"])
+            spans.append(_jaeger_span(span, trace["processes"]))
+    snap_ends([span for _, _, span in spans])
+    return spans
+
+
+def snap_ends(spans: list[dict[str, Any]]) -> None:
+    """A start and a length were each cut to the microsecond, so an end may fall just short of a shared moment."""
+    moments_ns = {int(span[edge]) for span in spans for edge in ("startTimeUnixNano", "endTimeUnixNano")}
+    for span in spans:
+        if (end_ns := int(span["endTimeUnixNano"])) > int(span["startTimeUnixNano"]) and end_ns + 1000 in moments_ns:
+            span["endTimeUnixNano"] = end_ns + 1000
 
 
 def _jaeger_span(span: Mapping[str, Any], processes: Mapping[str, Any]) -> FlatSpan:
@@ -66,12 +75,13 @@ def _jaeger_span(span: Mapping[str, Any], processes: Mapping[str, Any]) -> FlatS
             if link is not parent
         ],
     }
-    return _finish(converted, tags, {**_jaeger_tags(process.get("tags")), "service.name": process["serviceName"]})
+    is_from_zipkin = tags.pop("internal.span.format", None) == "zipkin" or "service.instance.id" in tags
+    resource = _jaeger_tags(process.get("tags")) | (_take_resource(tags) if is_from_zipkin else {})
+    return _finish(converted, tags, {**resource, "service.name": process["serviceName"]})
 
 
 def from_zipkin(span: Mapping[str, Any]) -> FlatSpan:
-    tags = {key: _revived(key, text) for key, text in (span.get("tags") or {}).items()}
-    resource = {key: tags.pop(key) for key in list(tags) if key.startswith(_RESOURCE_PREFIXES)}
+    resource = _take_resource(tags := _revived(span.get("tags") or {}))
     if service := (span.get("localEndpoint") or {}).get("serviceName"):
         resource["service.name"] = service
     converted = {
@@ -110,6 +120,34 @@ def from_console(span: Mapping[str, Any]) -> FlatSpan:
     return dict(resource.get("attributes", resource)), None, converted
 
 
+def from_clickhouse(row: Mapping[str, Any]) -> FlatSpan:
+    """A row of the exporter's table, with its times as `start_ns` and `event_times_ns`."""
+    events = zip(row["event_times_ns"], row["Events.Name"], row["Events.Attributes"], strict=True)
+    links = zip(row["Links.TraceId"], row["Links.SpanId"], row["Links.Attributes"], strict=True)
+    converted = {
+        "traceId": row["TraceId"],
+        "spanId": row["SpanId"],
+        "parentSpanId": row["ParentSpanId"],
+        "name": row["SpanName"],
+        "kind": _kind(row["SpanKind"].removeprefix("SPAN_KIND_")),
+        "startTimeUnixNano": int(row["start_ns"]),
+        # The column has no sign, so a span that ends before it starts has wrapped around.
+        "endTimeUnixNano": (int(row["start_ns"]) + int(row["Duration"])) % 2**64,
+        "events": [_event(int(time_ns), name, _revived(texts)) for time_ns, name, texts in events],
+        "links": [
+            {"traceId": trace_id, "spanId": span_id, "attributes": attributes_of(_revived(texts))}
+            for trace_id, span_id, texts in links
+        ],
+        "attributes": attributes_of(_revived(row["SpanAttributes"])),
+        "status": {
+            "code": f"STATUS_CODE_{row['StatusCode'].upper().removeprefix('STATUS_CODE_') or 'UNSET'}",
+            "message": row["StatusMessage"] or None,
+        },
+    }
+    service = {"service.name": row["ServiceName"]} if row["ServiceName"] else {}
+    return service | _revived(row["ResourceAttributes"]), row.get("ScopeName") or None, converted
+
+
 def from_bare(span: Mapping[str, Any]) -> FlatSpan:
     """A name, times and attributes, as people's own scripts keep vLLM's spans. The store makes up the ids."""
     times = {"startTimeUnixNano": int(span["start_unix_ns"]), "endTimeUnixNano": int(span["end_unix_ns"])}
@@ -129,17 +167,17 @@ def _finish(span: dict[str, Any], tags: dict[str, Any], resource: dict[str, Any]
 def _jaeger_tags(tags: Iterable[Mapping[str, Any]] | None) -> dict[str, Any]:
     casts: dict[str, Any] = {"int64": int, "float64": float}
     return {
-        tag["key"]: casts[tag["type"]](tag["value"]) if tag.get("type") in casts else _revived(tag["key"], tag["value"])
+        tag["key"]: casts[tag["type"]](tag["value"]) if tag.get("type") in casts else revived(tag["key"], tag["value"])
         for tag in tags or ()
     }
 
 
-def _revived(key: str, value: Any) -> Any:
-    """A number, flag or list that was stored as its JSON. Ids stay text, even if they look like numbers."""
-    if isinstance(value, str) and key.startswith(_TYPED_PREFIXES) and key not in _ALWAYS_TEXT:
-        with suppress(ValueError, RecursionError):
-            return json.loads(value.lower() if value in ("True", "False") else value)
-    return value
+def _revived(texts: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: revived(key, text) for key, text in texts.items()}
+
+
+def _take_resource(tags: dict[str, Any]) -> dict[str, Any]:
+    return {key: tags.pop(key) for key in list(tags) if key.startswith(_RESOURCE_PREFIXES)}
 
 
 def _kind(name: str | None) -> str:

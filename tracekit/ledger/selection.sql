@@ -1,5 +1,9 @@
 -- The selection, which lives in this connection's variables.
 
+-- In a pulled file, what lies outside the window is only there to explain what lies within.
+SET VARIABLE since_ns = (SELECT greatest(getvariable('since_ns')::BIGINT, since_ns) FROM _pulled_window);
+SET VARIABLE until_ns = (SELECT least(getvariable('until_ns')::BIGINT, until_ns) FROM _pulled_window);
+
 -- An id stands for all the processes that had it. Only a word that is no id is taken for a pod or a host.
 CREATE TEMP MACRO _instances_called(word) AS TABLE
 WITH called AS (
@@ -33,6 +37,7 @@ CREATE TEMP TABLE _bystanding_clients (span_id VARCHAR);
 
 CREATE TEMP VIEW _picked AS
 FROM _all_requests ANTI JOIN _warm_ups USING (request_no) ANTI JOIN _bystanders USING (request_no)
+ANTI JOIN _unasked USING (request_no)
 WHERE _is_selected(instance, start_ns) AND coalesce(list_contains(getvariable('request_nos')::BIGINT[], request_no), true);
 
 -- No instance saw these, so they stay in unless their time or a label of their own rules them out.

@@ -35,6 +35,13 @@ FROM sound;
 
 CREATE TABLE _origin AS SELECT least(min(start_ns), (SELECT origin_ns FROM _excerpt)) AS origin_ns FROM _all_requests;
 
+-- Requests that a pull brought along for those that were asked for. Their own steps may not all be here.
+CREATE TABLE _unasked AS
+SELECT request_no FROM _all_requests AS request
+WHERE EXISTS (FROM _pulls) AND NOT EXISTS (
+    FROM _pulls AS pull WHERE start_ns >= since_ns AND start_ns < until_ns AND coalesce(pull.trace_id = request.trace_id, true)
+);
+
 CREATE TABLE _all_waits AS
 SELECT
     request_no,

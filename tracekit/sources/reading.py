@@ -18,7 +18,7 @@ def read_run(db: Connection, trace_name: str, choice: RunChoice) -> list[str]:
         raise no_requests(db, trace_name)
     runs = choose_runs(held, trace_name, choice)
     db.execute("CREATE TABLE _chosen_resources AS FROM _resources WHERE list_contains(?, run)", [runs])
-    for script in ("processes", "schema"):
+    for script in ("processes", "schema", "pulls"):
         run_script(db, "tracekit.model", script)
     _fill_model(db, value(db, "SELECT flatten(list(sources)) FROM _runs WHERE list_contains(?, run)", runs))
     for script in ("requests", "instances", "tokens", "labels"):

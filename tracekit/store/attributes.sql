@@ -31,7 +31,7 @@ SELECT
     attributes
 FROM store.resources;
 
--- These two are empty unless only an excerpt of a lake was read. What was left out of it is no damage.
+-- These two are empty unless only an excerpt of a lake or of a backend was read. What was left out is no damage.
 -- `origin_ns` is the first arrival in the whole lake, and `since_ns` and `until_ns` bound the requests that were read.
 CREATE TABLE _excerpt (origin_ns BIGINT, since_ns BIGINT, until_ns BIGINT, lacks_instances BOOLEAN);
 CREATE TABLE _unread (since_ns BIGINT, until_ns BIGINT);
