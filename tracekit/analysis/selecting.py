@@ -77,7 +77,8 @@ def _require_requests(db: Connection, scope: Scope) -> None:
     if value(db, "SELECT count(*) FROM _picked"):
         return
     timeless = replace(scope, since_ns=None, until_ns=None)
-    whole = value(db, "SELECT if(EXISTS (FROM _excerpt), 'the part of the lake around it', 'the trace')")
+    is_of_lake = value(db, "SELECT EXISTS (FROM _excerpt) AND NOT EXISTS (FROM _pulls)")
+    whole = "the part of the lake around it" if is_of_lake else "the trace"
     held = [f"{whole} has {_arrivals(db, Scope())}, and ends at {clock_time(extent_of(db).end_ns)}"]
     if timeless not in (scope, Scope()):
         held.append(f"{describe(timeless)}, it has {_arrivals(db, timeless)}")

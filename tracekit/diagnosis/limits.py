@@ -167,6 +167,7 @@ def _unread(db: Connection) -> list[Fact]:
     if not (excerpt := rows(db, _EXCERPT)):
         return []
     (read,) = excerpt
-    template = "How this compares with the rest of the lake: what is usual here comes from {period}"
+    rest = "what was not pulled" if value(db, "SELECT EXISTS (FROM _pulls)") else "the rest of the lake"
+    template = f"How this compares with {rest}: what is usual here comes from {{period}}"
     template += ", on {instances:instance} of the fleet." if read["lacks_instances"] else "."
     return [Fact(template, period=Period(read["start_ns"], read["end_ns"]), instances=read["instances"])]

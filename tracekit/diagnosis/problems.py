@@ -23,9 +23,9 @@ _STEPLESS = """
     JOIN _instance_names USING (instance) GROUP BY name ORDER BY name
 """
 _UNREAD_BACKLOGS = """
-    SELECT DISTINCT name, since_ns AS read_at_ns
+    SELECT DISTINCT name, since_ns AS read_at_ns, if(EXISTS (FROM _pulls), 'the pull', 'reading of the lake') AS reading
     FROM _admissions SEMI JOIN _picked USING (request_no) JOIN _instance_names USING (instance), _excerpt
-    WHERE backlog_ns < since_ns AND waiting_ns > since_ns + 15e9 ORDER BY name
+    WHERE backlog_ns < since_ns AND waiting_ns > since_ns + if(EXISTS (FROM _pulls), 0, 15e9) ORDER BY name
 """
 # A client's first token is early if it beat the engine's by a step and a tenth, which no clock's error explains.
 _FALSE_FIRST_TOKENS = """
@@ -82,7 +82,7 @@ def problems(db: Connection) -> list[Fact]:
 def unread_backlogs(db: Connection) -> list[Fact]:
     """It needs the delays."""
     template = (
-        "{name} already had a queue at {read_at_ns}, where reading of the lake began. What built it up was not seen, "
+        "{name} already had a queue at {read_at_ns}, where {reading} began. What built it up was not seen, "
         "so the cause named may be only a symptom: give an earlier --since."
     )
     return [Fact(template, **one) for one in rows(db, _UNREAD_BACKLOGS)]
