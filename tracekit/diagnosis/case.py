@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tracekit.diagnosis.facts import Advice, Blame, Fact, Observation, first_few
+from tracekit.diagnosis.facts import GET_STEPS, Advice, Blame, Fact, Observation, first_few
 from tracekit.diagnosis.scene import Scene
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
+from tracekit.model.instances import REQUEST_TRACES
 from tracekit.sources import engine_named
 from tracekit.sources.source import Engine
 from tracekit.store import database
@@ -19,6 +20,7 @@ MAX_CULPRITS = 5
 # A prompt that cost others this much less than the worst did is a bystander.
 CULPRIT_SHARE = 0.1
 REPLICA_COST = Fact("Another replica costs a device; a rate limit turns waiting into refusals.")
+FETCH_STEPS = Advice(GET_STEPS, Fact("A fuller trace is larger."), is_setting=False)
 WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers; a faster device costs more.")
 
 PROMPT_TOKENS = Blame(
@@ -99,6 +101,11 @@ class Case:
     def can(self, ability: Ability) -> bool:
         """Of that instance."""
         return ability in self.instance["abilities"]
+
+    @property
+    def has_unseen_company(self) -> bool:
+        """Whether requests that are not in the trace may have shared that instance's steps."""
+        return bool(self.instance["source"] == REQUEST_TRACES)
 
     @property
     def engine(self) -> Engine:

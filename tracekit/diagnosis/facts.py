@@ -179,6 +179,10 @@ class Report:
 
 
 PREDICTED = Fact("Predicted by a what-if, not measured.")
+GET_STEPS = Fact(
+    "Fetch the engine's steps too, which are in traces of their own: tracekit pull URL --trace-id ID, or --since T. "
+    "If a sampler dropped them, read the engine's own span file."
+)
 GET_SERVER_SPANS = Fact(
     "Record the server's spans too (tracekit serve --out, or tracekit collect), and diagnose a folder that holds both."
 )

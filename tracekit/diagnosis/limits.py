@@ -6,10 +6,10 @@ from tracekit.diagnosis import clocks
 from tracekit.diagnosis.causes import CAUSES
 from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse
 from tracekit.diagnosis.checks.inquiry import on_instances
-from tracekit.diagnosis.facts import GET_SERVER_SPANS, Fact, Period, first_few
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, GET_STEPS, Fact, Period, first_few
 from tracekit.diagnosis.targets import Targets
 from tracekit.model.abilities import Ability
-from tracekit.model.instances import Kind, has_replicas, kinds
+from tracekit.model.instances import REQUEST_TRACES, Kind, has_replicas, kinds
 from tracekit.sources import engine_named, source_named
 from tracekit.store.database import Connection, row, rows, value
 
@@ -27,6 +27,13 @@ _EXCERPT = """
 _NOT_COMPARED = """
     SELECT list(name ORDER BY name) FROM _selected_instances JOIN _instance_names USING (instance)
     JOIN _peer_paces USING (instance) WHERE is_lower_bound IS NOT FALSE AND NOT is_slow AND NOT may_be_unlike
+"""
+# Keys count an instance's requests as they arrive.
+_COVERAGE = """
+    SELECT coalesce(sum(known), 0) AS known, coalesce(sum(arrived), 0) AS arrived FROM (
+        SELECT count(*) AS known, max(key) - min(key)::HUGEINT + 1 AS arrived FROM _all_requests
+        WHERE list_contains($1, instance) GROUP BY instance
+    )
 """
 _OF_KIND = """
     WITH
@@ -76,7 +83,9 @@ def _of_kind(db: Connection, kind: Kind) -> Iterator[Fact]:
         yield from _despite_steps(db, kind, seen)
         yield from _blind_spots(kind)
         return
-    if kind.can(Ability.STAGES):
+    if kind.source == REQUEST_TRACES:
+        yield from _without_company(db, kind, seen)
+    elif kind.can(Ability.STAGES):
         yield from _without_steps(kind, seen)
     else:
         yield from _without_a_server(db, seen)
@@ -138,6 +147,24 @@ def _without_steps(kind: Kind, seen: dict[str, float]) -> Iterator[Fact]:
     )
     if seen["share"] >= _NOTABLE_SHARE:
         yield Fact("Where {share} of request time went: those requests' spans lack their stages.", **seen)
+
+
+def _without_company(db: Connection, kind: Kind, seen: dict[str, float]) -> Iterator[Fact]:
+    yield Fact(
+        "Who shared these requests' steps, or why any of them waited. Others' prompts and pauses may be inside prefill "
+        "and decode. {how}",
+        how=GET_STEPS,
+    )
+    keys = row(db, _COVERAGE, kind.instances)
+    if keys["arrived"] > keys["known"]:
+        yield Fact(
+            "Throughput, percentiles and culprits for the whole load: the trace has {known:,} of the {arrived:request} "
+            "that arrived in its time.",
+            **keys,
+        )
+    yield Fact("How full the KV pool was, whether reuse was missed, or whether the device ran slower at some times.")
+    if seen["share"] >= _NOTABLE_SHARE:
+        yield Fact("Where {unexplained_ns} of request time ({share}) went: spans are missing.", **seen)
 
 
 def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:

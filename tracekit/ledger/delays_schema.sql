@@ -18,6 +18,9 @@ CREATE TEMP TABLE _prompt_costs (
     recompute_ns BIGINT, avoidable_ns BIGINT, fresh_ns BIGINT
 );
 
+-- Likewise: see steps/delays.sql.
+CREATE TEMP TABLE _idle_holds (request_no BIGINT, stage VARCHAR, reason VARCHAR, ns BIGINT);
+
 -- Prompt tokens that the cache could have supplied. `reason` is the request's `miss_reason`, or `routing`.
 CREATE TEMP TABLE _misses (request_no BIGINT, reason VARCHAR, tokens BIGINT);
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from tracekit.model.abilities import Ability
 from tracekit.store.database import Connection, value
 
+REQUEST_TRACES = "request_traces"
+"""The source of instances whose requests are known without the others that shared their steps."""
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -34,6 +37,10 @@ def any_can(db: Connection, ability: Ability) -> bool:
 
 def all_can(db: Connection, ability: Ability) -> bool:
     return all(kind.can(ability) for kind in kinds(db))
+
+
+def has_unseen_company(db: Connection) -> bool:
+    return any(kind.source == REQUEST_TRACES for kind in kinds(db))
 
 
 def viewpoint(db: Connection) -> str:

@@ -4,8 +4,9 @@ CREATE TABLE _instances AS
 WITH
     -- A decode worker has steps, and no request of its own.
     own_schema AS (
-        SELECT instance, process_id, resource_id FROM _processes
-        WHERE is_engine AND instance IN (SELECT instance FROM _step_writers)
+        SELECT instance, if(list_contains(abilities, 'steps'), process_id, NULL) AS process_id, resource_id, source
+        FROM _processes JOIN _step_writers USING (instance) JOIN _sources USING (source)
+        WHERE is_engine
     ),
     configured AS (
         SELECT
@@ -33,7 +34,7 @@ WITH
             _int(attributes, 'tracekit.model.attention_width') AS attention_width,
             _texts(attributes, 'tracekit.engine.fallbacks') AS fallbacks,
             process_id,
-            (SELECT source FROM _sources WHERE list_contains(abilities, 'steps')) AS source
+            source
         FROM own_schema JOIN _run_resources USING (instance, resource_id)
     ),
     timed AS (SELECT request_span_id FROM _source_tokens GROUP BY ALL HAVING count(*) > 1),
@@ -75,6 +76,9 @@ WITH
 SELECT described.*, [one FOR one IN abilities IF NOT coalesce(list_contains(lacks, one), false)] AS abilities
 FROM described JOIN _sources USING (source) LEFT JOIN seen USING (instance);
 
+-- Any number of requests that are not in the trace may have shared their steps.
+CREATE VIEW _sampled_instances AS SELECT instance FROM _instances JOIN _step_writers USING (instance) WHERE process_id IS NULL;
+
 -- Which instance holds a request from when. Only with separate pools is there more than one.
 CREATE TABLE _all_stays AS
 WITH moves AS (
@@ -102,7 +106,7 @@ FROM _instances JOIN (SELECT process_id, count(*) AS steps FROM _digest_steps GR
 
 -- They finished requests, so they took steps, and none is in the trace.
 CREATE VIEW _stepless_instances AS
-SELECT instance FROM _step_writers ANTI JOIN _step_offsets USING (instance)
+SELECT instance FROM (FROM _instances WHERE process_id IS NOT NULL) ANTI JOIN _step_offsets USING (instance)
 SEMI JOIN (SELECT instance FROM _all_requests WHERE output_tokens > 0) USING (instance);
 
 CREATE VIEW _all_steps AS

@@ -42,7 +42,7 @@ CREATE TABLE _source_requests (
 -- One row per time that a request could not run.
 CREATE TABLE _source_waits (
     request_span_id VARCHAR,
-    state VARCHAR,  -- queue, preempted, recompute or kv_transfer.
+    state VARCHAR,  -- queue, preempted, recompute or kv_transfer; beside stages, also host or unexplained.
     start_ns BIGINT,
     end_ns BIGINT,
     trace_id VARCHAR,  -- Null if the span id alone finds the request.
@@ -68,11 +68,13 @@ CREATE TABLE _source_batch_members (
     kind VARCHAR,  -- prefill, decode or recompute.
     start_ns BIGINT,
     end_ns BIGINT,
-    has_token BOOLEAN
+    has_token BOOLEAN,
+    step_id BIGINT,  -- These two only if it does know them.
+    new_tokens BIGINT
 );
 
--- The instances whose steps are in the digest.
-CREATE TABLE _step_writers (instance VARCHAR);
+-- The instances that write our own span schema. If their source has steps, those are in the digest.
+CREATE TABLE _step_writers (instance VARCHAR, source VARCHAR);
 
 -- Damage, which is reported as "3 <noun>s <description>". A null instance means the whole run.
 CREATE TABLE _source_problems (instance VARCHAR, noun VARCHAR, description VARCHAR, number BIGINT);

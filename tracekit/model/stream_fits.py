@@ -29,6 +29,7 @@ _REQUESTS = """
 _UNFITTED = """
     SELECT instance FROM _instances SEMI JOIN {} AS wanted USING (instance) ANTI JOIN _profiles USING (instance)
     WHERE list_contains(abilities, 'stages') AND NOT list_contains(abilities, 'steps')
+        AND instance NOT IN (FROM _sampled_instances)
 """
 
 

@@ -3,13 +3,14 @@
 -- With overlap scheduling a batch is scheduled while the one before it runs, so it counts from that one's end.
 CREATE TABLE _batches AS
 WITH extents AS (
-    SELECT member.instance, batch_id, min(member.start_ns) AS scheduled_ns, min(member.end_ns) AS done_ns
+    SELECT member.instance, batch_id, min(member.start_ns) AS scheduled_ns, min(member.end_ns) AS done_ns,
+        min(step_id) AS given_id
     FROM _source_batch_members AS member SEMI JOIN _instances USING (instance)
     GROUP BY ALL
 )
 SELECT
     (SELECT coalesce(sum(steps), 0) FROM _step_offsets)::BIGINT + row_number() OVER (ORDER BY instance, scheduled_ns) AS step_no,
-    row_number() OVER in_order - 1 AS step_id,
+    coalesce(given_id, row_number() OVER in_order - 1) AS step_id,
     instance,
     batch_id,
     greatest(scheduled_ns, max(done_ns) OVER (in_order ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)) AS start_ns,
@@ -17,11 +18,11 @@ SELECT
 FROM extents
 WINDOW in_order AS (PARTITION BY instance ORDER BY scheduled_ns);
 
--- No span says how many tokens a chunk had, so a prompt is divided evenly.
+-- Where no span says how many tokens a chunk had, a prompt is divided evenly.
 CREATE TABLE _batch_members AS
 WITH counted AS (
     SELECT
-        step_no, member.instance, request_no, kind, has_token, input_tokens, cached_tokens,
+        step_no, member.instance, request_no, kind, has_token, input_tokens, cached_tokens, new_tokens AS given_tokens,
         sum(has_token::INT) OVER (PARTITION BY request_no ORDER BY member.end_ns) - has_token::INT AS tokens_before
     FROM _source_batch_members AS member JOIN _batches USING (instance, batch_id)
     JOIN _all_requests ON span_id = request_span_id
@@ -31,8 +32,10 @@ SELECT
     instance,
     request_no,
     kind,
-    if(kind = 'decode', 1, (input_tokens + tokens_before - coalesce(cached_tokens, 0)) // count(*) OVER same_token)::BIGINT
-        AS new_tokens,
+    coalesce(
+        given_tokens,
+        if(kind = 'decode', 1, (input_tokens + tokens_before - coalesce(cached_tokens, 0)) // count(*) OVER same_token)
+    )::BIGINT AS new_tokens,
     if(kind = 'decode', input_tokens + tokens_before - 1, NULL)::BIGINT AS context_tokens,
     has_token::BIGINT AS output_tokens
 FROM counted

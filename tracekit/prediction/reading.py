@@ -10,6 +10,7 @@ from instrumented_engine.scheduling.limits import Limits
 from tracekit.errors import TracekitError
 from tracekit.model.abilities import Ability
 from tracekit.model.closed_loop import find_closed_loop
+from tracekit.model.instances import REQUEST_TRACES
 from tracekit.model.step_fits import fitted_steps
 from tracekit.prediction.incident import Deployment, Incident
 from tracekit.prediction.inferred import infer
@@ -145,6 +146,8 @@ def _deployment(
             )
         workers = [row(db, "FROM _instances WHERE instance = ?", name) | dict(recorded) for name in instances]
         limits = [_limits(worker, facts, role) for worker, role in zip(workers, roles, strict=True)]
+    elif described["source"] == REQUEST_TRACES:
+        raise CannotReplay("a what-if needs the whole load, and these traces may be a sample: pull the steps too")
     elif Ability.STAGES not in described["abilities"]:
         raise CannotReplay("a what-if needs the server's spans, and these are a client's")
     elif any(request["stream_instance"] != instance for request in own) or link["transfers"]:

@@ -1,11 +1,12 @@
 """One module per engine or tool: how its spans fill the model, and what they can show. See docs/development.md."""
 
-from tracekit.sources import client, sglang, span_schema, trtllm, vllm
+from tracekit.sources import client, request_traces, sglang, span_schema, trtllm, vllm
 from tracekit.sources.source import Engine, Source
 
 # The fullest first. A span belongs to the first that recognizes it, and an instance to the first that recorded it.
 SOURCES = (
     span_schema.SOURCE,
+    request_traces.SOURCE,
     sglang.SOURCE,
     trtllm.SOURCE,
     vllm.SOURCE,

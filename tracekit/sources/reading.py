@@ -2,7 +2,7 @@
 
 from tracekit.errors import TracekitError
 from tracekit.model.phases import PHASES
-from tracekit.sources import SOURCES, source_named
+from tracekit.sources import SOURCES, request_traces, source_named
 from tracekit.sources.runs import RunChoice, choose_runs, no_requests
 from tracekit.sources.source import Source
 from tracekit.store.database import Connection, quote, rows, run_script, value
@@ -69,6 +69,7 @@ def _fill_model(db: Connection, present: list[str]) -> None:
         db.execute("SET VARIABLE source = ?", [source.name])
         db.execute(source.sql)
         db.execute("UPDATE _source_requests SET source = ? WHERE source IS NULL", [source.name])
+    request_traces.take_over(db)
     if len(sources) > 1:
         run_script(db, __package__, "twins")
 

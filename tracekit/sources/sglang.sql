@@ -133,7 +133,7 @@ FROM scheduled JOIN _sglang_passes USING (span_id, instance, pass_no)
 WINDOW own AS (PARTITION BY span_id, instance)
 QUALIFY num_scheduled - count(*) OVER own <= 1 AND bool_and(time_ns <= end_ns AND follows) OVER own;
 
-INSERT INTO _source_batch_members
+INSERT INTO _source_batch_members (request_span_id, instance, batch_id, kind, start_ns, end_ns, has_token)
 SELECT span_id, instance, batch_id, kind, time_ns, end_ns, has_token
 FROM _sglang_scheduled JOIN _sglang_passes USING (span_id, instance, pass_no);
 

@@ -19,7 +19,7 @@ ENGINE = Engine(
 )
 
 _SQL = """
-INSERT INTO _step_writers SELECT instance FROM _processes WHERE is_engine;
+INSERT INTO _step_writers SELECT instance, getvariable('source') FROM _processes WHERE is_engine;
 
 CREATE TEMP TABLE children AS
 SELECT

@@ -38,7 +38,7 @@ def _explain(case: Case) -> Explanation:
     """)
     settings = {"blocks": case.setting("num_blocks"), "slots": case.setting("max_seqs")}
     if not case.can(Ability.KV_USE):
-        seen = "{total:retraction}; the longest kept {request_id} out for {out_ns}."
+        seen = "{total:preemption}; the longest kept {request_id} out for {out_ns}."
         advice = Advice(
             Fact("Raise {blocks}. If memory is short, lower {slots} or add a replica.", **settings),
             Fact("A larger pool leaves the device less spare memory; fewer slots move the wait to the queue."),

@@ -11,7 +11,7 @@ _SHARED_STEPS = Fact("On one worker, prompts share steps with streams again.")
 
 
 def _explain(case: Case) -> Explanation:
-    if not case.can(Ability.KV_USE):
+    if not (case.can(Ability.KV_USE) or case.has_unseen_company):
         return _with_the_wait_for_room(case)
     moved = case.row("""
         SELECT

@@ -38,7 +38,21 @@ _ARRIVAL_RATES = """
 
 
 def _explain(case: Case) -> Explanation:
+    if case.has_unseen_company:
+        return _in_a_sample(case)
     return _by_reason(case) if case.can(Ability.STEPS) else _by_crowding(case)
+
+
+def _in_a_sample(case: Case) -> Explanation:
+    """Its waits come here only if it shows that the slots were full."""
+    summary = "{victims:request} waited {cost_ns} in all, most of it while every slot was taken."
+    move = Fact("Raise {slots}, or add a replica.", slots=case.setting("max_seqs"))
+    return Explanation(
+        Fact(summary, victims=case.num_victims, cost_ns=case.cost_ns),
+        [case.victims_as_evidence],
+        [],
+        Advice(move, _SLOWER_STEPS),
+    )
 
 
 def _by_reason(case: Case) -> Explanation:

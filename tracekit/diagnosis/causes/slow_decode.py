@@ -1,6 +1,6 @@
 """Decode steps themselves break the target on a stream."""
 
-from tracekit.diagnosis.case import WORSE_ANSWERS, Case, Row, add_replica, span_ids
+from tracekit.diagnosis.case import FETCH_STEPS, WORSE_ANSWERS, Case, Row, add_replica, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.device_use import device_use
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation, paragraph
@@ -20,6 +20,12 @@ def no_batch_size_fits(case: Case) -> Advice:
 
 
 def _explain(case: Case) -> Explanation:
+    if case.has_unseen_company:
+        summary = (
+            "Steps put streams past their target, by about {cost_ns} in all. That may be decoding, or others' prompts: "
+            "who shared those steps is not in the trace."
+        )
+        return Explanation(Fact(summary, cost_ns=case.cost_ns), [case.victims_as_evidence], [], FETCH_STEPS)
     if not case.can(Ability.STEPS):
         return _with_whatever_hides_in_decode(case)
     target_ns = case.targets.stream_ns

@@ -1,7 +1,7 @@
 """Slow, and the trace cannot say why."""
 
 from tracekit.diagnosis import slow_steps
-from tracekit.diagnosis.case import Case, span_ids
+from tracekit.diagnosis.case import FETCH_STEPS, Case, span_ids
 from tracekit.diagnosis.cause import Cause
 from tracekit.diagnosis.facts import GET_SERVER_SPANS, Advice, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
@@ -19,6 +19,11 @@ _WORST_FREEZE = """
          WHERE abs(first_token_ns - worst.time_ns) < worst.gap_ns // 10) AS starter
     FROM worst JOIN _requests AS request USING (request_no)
 """
+_WORST_GAP = """
+    SELECT request_id, request.span_id, gap.gap_ns, step_id
+    FROM _unexplained_gaps AS gap JOIN requests AS request USING (request_no) JOIN _steps USING (step_no)
+    ORDER BY stall_ns DESC, request_no LIMIT 1
+"""
 
 
 def slow_streams(db: Connection) -> Fact | None:
@@ -31,6 +36,8 @@ def slow_streams(db: Connection) -> Fact | None:
 def _explain(case: Case) -> Explanation:
     if not case.can(Ability.STAGES):
         return _inside_the_server(case)
+    if case.has_unseen_company:
+        return _in_unseen_company(case)
     if not case.can(Ability.STEPS):
         return _without_steps(case)
     return slow_steps.explain(case) if case.main_detail == Delay.SLOW_STEP else _missing_spans(case)
@@ -46,6 +53,26 @@ def _missing_spans(case: Case) -> Explanation:
             Fact("A complete trace is larger; the detail `steps` keeps it small and loses nothing."),
         ),
     )
+
+
+def _in_unseen_company(case: Case) -> Explanation:
+    if case.main_detail == Delay.MISSING_SPANS:
+        return _missing_spans(case)
+    if case.main_detail == Delay.UNRECORDED_QUEUE:
+        waited = (
+            "Requests lost {cost_ns}, most of it in the queue. Whether they waited for a slot, for KV blocks or behind "
+            "a long prompt is not in the trace."
+        )
+        return Explanation(Fact(waited, cost_ns=case.cost_ns), [case.victims_as_evidence], [], FETCH_STEPS)
+    summary = Fact(
+        "Requests lost about {cost_ns} in steps that were far longer than usual. Another request's prompt would look "
+        "like this, and so would a pause: who shared those steps is not in the trace.",
+        cost_ns=case.cost_ns,
+    )
+    seen = "{request_id} waited {gap_ns} for a token, up to the end of step {step_id}; a usual gap is {step_ns}."
+    step_ns = case.instance["typical_step_ns"]
+    evidence = [Observation(Fact(seen, **gap, step_ns=step_ns), span_ids([gap])) for gap in case.rows(_WORST_GAP)]
+    return Explanation(summary, evidence or [case.victims_as_evidence], [], FETCH_STEPS)
 
 
 def _without_steps(case: Case) -> Explanation:

@@ -10,6 +10,7 @@ from tracekit.diagnosis.targets import Targets
 from tracekit.store.database import Connection
 
 NEEDS_SERVER = Answer("cannot_tell", Fact("That needs the server's spans."))
+UNSEEN_COMPANY = Answer("cannot_tell", Fact("What else ran in these requests' steps is not in the trace."))
 # A wait of this many decode steps is one that a user would notice.
 NOTABLE_STEPS = 5
 

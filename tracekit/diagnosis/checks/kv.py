@@ -50,6 +50,6 @@ def _from_overlaps(inquiry: Inquiry) -> Answer:
     use = row(db, _OF_REQUESTS, "overlap")
     summary = paragraph(Fact("Neither preemption nor KV use is recorded, so this is not ruled out."), slow_streams(db))
     if all_can(db, Ability.PREEMPTIONS):
-        summary = Fact("{preemptions:retraction}. KV use is not recorded, so waits for it are not ruled out.", **use)
+        summary = Fact("{preemptions:preemption}. KV use is not recorded, so waits for it are not ruled out.", **use)
     hits = None if use["hit_share"] is None else Fact("The cache supplied {hit_share} of prompt tokens.", **use)
     return Answer("found" if "kv_pressure" in inquiry.causes else "cannot_tell", paragraph(summary, hits))

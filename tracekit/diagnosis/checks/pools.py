@@ -1,10 +1,11 @@
 """Step 6: is there interference that no chunk size can remove without breaking something else?"""
 
 from tracekit.diagnosis.case import Row
-from tracekit.diagnosis.checks.inquiry import NEEDS_SERVER, Inquiry
+from tracekit.diagnosis.checks.inquiry import NEEDS_SERVER, UNSEEN_COMPANY, Inquiry
 from tracekit.diagnosis.chunk_size import ChunkPlan, plan_chunks
 from tracekit.diagnosis.facts import Answer, Fact
 from tracekit.diagnosis.targets import Targets
+from tracekit.model.instances import has_unseen_company
 from tracekit.store.database import Connection, row, value
 
 # Prompts that take this much of the streams' time hold them up, even if none is long enough to be a finding.
@@ -96,6 +97,8 @@ def _obstacle(inquiry: Inquiry, plan: ChunkPlan, load: Row) -> Fact | None:
 
 
 def _from_overlaps(inquiry: Inquiry) -> Answer:
+    if has_unseen_company(inquiry.db):
+        return UNSEEN_COMPANY
     if (
         inquiry.causes & {"prefill_interference", "small_token_budget"}
         or _prompts_share(inquiry.db) >= _MOST_OF_STREAMS

@@ -1,7 +1,8 @@
 """Step 4: whether tokens came unevenly, and whether prompts were behind it."""
 
-from tracekit.diagnosis.checks.inquiry import NOTABLE_STEPS, Inquiry
+from tracekit.diagnosis.checks.inquiry import NOTABLE_STEPS, UNSEEN_COMPANY, Inquiry
 from tracekit.diagnosis.facts import Answer, Fact, Outcome, paragraph
+from tracekit.model.instances import has_unseen_company
 from tracekit.store.database import Connection, row, rows, value
 
 _OF_STREAMS = frozenset({"prefill_interference", "small_token_budget", "slow_decode"})
@@ -66,6 +67,8 @@ def _from_overlaps(inquiry: Inquiry) -> Answer:
         "Single gaps are not recorded. A request's mean gap is {mean_ns} in the median, and {worst_mean_ns} at worst."
     )
     gaps = Fact("The median gap is {gap_ns} and the worst {worst_ns}." if has_gaps else template, **seen)
+    if has_unseen_company(db):
+        return _pointing_at(inquiry.causes & _OF_STREAMS, paragraph(gaps, UNSEEN_COMPANY.summary), "cannot_tell")
     lost = _lost_to_prompts(db, "overlap") if value(db, "SELECT count(*) FROM _prompt_windows") else None
     return _pointing_at(inquiry.causes & _OF_STREAMS, paragraph(gaps, lost), "clear" if has_gaps else "cannot_tell")
 

@@ -3,18 +3,20 @@
 CREATE TEMP TABLE _overlap_states AS
 WITH
     claims AS (
-        SELECT request_no, list_position(['preempted', 'kv_transfer', 'recompute', 'queue'], state) AS rank, state, start_ns, end_ns
+        SELECT
+            request_no, list_position(['preempted', 'kv_transfer', 'recompute', 'queue', 'host', 'unexplained'], state) AS rank,
+            state, start_ns, end_ns
         FROM _waits WHERE method = 'overlap'
-        UNION ALL SELECT request_no, 5, 'running_step', start_ns, end_ns FROM _step_waits
+        UNION ALL SELECT request_no, 7, 'running_step', start_ns, end_ns FROM _step_waits
         UNION ALL
         SELECT request_no, claim.*
         FROM _overlap_requests, (VALUES
-            (6, 'frontend', start_ns, queued_ns),
-            (7, 'queue', queued_ns, scheduled_ns),
-            (8, 'prefilling', scheduled_ns, first_token_ns),
-            (9, 'streaming', first_token_ns, last_token_ns),
-            (10, 'delivery', if(status = 'ok', last_token_ns, NULL), end_ns),
-            (11, 'unexplained', start_ns, end_ns)
+            (8, 'frontend', start_ns, queued_ns),
+            (9, 'queue', queued_ns, scheduled_ns),
+            (10, 'prefilling', scheduled_ns, first_token_ns),
+            (11, 'streaming', first_token_ns, last_token_ns),
+            (12, 'delivery', if(status = 'ok', last_token_ns, NULL), end_ns),
+            (13, 'unexplained', start_ns, end_ns)
         ) AS claim(rank, state, from_ns, to_ns)
     ),
     placed AS (
@@ -132,5 +134,5 @@ WHERE ns > 0
 GROUP BY request_no, stage, phase;
 
 INSERT INTO _queue_reasons
-SELECT request_no, if(state = 'queue', 'unknown', state), sum(length_ns)
+SELECT request_no, if(state = 'queue' OR instance IN (FROM _sampled_instances), 'unknown', state), sum(length_ns)
 FROM _overlap_states WHERE state IN ('queue', 'running_step') GROUP BY ALL;

@@ -226,7 +226,7 @@ UNION ALL
 SELECT request_no, stage, 'queue', reason, -moved_ns FROM moved;
 
 -- An engine with nothing to run but requests that it holds back takes no steps. That gap is no stall of the host's.
-CREATE TEMP TABLE _idle_holds AS
+INSERT INTO _idle_holds
 WITH
     held AS (
         SELECT request_no, stage, arg_max(reason, ns) FILTER (delay = 'held_back') AS reason
