@@ -6,13 +6,13 @@ from tracekit.diagnosis.cause import Cause
 from tracekit.store.database import Connection, row, rows
 
 # The lower bar is for a loss that at least a few requests noticed.
-_TIME_SHARE, _NOTICED_TIME_SHARE = 0.15, 0.10
-_TTFT_SHARE = 0.50
+TIME_SHARE, _NOTICED_TIME_SHARE = 0.15, 0.10
+TTFT_SHARE = 0.50
 # A few long waits can outweigh, in a total, what nearly every request pays.
 _USUAL_TTFT_SHARE, _MOST_SHARE, _MIN_USUAL = 0.25, 0.5, 20
 _OVERSHOOT_SHARE = 0.20
 # Targets are set at a percentile, so a few requests miss them on any day.
-_MISSED_SHARE = 0.02
+MISSED_SHARE = 0.02
 # Many requests hurt, or a few hurt badly. Any busy engine makes the odd request wait.
 HURT_STEPS, _HURT_SHARE, _MIN_HURT = 10, 0.05, 3
 _MUCH_HURT_STEPS, _MUCH_HURT_SHARE = 20, 0.025
@@ -20,7 +20,7 @@ BADLY_HURT_STEPS, _FEW_SHARE, _CROWD = 50, 0.01, 50
 # Bursts and the odd long prompt make this many wait a little for their first token, and cost this much of all TTFT.
 _BURST_SHARE, _BURST_TTFT_SHARE = 0.15, 1 / 3
 # A cause this much cheaper than the first is most often its echo, unless it hit other requests.
-_ECHO_SHARE = 0.05
+ECHO_SHARE = 0.05
 
 _TOTALS = """
     SELECT
@@ -59,11 +59,11 @@ def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]
     named = {cause.name: cause for cause in causes}
     totals = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE, _MUCH_HURT_STEPS)
     requests = row(db, _REQUESTS)
-    missed = [stage for stage in ("ttft", "stream") if requests[stage] > _MISSED_SHARE * requests["all"]]
+    missed = [stage for stage in ("ttft", "stream") if requests[stage] > MISSED_SHARE * requests["all"]]
     crowded = {found["cause"] for found in rows(db, _CROWDED_IN_A_MINUTE, BADLY_HURT_STEPS, _CROWD)}
 
     def is_significant(cause: Cause, total: dict[str, float]) -> bool:
-        is_echo = total["all_ns"] < _ECHO_SHARE * totals[0]["all_ns"] and total["own_share"] < _MOST_SHARE
+        is_echo = total["all_ns"] < ECHO_SHARE * totals[0]["all_ns"] and total["own_share"] < _MOST_SHARE
         is_clear = cause.name in crowded or (cause.is_a_comparison and total["slowed"] >= _MIN_HURT)
         return (
             _is_much_of_the_time(total, requests["all"])
@@ -76,8 +76,8 @@ def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]
 
 def _is_much_of_the_time(total: dict[str, float], num_requests: int) -> bool:
     return (
-        total["time_share"] >= (_NOTICED_TIME_SHARE if total["hurt"] >= _FEW_SHARE * num_requests else _TIME_SHARE)
-        or total["ttft_share"] >= _TTFT_SHARE
+        total["time_share"] >= (_NOTICED_TIME_SHARE if total["hurt"] >= _FEW_SHARE * num_requests else TIME_SHARE)
+        or total["ttft_share"] >= TTFT_SHARE
         or total["later_starts"] >= max(_MIN_USUAL, _MOST_SHARE * num_requests)
     )
 

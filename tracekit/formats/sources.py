@@ -7,6 +7,7 @@ import logging
 import shutil
 import sys
 import tempfile
+from collections.abc import Container
 from pathlib import Path
 
 from tracekit.errors import TracekitError
@@ -17,25 +18,33 @@ STANDARD_INPUT = Path("-")
 _logger = logging.getLogger(__name__)
 
 
-def span_files(path: Path) -> list[SniffedFile]:
+def span_files(path: Path, otherwise_read: Container[Path] = ()) -> list[SniffedFile]:
     """A file; or the span files in a folder, or that match a pattern. Others are passed over, with a warning."""
+    files = named_files(path)
+    if path == STANDARD_INPUT or (path.exists() and not path.is_dir()):
+        return files
+    where = f"the folder {path}" if path.is_dir() else f"what {path} matches"
+    if not (found := [file for file in files if file.holds_spans]):
+        raise TracekitError(f"{where} holds no span files")
+    others = [file.path for file in files if not file.holds_spans and file.path not in otherwise_read]
+    if names := [other.name for other in others if other.stat().st_size]:
+        _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(names))
+    return found
+
+
+def named_files(path: Path) -> list[SniffedFile]:
+    """Whatever they hold."""
     if path == STANDARD_INPUT or path.is_fifo():
         return [sniff(_copy_of_stream(path))]
     if path.is_dir():
-        files, where = [child for child in path.iterdir() if not child.name.startswith(".")], f"the folder {path}"
+        files = [child for child in path.iterdir() if not child.name.startswith(".")]
     elif path.exists():
         return [sniff(path)]
     elif glob.has_magic(str(path)):
-        files, where = list(map(Path, glob.glob(str(path), recursive=True))), f"what {path} matches"  # noqa: PTH207
+        files = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     else:
         raise TracekitError(f"{path} does not exist")
-    sniffed = [sniff(file) for file in sorted(files) if file.is_file()]
-    found = [file for file in sniffed if file.holds_spans]
-    if not found:
-        raise TracekitError(f"{where} holds no span files")
-    if others := [file.path.name for file in sniffed if not file.holds_spans and file.path.stat().st_size]:
-        _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(others))
-    return found
+    return [sniff(file) for file in sorted(files) if file.is_file()]
 
 
 @functools.cache

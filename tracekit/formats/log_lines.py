@@ -1,0 +1,83 @@
+"""A log's lines, less what kubectl, Docker, a container runtime or journald put around them."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_ISO = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d)"
+_UNIT = r" (?P<host>\S+) (?P<unit>[^\s\[:]+)(?:\[\d+\])?: "
+_WRAPPERS = [
+    re.compile(pattern)
+    for pattern in (
+        r"\[pod/(?P<host>[^/\]]+)/[^\]]+\] ",  # kubectl logs --prefix
+        r"(?P<host>[\w.-]+) +\| ",  # docker compose logs
+        rf"(?P<iso>{_ISO}) (?:stdout|stderr) [FP] ",  # The files of containerd and CRI-O.
+        rf"(?P<iso>{_ISO}) (?P<host>\S+) (?P<unit>[^\s\[:]+)\[\d+\]: ",  # journalctl -o short-iso
+        rf"(?P<iso>{_ISO}) ",  # --timestamps
+        r"(?P<day>[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d)(?:\.\d+)?" + _UNIT,  # journalctl
+    )
+]
+
+
+class LogLine(NamedTuple):
+    text: str
+    at_s: float | None
+    """Since the epoch, by the wrapper."""
+    has_zone: bool
+    writer: str | None
+    """The pod, container or host, if the wrapper names it."""
+
+
+def log_lines(lines: Iterable[str], written: datetime) -> Iterator[LogLine]:
+    """`written` is when the file last was, which gives the year to dates that have none."""
+    for line in lines:
+        yield _from_json(line) or _unwrapped(_COLOURS.sub("", line).rstrip(), written)
+
+
+def without_a_year(text: str, layout: str, written: datetime) -> float | None:
+    """The latest such time before the log was written, in the local zone."""
+    for year in range(written.year + 1, written.year - 8, -1):
+        with suppress(ValueError):
+            if (moment := datetime.strptime(f"{year} {text}", f"%Y {layout}")) <= written + timedelta(days=1):  # noqa: DTZ007
+                return moment.timestamp()
+    return None
+
+
+def iso_s(text: str) -> float | None:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    return None
+
+
+def _unwrapped(text: str, written: datetime) -> LogLine:
+    parts: dict[str, str] = {}
+    for wrapper in _WRAPPERS:
+        if found := wrapper.match(text):
+            parts, text = found.groupdict() | parts, text[found.end() :]
+    at_s = iso_s(parts["iso"]) if "iso" in parts else None
+    if "day" in parts:
+        at_s = without_a_year(parts["day"], "%b %d %H:%M:%S", written)
+    return LogLine(text, at_s, "iso" in parts, _writer(parts.get("host"), parts.get("unit")))
+
+
+def _from_json(line: str) -> LogLine | None:
+    """Docker's own files, and journalctl -o json."""
+    if not line.startswith("{"):
+        return None
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        record = json.loads(line)
+        if "MESSAGE" not in record:
+            return LogLine(_COLOURS.sub("", record["log"]).rstrip(), iso_s(record["time"]), True, None)
+        # journald writes a message that has colours in it as a list of bytes.
+        text = bytes(message).decode(errors="replace") if isinstance(message := record["MESSAGE"], list) else message
+        writer = _writer(record.get("_HOSTNAME"), record.get("SYSLOG_IDENTIFIER"))
+        return LogLine(_COLOURS.sub("", text).rstrip(), int(record["__REALTIME_TIMESTAMP"]) / 1e6, True, writer)
+    return None
+
+
+def _writer(host: str | None, unit: str | None) -> str | None:
+    return f"{host}/{unit}" if host and unit else host

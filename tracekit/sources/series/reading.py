@@ -1,0 +1,88 @@
+"""Finds the pages and logs among what a user names, and reads them."""
+
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from tracekit.errors import TracekitError
+from tracekit.formats.sniffing import SniffedFile, sniff
+from tracekit.formats.sources import named_files
+from tracekit.formats.text_lines import text_lines
+from tracekit.model.series import SETTINGS, Origin, Series
+from tracekit.sources.series import LOG_SIGN, PAGE_SIGN, SERIES_SOURCES
+from tracekit.sources.series.logs import series_in_logs
+from tracekit.sources.series.pages import series_of
+from tracekit.sources.series.targets import pages_by_target
+
+# Of a file in a folder that is not named as a log. Start-up alone takes some hundreds.
+_LINES_SEARCHED = 5000
+_FOLDERS_BESIDE_SPANS = ("metrics", "logs")
+_ENGINES = ", ".join(source.engine.title for source in SERIES_SOURCES[:-1]) + f" or {SERIES_SOURCES[-1].engine.title}"
+
+
+@dataclass
+class Found:
+    """What a trace holds besides spans."""
+
+    has_spans: bool
+    series: list[Series] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    paths: frozenset[Path] = frozenset()
+    """Of the pages and logs."""
+
+
+def read_series(trace: Path) -> Found:
+    """Folders within a folder are searched too, since each server's pages need one."""
+    files = named_files(trace)
+    is_alone = len(files) == 1 and not trace.is_dir()
+    found = Found(has_spans=any(file.holds_spans for file in files))
+    for folder in sorted(trace.iterdir()) if trace.is_dir() else ():
+        if folder.is_dir() and (folder.name in _FOLDERS_BESIDE_SPANS or not found.has_spans) and folder.name[0] != ".":
+            files += [sniff(path) for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
+    kinds = {file: _kind(file, is_whole=is_alone) for file in files if not file.holds_spans}
+    found.paths = frozenset(file.path for file, kind in kinds.items() if kind)
+    targets = pages_by_target([file for file, kind in kinds.items() if kind == "metrics"], found.problems)
+    scraped = [one for target, pages in targets.items() for one in series_of(target, pages, found.problems)]
+    logged = list(series_in_logs([file for file, kind in kinds.items() if kind == "log"], found.problems))
+    found.series = [_with_settings(one, logged) for one in scraped] or logged
+    if found.paths and not found.series and not found.has_spans:
+        raise TracekitError(
+            f"{trace} has start-up lines of an engine, but no statistics. They are logged only while requests run, "
+            "and vLLM's --disable-log-stats turns them off"
+        )
+    return found
+
+
+def not_a_trace(trace: Path) -> TracekitError | None:
+    """For a lone file that is plainly not spans, which the reader of spans would only call bad JSON."""
+    if not trace.is_file() or (file := sniff(trace)).holds_spans:
+        return None
+    start = "".join(islice(text_lines(file, []), 50))
+    if "# TYPE " in start:
+        return TracekitError(f"{trace} is a /metrics page, but has no metric of {_ENGINES}")
+    if ".log" in trace.name and start.strip():
+        return TracekitError(f"{trace} holds no spans, and no line of statistics from {_ENGINES}")
+    return None
+
+
+def _kind(file: SniffedFile, *, is_whole: bool) -> Origin | None:
+    for line in islice(text_lines(file, []), None if is_whole or ".log" in file.path.name else _LINES_SEARCHED):
+        if PAGE_SIGN.match(line):
+            return "metrics"
+        if LOG_SIGN.search(line):
+            return "log"
+    return None
+
+
+def _with_settings(scraped: Series, logged: list[Series]) -> Series:
+    """Pages say more than a log of the same server, except for its settings."""
+    logs = [one for one in logged if one.engine == scraped.engine]
+    logs = [one for one in logs if one.name == scraped.name] or logs
+    lent = {}
+    for setting in SETTINGS:
+        values = np.unique([value for one in logs for value in one[setting]])
+        if len(values) == 1 and not scraped.has(setting):
+            lent[setting] = np.full(len(scraped), values[0])
+    return replace(scraped, values={**scraped.values, **lent})

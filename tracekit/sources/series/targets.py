@@ -1,0 +1,93 @@
+"""Sorts the samples in some files into each server's pages, in order."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from os.path import commonprefix
+
+from tracekit.formats.metric_pages import Metric, samples, time_in_name
+from tracekit.formats.sniffing import SniffedFile
+from tracekit.formats.text_lines import text_lines
+from tracekit.sources.series import METRIC_NAMES, PROCESS_START
+
+_WORDS = re.compile(r"\d+|[^\W\d_]+")
+# Names such as these are in order of time, though not of the alphabet.
+_ORDER_WORDS = {"before": "", "start": "", "pre": "", "after": "~", "end": "~", "post": "~"}
+
+
+@dataclass
+class Page:
+    title: str
+    """For messages."""
+    words: list[str]
+    """Of its file's name, less any time."""
+    at_ns: int | None
+    values: dict[Metric, float] = field(default_factory=dict)
+
+    @property
+    def process_start_s(self) -> float | None:
+        return next((value for metric, value in self.values.items() if metric.name == PROCESS_START), None)
+
+
+def pages_by_target(files: Iterable[SniffedFile], problems: list[str]) -> dict[str, list[Page]]:
+    """A target is named by its `instance` label, or else by its pages' folder."""
+    found = defaultdict[tuple[str, bool], list[Page]](list)
+    for file in sorted(files, key=lambda file: _in_natural_order(file.path.name)):
+        for (label, *_), page in _pages_in(file, problems).items():
+            found[label or file.path.resolve().parent.name, bool(label)].append(page)
+    targets = {}
+    for (name, is_labelled), pages in found.items():
+        if all(page.at_ns for page in pages):
+            pages[:] = _merged(pages) if is_labelled else sorted(pages, key=lambda page: page.at_ns or 0)
+        targets |= {name: pages} if is_labelled else dict(_servers(name, pages))
+    return targets
+
+
+def _pages_in(file: SniffedFile, problems: list[str]) -> dict[tuple[str, int | None, int], Page]:
+    named_ns, rest = time_in_name(file.path.name)
+    words, faults, pages = _WORDS.findall(rest.partition(".")[0]), list[int](), {}
+    targets: dict[Metric, str] = {}
+    for metric, value, at_ns, number in samples(text_lines(file, problems), METRIC_NAMES.__contains__, faults.append):
+        if (target := targets.get(metric)) is None:
+            labels = dict(metric.labels)
+            target = targets[metric] = labels.get("instance") or labels.get("pod", "")
+        if (key := (target, at_ns, number)) not in pages:
+            title = file.path.name + (f", page {len(pages) + 1}" if pages and not at_ns else "")
+            pages[key] = Page(title, words, at_ns or (None if number else named_ns))
+        pages[key].values[metric] = value
+    if faults:
+        more = f", nor {len(faults) - 1:,} more" if len(faults) > 1 else ""
+        problems.append(f"Line {faults[0]:,} of {file.path.name} cannot be read as a sample{more}.")
+    return pages
+
+
+def _merged(pages: list[Page]) -> list[Page]:
+    """Files of overlapping windows hold the same scrapes."""
+    by_time: dict[int | None, Page] = {}
+    for page in sorted(pages, key=lambda page: page.at_ns or 0):
+        by_time.setdefault(page.at_ns, page).values.update(page.values)
+    return list(by_time.values())
+
+
+def _servers(folder: str, pages: list[Page]) -> Iterator[tuple[str, list[Page]]]:
+    """Processes in one folder are one server that restarted, unless they took turns or their files are named apart."""
+    starts_s = [page.process_start_s for page in pages]
+    processes = defaultdict[float | None, list[Page]](list)
+    for start_s, page in zip(starts_s, pages, strict=True):
+        processes[start_s].append(page)
+    names = ["-".join(commonprefix([page.words for page in own])) * (len(own) > 1) for own in processes.values()]
+    are_named_apart = all(names) and len(set(names)) == len(names)
+    take_turns = sum(a != b for a, b in pairwise(starts_s)) >= len(processes)
+    if len(processes) == 1 or None in processes or not (are_named_apart or take_turns):
+        yield folder, pages
+        return
+    for number, (name, own) in enumerate(zip(names, processes.values(), strict=True), 1):
+        yield name if are_named_apart else f"{folder}#{number}", own
+
+
+def _in_natural_order(file_name: str) -> list[tuple[int, str]]:
+    """So that 2 comes before 10."""
+    words = _WORDS.findall(file_name.lower())
+    return [(len(word.lstrip("0")), word.lstrip("0")) if word.isdecimal() else (99, _ORDER_WORDS.get(word, word)) for word in words]
