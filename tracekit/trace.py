@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,15 +19,18 @@ from tracekit.analysis.listing import flattened, groups
 from tracekit.analysis.moments import Moment
 from tracekit.analysis.recording import Answer, Recording, WholeRecording
 from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed
+from tracekit.analysis.series import SeriesRecording
 from tracekit.diagnosis import incidents
 from tracekit.diagnosis.diagnose import diagnose
 from tracekit.diagnosis.facts import Report
+from tracekit.diagnosis.series.beside import Beside
+from tracekit.diagnosis.series.fleet import Fleet
 from tracekit.diagnosis.story import tell
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.formats.sources import span_files
+from tracekit.formats.sources import STANDARD_INPUT, span_files
 from tracekit.lake.filling import fill, load_lake
-from tracekit.lake.place import Lake, is_lake
+from tracekit.lake.place import Lake, is_lake, without_secrets
 from tracekit.lake.recording import LakeRecording
 from tracekit.lake.tasks import runner_for
 from tracekit.ledger.build import require_ledger
@@ -43,9 +47,11 @@ from tracekit.present.diagnosis import worded
 from tracekit.present.results import Diagnosis
 from tracekit.present.sentences import word_each
 from tracekit.sources.runs import RunChoice, title_of
+from tracekit.sources.series.reading import read_series, refuse_series
 from tracekit.store.database import Connection, explaining_shortage, value
 from tracekit.store.files import PathLike, add_to_store
 from tracekit.store.progress import working
+from tracekit.transport.live_metrics import is_server, read_server
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +66,7 @@ _logger = logging.getLogger(__name__)
 def open(
     trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False, cluster: str | None = None
 ) -> "Trace":
-    """Open a span file, a folder of them, a store, or a lake.
+    """Open a span file, a folder of them, a store or a lake; or an engine's log, its /metrics pages, or its URL.
 
     If it holds several runs, `run` names one, or a list to read as one service; or `all_runs` takes them all.
     Runs that nobody named, from servers of one model, are read together without either.
@@ -70,11 +76,21 @@ def open(
     if names and all_runs:
         raise TracekitError("give either run names or all runs, not both")
     choice = RunChoice(names, takes_all=all_runs, takes_fleet=not names)
-    if is_lake(place := os.fspath(trace)):
-        return Trace(LakeRecording(Lake.open(place), choice, runner_for(cluster)), Scope(), is_root=True)
+    return Trace(_recording_of(os.fspath(trace), choice, cluster), Scope(), is_root=True)
+
+
+def _recording_of(place: str, choice: RunChoice, cluster: str | None) -> Recording:
+    if is_server(place):
+        return SeriesRecording(without_secrets(place), read_server(place), partial(read_server, place), choice)
+    if is_lake(place):
+        return LakeRecording(Lake.open(place), choice, runner_for(cluster))
     if cluster is not None:
         _logger.warning("%s is read on this machine: a cluster reads only lakes, which `ingest --lake` makes", place)
-    return Trace(WholeRecording(Path(place), choice), Scope(), is_root=True)
+    if (found := read_series(path := Path(place))).series and not found.has_spans:
+        return SeriesRecording(
+            place, found, partial(read_series, path if path == STANDARD_INPUT else path.absolute()), choice
+        )
+    return WholeRecording(path, choice, found)
 
 
 def ingest(
@@ -94,6 +110,8 @@ def ingest(
     if db is not None and cluster is not None:
         raise TracekitError("a store has one writer, so --cluster needs --lake")
     places = [os.fspath(trace) for trace in traces]
+    for place in filterfalse(is_lake, places):
+        refuse_series(Path(place))
     files = [file for place in places if not is_lake(place) for file in span_files(Path(place))]
     lakes = [Lake.open(place) for place in places if is_lake(place)]
     if lake is not None:
@@ -184,7 +202,10 @@ class Trace:
 
         Advice is tried by replay, on samples of a long trace. `test_advice` true takes larger ones; false, none.
         """
-        question = partial(_report, Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), test_advice)
+        targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
+        if isinstance(self._recording, SeriesRecording):
+            return worded(self._recording.diagnose(self._scope, targets, baseline._as_series() if baseline else None))
+        question = partial(_report, targets, test_advice, self._recording.beside)
         return worded(question(self._db, baseline._ledger) if baseline else ask(self, question))
 
     def incidents(
@@ -273,6 +294,8 @@ class Trace:
         if "spans" in query.lower():
             self._recording.require_spans(self._scope)
         try:
+            if isinstance(self._recording, SeriesRecording):
+                return self._recording.sql(self._scope, query, parameters)
             fit_instances(self._db, "_instances")  # `cost_models` has them all, whatever the selection.
             return self._ledger.execute(query, parameters).df()
         except duckdb.Error as error:
@@ -298,6 +321,11 @@ class Trace:
     def _within(self, scope: Scope) -> "Trace":
         return Trace(self._recording, scope)
 
+    def _as_series(self) -> Fleet:
+        if not isinstance(self._recording, SeriesRecording):
+            raise TracekitError("the baseline of metrics or a log must be metrics or a log too, not spans")
+        return self._recording.fleet(self._scope, Targets())
+
     def _diagnosed(self, targets: Targets, baseline: "Trace | None") -> "DiagnosedRun":
         from tracekit.present.views.catalog import DiagnosedRun
 
@@ -305,7 +333,9 @@ class Trace:
             self._ledger,
             baseline._ledger if baseline else None,
             targets,
-            lambda targets: _report(targets, None, self._db, baseline._ledger if baseline else None),
+            lambda targets: _report(
+                targets, None, self._recording.beside, self._db, baseline._ledger if baseline else None
+            ),
             lambda targets: self.refresh()._diagnosed(targets, baseline),
         )
 
@@ -316,6 +346,8 @@ class Trace:
         self.close()
 
     def __repr__(self) -> str:
+        if isinstance(self._recording, SeriesRecording):
+            return f"<Trace of run {self.run!r}: metrics or a log>"
         if self._connection is None:
             return "<Trace of a lake, which is read at the first question>"
         return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM _picked')} requests>"
@@ -353,8 +385,14 @@ def only_request(trace: Trace, request_id: str) -> Trace:
 
 @explaining_shortage()
 @working("Diagnosing")
-def _report(targets: Targets, test_advice: bool | None, db: Connection, baseline: Connection | None = None) -> Report:
-    return with_tested_advice(db, diagnose(db, targets, baseline), targets, test_advice)
+def _report(
+    targets: Targets,
+    test_advice: bool | None,
+    beside: Beside | None,
+    db: Connection,
+    baseline: Connection | None = None,
+) -> Report:
+    return with_tested_advice(db, diagnose(db, targets, baseline, beside), targets, test_advice)
 
 
 def _stories(db: Connection) -> str:

@@ -9,11 +9,13 @@ from typing import Protocol, Self, TypeVar
 from tracekit.analysis.incident_search import IncidentSearch, search
 from tracekit.analysis.moments import Extent
 from tracekit.analysis.selecting import extent_of, selected
+from tracekit.diagnosis.series.beside import Beside, place_beside
 from tracekit.diagnosis.targets import Targets
 from tracekit.formats.sources import STANDARD_INPUT
 from tracekit.ledger.scope import Scope
 from tracekit.sources.reading import read_run
 from tracekit.sources.runs import RunChoice, title_of
+from tracekit.sources.series.reading import Found, read_series
 from tracekit.store.database import Connection, connect, explaining_shortage
 from tracekit.store.files import attach_trace
 from tracekit.store.progress import working
@@ -26,6 +28,8 @@ Connect = Callable[[], Connection]
 class Recording(Protocol):
     is_lazy: bool
     """Whether a selection is read, and so checked, only at its first question."""
+    beside: Beside | None
+    """Metrics or logs that came with the spans."""
 
     def runs(self, scope: Scope) -> list[str]: ...
 
@@ -51,11 +55,12 @@ class WholeRecording:
 
     @explaining_shortage()
     @working("Opening the trace")
-    def __init__(self, path: Path, choice: RunChoice) -> None:
+    def __init__(self, path: Path, choice: RunChoice, found: Found) -> None:
         self._db = connect()
         try:
-            attach_trace(self._db, path)
+            attach_trace(self._db, path, found.other_files)
             self._choice = replace(choice, names=tuple(read_run(self._db, str(path), choice)))
+            self.beside = place_beside(self._db, found.series, found.problems) if found.series else None
         except BaseException:
             self._db.close()
             raise
@@ -80,7 +85,7 @@ class WholeRecording:
         """They are all there."""
 
     def reopened(self) -> Self:
-        return type(self)(self._path, self._choice)
+        return type(self)(self._path, self._choice, read_series(self._path))
 
     def close(self) -> None:
         self._db.close()

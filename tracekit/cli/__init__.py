@@ -19,6 +19,7 @@ from tracekit.cli import (
     pull,
     run,
     samples,
+    scrape,
     serve,
     sizing,
     viewing,
@@ -58,6 +59,7 @@ for command in (
     analyse.ingest,
     export.export,
     collect.collect,
+    scrape.scrape,
 ):
     app.command()(command)
 

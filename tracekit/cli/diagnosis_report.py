@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracekit.cli.reports import show_latencies
+from tracekit.cli.reports import show_latencies, show_ranges
 from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
 from tracekit.present.clock import clock_range
 from tracekit.present.diagnosis import OUTCOME_WORDS, attainment_in_words, before_and_after
@@ -12,6 +12,12 @@ from tracekit.present.results import Diagnosis, Finding
 
 _STYLES = {"found": "yellow", "clear": "green", "cannot_tell": "dim"}
 _LARGEST_PHASES = 3
+_VIEWPOINTS = {
+    "engine": "as the engine saw them",
+    "client": "as the client saw them",
+    "metrics": "by the engine's metrics",
+    "log": "by the engine's log",
+}
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
@@ -21,19 +27,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         heading(f"{rank}. {finding.cause}: ~{duration(finding.cost_ns)} of request time")
         is_new = all(finding.recommendation != earlier.recommendation for earlier in diagnosis.findings[: rank - 1])
         show_finding(finding, with_summary=finding.summary not in diagnosis.verdict, with_table=is_new)
-    metrics = diagnosis.metrics
-    statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-    rate = ""
-    if metrics["output_tokens_per_s"] is not None:
-        rate = (
-            f", {metrics['output_tokens_per_s']:,.1f} output tokens/s {period(metrics['period_s'], metrics['idle_s'])}"
-        )
-    basis = "as predicted" if metrics["predicted"] else f"as the {metrics['source']} saw them"
-    heading(f"{count(metrics['requests'], 'request')} ({statuses}){rate}, {basis}")
-    served = [one for one in diagnosis.instances if one["requests"]]
-    first_ns, last_ns = min(one["start_ns"] for one in served), max(one["end_ns"] for one in served)
-    say(clock_range(first_ns, last_ns, with_date=True), "dim")
-    show_latencies(metrics)
+    _show_metrics(diagnosis.metrics, diagnosis.instances)
     if len(diagnosis.instances) > 1:
         _show_instances(diagnosis.instances)
     if diagnosis.targets:
@@ -59,6 +53,22 @@ def show_finding(finding: Finding, *, with_summary: bool, with_table: bool = Tru
         say()
         show_command(finding.recommendation.flags)
         show_table(*before_and_after(finding.recommendation), left=(0, 4))
+
+
+def _show_metrics(metrics: dict[str, Any], instances: list[dict[str, Any]]) -> None:
+    statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
+    parts = ["Uncounted requests" if metrics["requests"] is None else count(metrics["requests"], "request")]
+    parts[0] += f" ({statuses})" if statuses else ""
+    if (rate := metrics["output_tokens_per_s"]) is not None:
+        parts.append(f"{rate:,.1f} output tokens/s {period(metrics['period_s'], metrics['idle_s'])}")
+    heading(", ".join([*parts, "as predicted" if metrics["predicted"] else _VIEWPOINTS[metrics["source"]]]))
+    if served := [one for one in instances if one["requests"] != 0 and one["start_ns"] is not None]:
+        first_ns, last_ns = min(one["start_ns"] for one in served), max(one["end_ns"] for one in served)
+        say(clock_range(first_ns, last_ns, with_date=True), "dim")
+    if "ranges" not in metrics:
+        show_latencies(metrics)
+    elif any(metrics["ranges"].values()):
+        show_ranges(metrics["ranges"])
 
 
 def _show_instances(instances: list[dict[str, Any]]) -> None:
@@ -90,4 +100,4 @@ def _show_targets(report: dict[str, Any]) -> None:
 
 def _shares(phases_ns: dict[str, int]) -> str:
     largest = sorted(phases_ns.items(), key=lambda phase: -phase[1])[:_LARGEST_PHASES]
-    return ", ".join(f"{phase} {percent(ns / sum(phases_ns.values()))}" for phase, ns in largest)
+    return ", ".join(f"{phase} {percent(ns / sum(phases_ns.values()))}" for phase, ns in largest) or "unknown"

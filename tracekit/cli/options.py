@@ -13,7 +13,11 @@ SELECTION = "Selection"
 
 # Not a `Path`, which would spoil a URL.
 TracePath = Annotated[
-    str, typer.Argument(metavar="TRACE", help="A span file, folder or pattern; -; a .duckdb store; or a lake.")
+    str,
+    typer.Argument(
+        metavar="TRACE",
+        help="Spans, metrics or a log: a file, folder or pattern; -; a store; a lake; or a server's URL.",
+    ),
 ]
 Cluster = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="For a lake: do the work on this Dask scheduler's workers.")

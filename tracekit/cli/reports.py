@@ -6,7 +6,7 @@ from tracekit.analysis.comparison import Change, Comparison
 from tracekit.analysis.listing import ORDERS
 from tracekit.cli.terminal import heading, plain, say, show_list, show_table
 from tracekit.present.clock import clock_range, clock_time
-from tracekit.present.numbers import amount, count, duration, percent, series
+from tracekit.present.numbers import amount, count, duration, percent, series, within
 
 _LATENCIES = {
     "ttft_ms": "TTFT",
@@ -25,6 +25,16 @@ def show_latencies(metrics: dict[str, Any]) -> None:
         (label, *(duration(metrics[name][p] * 1e6) if metrics[name] else "unknown" for p in ("p50", "p90", "p99")))
         for name, label in _LATENCIES.items()
         if name in metrics
+    )
+    show_table(["", "p50", "p90", "p99"], body)
+
+
+def show_ranges(ranges_ms: dict[str, Any]) -> None:
+    """Percentiles that are known only to within a histogram's bucket."""
+    body = (
+        (label, *(within(*edges_ms) for edges_ms in ranges_ms[name].values()))
+        for name, label in _LATENCIES.items()
+        if ranges_ms.get(name)
     )
     show_table(["", "p50", "p90", "p99"], body)
 

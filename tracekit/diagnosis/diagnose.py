@@ -12,6 +12,7 @@ from tracekit.diagnosis.findings import finding
 from tracekit.diagnosis.instance_table import instance_table
 from tracekit.diagnosis.limits import cannot_tell
 from tracekit.diagnosis.problems import problems
+from tracekit.diagnosis.series.beside import Beside
 from tracekit.diagnosis.significance import significant_costs
 from tracekit.diagnosis.targets import Targets, attainment
 from tracekit.diagnosis.verdict import blind_share, verdict
@@ -28,7 +29,9 @@ _METHODS = """
 
 @explaining_shortage()
 @working("Weighing the causes")
-def diagnose(db: Connection, targets: Targets, baseline: Connection | None = None) -> Report:
+def diagnose(
+    db: Connection, targets: Targets, baseline: Connection | None = None, beside: Beside | None = None
+) -> Report:
     charge(require_delays(db), CAUSES, targets)
     costs, figures = significant_costs(db, CAUSES), metrics(db)
     causes = [finding(db, targets, cause_named(name), cost_ns, frozenset(costs)) for name, cost_ns in costs.items()]
@@ -37,26 +40,29 @@ def diagnose(db: Connection, targets: Targets, baseline: Connection | None = Non
     is_known = any(cause_named(name).is_a_comparison for name in costs)
     if baseline and not is_known and (slowdown := contrast.slowdown(db, loads)):
         causes = sorted([*causes, slowdown], key=lambda found: -found.cost_ns)
+    told = beside and beside.told(db, targets)
+    causes = told.with_causes(db, causes) if told else causes
     inquiry = Inquiry(
         db=db,
         targets=targets,
         causes=frozenset(found.cause for found in causes),
-        problems=problems(db),
+        problems=problems(db) + (beside.problems if beside else []),
         contrast=loads,
         instances_by_method=dict(db.execute(_METHODS).fetchall()),
     )
     blind, met = blind_share(inquiry), attainment(db, targets)
     checks = {name: check(inquiry) for name, check in PRELIMINARIES.items()}
     checks |= {name: _in_doubt(check(inquiry)) if blind else check(inquiry) for name, check in SIX_STEPS.items()}
+    limits = cannot_tell(db, targets)
     return Report(
         verdict=verdict(inquiry, causes, figures, met, blind),
         causes=list(map(_all_estimated, causes)) if figures["predicted"] else causes,
-        checks=checks,
+        checks=told.with_checks(checks, inquiry.causes) if told else checks,
         metrics=figures,
         instances=instance_table(db, targets, list(costs)),
         attainment=met,
         problems=inquiry.problems,
-        cannot_tell=cannot_tell(db, targets),
+        cannot_tell=told.with_limits(db, limits) if told else limits,
     )
 
 

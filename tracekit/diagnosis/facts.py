@@ -135,7 +135,8 @@ class FoundCause:
     explanation: Explanation
     instances: list[str]
     """Worst first."""
-    period: Period
+    period: Period | None
+    """None for series that have no clock."""
     culprit_groups: list[Group] = field(default_factory=list)
     victim_groups: list[Group] = field(default_factory=list)
     other_move: Fact | None = None

@@ -6,15 +6,13 @@ from tracekit.diagnosis.case import Case
 from tracekit.diagnosis.cause import Cause
 from tracekit.diagnosis.facts import Blame, Fact, FoundCause, Group, Observation, paragraph
 from tracekit.diagnosis.groups import culprit_groups, victim_groups
-from tracekit.diagnosis.scene import find_scene, selected_period
+from tracekit.diagnosis.scene import find_scene, selected_period, when_in_words
 from tracekit.diagnosis.targets import Targets
 from tracekit.store.database import Connection
 
-_THROUGHOUT_SHARE = 0.8
 # The sentence already names the instance.
 _PLACES = ("host.name", "k8s.pod.name")
 _USUALLY = " (usually {usual_share} of requests)"
-_MOST_EPISODES_TOLD = 3
 _LONGEST_VALUE = 80
 _OTHERS = """
     SELECT count(DISTINCT request_no) AS requests, count(DISTINCT value) AS others, min(value) AS other
@@ -67,21 +65,12 @@ def finding(
 
 
 def _where_and_when(case: Case) -> Fact:
-    (instances, episodes), period, whole = case.scene, case.scene.period, selected_period(case.db)
-    when = "That was from {period}"
-    if len(episodes) > _MOST_EPISODES_TOLD:
-        when = "That came in {number} episodes, from {period}"
-    elif len(episodes) > 1:
-        when = "That came in {number} episodes: {episodes}"
-    elif period.end_ns - period.start_ns >= _THROUGHOUT_SHARE * (whole.end_ns - whole.start_ns):
-        when = "Time was lost throughout, from {period}"
+    instances, when = case.scene.instances, when_in_words(case.scene.episodes, selected_period(case.db))
     fleet = case.row("SELECT count(*) AS size, count(coalesce(pod, host)) AS named FROM _instance_names")
     where = ", on {names}." if fleet["size"] > 1 or fleet["named"] else "."
     if len(instances) == fleet["size"] > 2:
         where = ", on all {size:,} instances."
-    return Fact(
-        when + where, period=period, episodes=episodes, number=len(episodes), names=case.names(instances), **fleet
-    )
+    return Fact("{when}" + where, when=when, names=case.names(instances), **fleet)
 
 
 def _dropped_out(case: Case) -> Fact | None:

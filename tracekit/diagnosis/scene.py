@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracekit.diagnosis.episodes import episodes
-from tracekit.diagnosis.facts import Period
+from tracekit.diagnosis.facts import Fact, Period
 from tracekit.model.step_cost import Floats
 from tracekit.store.database import Connection, row, value
 
@@ -13,6 +13,7 @@ from tracekit.store.database import Connection, row, value
 _INSTANCE_SHARE = 0.1
 _MOST_BUILD_UP_LIFETIMES = 3
 _USUAL_REQUESTS = 3000
+_THROUGHOUT_SHARE, _MOST_EPISODES_TOLD = 0.8, 3
 
 _INSTANCES = """
     SELECT list(instance ORDER BY ns DESC, instance) FROM (
@@ -117,6 +118,18 @@ def find_episodes(db: Connection, cause: str, instances: list[str], within: Peri
             start_ns = max([_built_up_from_ns(db, instances, start_ns), *(period.end_ns for period in periods)])
         periods.append(Period(start_ns, origin_ns + round(episode.end)))
     return periods
+
+
+def when_in_words(found: list[Period], whole: Period) -> Fact:
+    """A sentence without its end."""
+    period, when = Period(found[0].start_ns, found[-1].end_ns), "That was from {period}"
+    if len(found) > _MOST_EPISODES_TOLD:
+        when = "That came in {number} episodes, from {period}"
+    elif len(found) > 1:
+        when = "That came in {number} episodes: {episodes}"
+    elif period.end_ns - period.start_ns >= _THROUGHOUT_SHARE * (whole.end_ns - whole.start_ns):
+        when = "Time was lost throughout, from {period}"
+    return Fact(when, period=period, episodes=found, number=len(found))
 
 
 def _at_strikes(losses: Floats, strikes: Floats) -> Floats:

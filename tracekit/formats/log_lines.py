@@ -42,7 +42,7 @@ def without_a_year(text: str, layout: str, written: datetime) -> float | None:
     """The latest such time before the log was written, in the local zone."""
     for year in range(written.year + 1, written.year - 8, -1):
         with suppress(ValueError):
-            if (moment := datetime.strptime(f"{year} {text}", f"%Y {layout}")) <= written + timedelta(days=1):  # noqa: DTZ007
+            if (moment := datetime.strptime(f"{year} {text}", f"%Y {layout}")) <= written + timedelta(days=1):
                 return moment.timestamp()
     return None
 

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-_SAMPLE = re.compile(r"\s*(?P<key>(?P<name>[a-zA-Z_:][\w:]*)(?:\s*\{.*?\})?)\s+(?P<value>\S+)(?:\s+(?P<time>\d[\d.e+]*))?(?:\s+#.*)?\s*")  # noqa: E501 # fmt: skip
+_SAMPLE = re.compile(
+    r'\s*(?P<key>(?P<name>[a-zA-Z_:][\w:]*)(?:\s*\{(?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+\})?)'
+    r"\s+(?P<value>\S+)(?:\s+(?P<time>\d[\d.e+]*))?(?:\s+#.*)?\s*"
+)
 _NAME = re.compile(r"\s*([\w:]*)")
 _TIME = re.compile(
     r"(?<![\d.])(?P<epoch>[12]\d{9}(?:\d{3}){0,3}(?:\.\d+)?)(?!\d)"
@@ -36,7 +39,9 @@ def plain_name(name: str) -> str:
     return name.replace(":", "_")
 
 
-def samples(lines: Iterable[str], is_wanted: Callable[[str], bool], note_fault: Callable[[int], None]) -> Iterator[Sample]:
+def samples(
+    lines: Iterable[str], is_wanted: Callable[[str], bool], note_fault: Callable[[int], None]
+) -> Iterator[Sample]:
     """A new page starts where a metric comes again, or at a line that is only a time, which is then the page's."""
     page, page_at_ns, on_page = 0, None, set[Metric]()
     for number, line in enumerate(lines, 1):
@@ -47,7 +52,7 @@ def samples(lines: Iterable[str], is_wanted: Callable[[str], bool], note_fault: 
             continue
         try:
             if not (parts := _SAMPLE.fullmatch(line)):
-                raise ValueError(line)  # noqa: TRY301
+                raise ValueError(line)
             metric, value = _metric(parts["key"]), float(parts["value"])
             at_ns = _in_ns(float(parts["time"])) if parts["time"] else None
         except (ValueError, IndexError, OverflowError):
@@ -66,10 +71,11 @@ def time_in_name(file_name: str) -> tuple[int | None, str]:
     return (_epoch_ns(found), file_name.replace(found[0], "")) if found else (None, file_name)
 
 
-def sample_line(name: str, labels: dict[str, str], value: str | float, at_ms: int) -> str:
+def sample_key(name: str, labels: dict[str, str]) -> str:
+    """What stands before a sample's value."""
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     pairs = ",".join(f'{label}="{text.translate(escapes)}"' for label, text in labels.items())
-    return f"{name}{{{pairs}}} {value} {at_ms}\n"
+    return f"{name}{{{pairs}}}"
 
 
 def labels_of(line: str) -> tuple[str, dict[str, str], str] | None:
@@ -83,7 +89,7 @@ def labels_of(line: str) -> tuple[str, dict[str, str], str] | None:
 @lru_cache(maxsize=2**17)
 def _metric(key: str) -> Metric:
     """The parser is slow, and each name with its labels comes once a scrape."""
-    sample = list(text_string_to_metric_families(f"{key} 0\n"))[0].samples[0]
+    sample = next(iter(text_string_to_metric_families(f"{key} 0\n"))).samples[0]
     return Metric(plain_name(sample.name), tuple(sorted(sample.labels.items())))
 
 

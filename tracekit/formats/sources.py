@@ -7,7 +7,6 @@ import logging
 import shutil
 import sys
 import tempfile
-from collections.abc import Container
 from pathlib import Path
 
 from tracekit.errors import TracekitError
@@ -18,17 +17,19 @@ STANDARD_INPUT = Path("-")
 _logger = logging.getLogger(__name__)
 
 
-def span_files(path: Path, otherwise_read: Container[Path] = ()) -> list[SniffedFile]:
-    """A file; or the span files in a folder, or that match a pattern. Others are passed over, with a warning."""
-    files = named_files(path)
+def span_files(path: Path, listed: list[SniffedFile] | None = None) -> list[SniffedFile]:
+    """A file; or the span files in a folder, or that match a pattern. Others are passed over, with a warning.
+
+    `listed` is those to choose from, if the path has been looked at already.
+    """
+    files = named_files(path) if listed is None else listed
     if path == STANDARD_INPUT or (path.exists() and not path.is_dir()):
         return files
     where = f"the folder {path}" if path.is_dir() else f"what {path} matches"
     if not (found := [file for file in files if file.holds_spans]):
         raise TracekitError(f"{where} holds no span files")
-    others = [file.path for file in files if not file.holds_spans and file.path not in otherwise_read]
-    if names := [other.name for other in others if other.stat().st_size]:
-        _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(names))
+    if others := [file.path.name for file in files if not file.holds_spans and file.path.stat().st_size]:
+        _logger.warning("passed over in %s, as they hold no spans: %s", where, ", ".join(others))
     return found
 
 

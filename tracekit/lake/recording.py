@@ -12,6 +12,7 @@ from tracekit.analysis.moments import Extent
 from tracekit.analysis.recording import Answer, Connect
 from tracekit.analysis.selecting import selected
 from tracekit.diagnosis.facts import Period
+from tracekit.diagnosis.series.beside import Beside
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.lake.catalog import Catalog
@@ -37,6 +38,7 @@ _logger = logging.getLogger(__name__)
 
 class LakeRecording:
     is_lazy = True
+    beside: Beside | None = None
 
     def __init__(self, lake: Lake, choice: RunChoice, runner: Runner) -> None:
         self._lake, self._choice, self._runner = lake, choice, runner

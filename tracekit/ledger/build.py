@@ -46,6 +46,8 @@ def require_delays(db: Connection) -> Connection:
                 compare_peers(db, "_scoped_instances")
                 _run(db, ("fleet/balance", "fleet/reuse"))
             _run(db, (*(f"{method}/{name}" for method in _methods(db) for name in _DELAYS[method]), "outside_delays"))
+            if value(db, "SELECT count(*) FROM _told_waits"):
+                _run(db, ["told_waits"])
     return db
 
 

@@ -10,13 +10,15 @@ import numpy as np
 from tracekit.model.series import Count, Gauge, Mask, Series, Spread, known, ratio, total
 from tracekit.model.step_cost import Floats
 
-FULL_POOL_SHARE = 0.9
+FULL_POOL_SHARE, _TIGHT_POOL_SHARE = 0.9, 0.5
 # Fewer readings than this say what was so at those moments, and nothing of the time between.
 _LEAST_READINGS, _LONGEST_INTERVAL_S = 3, 300
 # A few slots are always between one request and the next, and more when many end at once.
 _NEARLY_FULL_SHARE = 0.75
 _AT_THE_TOP_SHARE, _PILED_SHARE = 0.25, 0.7
 _PREEMPTED_SHARE = 0.01
+# Readings that catch fewer than this waiting, in all, say nothing of how much waiting there was.
+_LEAST_SEEN_WAITING = 5
 
 
 class Reason(StrEnum):
@@ -77,7 +79,7 @@ class Books:
             return counted_s
         waiting = np.nan_to_num(self.series[Gauge.WAITING])
         by_gauge = np.nan_to_num(waiting * self.length_s)
-        if by_gauge.sum() <= counted_s.sum() / 2:
+        if by_gauge.sum() <= counted_s.sum() / 2 or waiting.sum() < _LEAST_SEEN_WAITING:
             return counted_s
         # The counter lacks the waits that are not over, and those of preempted requests.
         is_whole = counted_s.any() and not waiting[-1] and not total(self.series[Count.PREEMPTIONS]) > 0
@@ -128,7 +130,8 @@ class Books:
         held = np.clip(np.nan_to_num(ratio(self.series[Gauge.HELD], self.series[Gauge.WAITING])), 0, 1)
         held_counted = held if self.is_sampled else 0
         waits = {
-            reason: excess_s * (worked_out == reason) * (1 - held_counted) + self.backlog_s * (seen == reason) * (1 - held)
+            reason: excess_s * (worked_out == reason) * (1 - held_counted)
+            + self.backlog_s * (seen == reason) * (1 - held)
             for reason in Reason
         }
         return waits | {Reason.HELD: excess_s * held_counted + self.backlog_s * held}
@@ -142,7 +145,9 @@ class Books:
         most = np.nanmax(running, initial=0)
         times = (stopped_at == most).sum()
         is_a_limit = times >= (1 if self.waits_only_for_slots else max(2, _AT_THE_TOP_SHARE * len(stopped_at)))
-        return np.where(np.isnan(series[Gauge.MAX_SEQS]), most if is_a_limit and most else np.nan, series[Gauge.MAX_SEQS])
+        return np.where(
+            np.isnan(series[Gauge.MAX_SEQS]), most if is_a_limit and most else np.nan, series[Gauge.MAX_SEQS]
+        )
 
     @cached_property
     def is_pool_full(self) -> Mask:
@@ -182,15 +187,25 @@ class Books:
 
     @cached_property
     def _reasons_seen(self) -> np.ndarray:
-        """By the gauges. A wait that fell between two readings may have had any reason, unless there was no limit near."""
+        """By the gauges. A wait that fell between two readings has no reason, unless a limit was near."""
         series = self.series
         if self.waits_only_for_slots:
             return np.full(len(series), Reason.SLOTS)
-        running, is_seen = series[Gauge.RUNNING], series[Gauge.WAITING] > 0
-        is_at_limit = running >= _NEARLY_FULL_SHARE * self.slots
-        has_room = (running < np.fmax(self.slots, np.nanmax(running, initial=0))) & np.isfinite(series[Gauge.KV_SHARE])
-        cases = [self.is_pool_full & ~(running >= series[Gauge.MAX_SEQS]), is_at_limit, is_seen & has_room]
-        return np.select(cases, [Reason.KV, Reason.SLOTS, Reason.ROOM], Reason.UNTOLD)
+        running, kv_share = series[Gauge.RUNNING], series[Gauge.KV_SHARE]
+        has_room = (series[Gauge.WAITING] > 0) & (running < np.fmax(self.slots, np.nanmax(running, initial=0)))
+        prompt_rates = ratio(series.computed_tokens, self.length_s)
+        # With slots free and few prompts running, only the request at the head of the queue can be in the way.
+        does_not_fit = (kv_share >= _TIGHT_POOL_SHARE) & (prompt_rates < np.nanmax(prompt_rates, initial=0) / 2)
+        return np.select(
+            [
+                self.is_pool_full & ~(running >= series[Gauge.MAX_SEQS]),
+                running >= _NEARLY_FULL_SHARE * self.slots,
+                has_room & does_not_fit,
+                has_room & np.isfinite(kv_share),
+            ],
+            [Reason.KV, Reason.SLOTS, Reason.KV, Reason.ROOM],
+            Reason.UNTOLD,
+        )
 
     @cached_property
     def _reasons_worked_out(self) -> np.ndarray:

@@ -78,3 +78,8 @@ CREATE TABLE _step_writers (instance VARCHAR, source VARCHAR);
 
 -- Damage, which is reported as "3 <noun>s <description>". A null instance means the whole run.
 CREATE TABLE _source_problems (instance VARCHAR, noun VARCHAR, description VARCHAR, number BIGINT);
+
+-- What metrics or a log beside the spans say of an interval's waiting. A null instance means any.
+CREATE TABLE _told_waits (
+    instance VARCHAR, start_ns BIGINT, end_ns BIGINT, all_s DOUBLE, kv_s DOUBLE, held_s DOUBLE, preemptions DOUBLE
+);

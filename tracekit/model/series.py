@@ -86,12 +86,15 @@ class Buckets(NamedTuple):
         nothing = (np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.intp))
         return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
+    def where(self, is_kept: NDArray[np.bool_]) -> Self:
+        return type(self)(*(column[is_kept] for column in self))
+
     def within(self, chosen: Mask) -> Self:
-        return type(self)(*(column[chosen[self.interval]] for column in self))
+        return self.where(chosen[self.interval])
 
     def above(self, bound: float) -> Self:
         """Those that surely are."""
-        return type(self)(*(column[(self.low >= bound) & (self.high > bound)] for column in self))
+        return self.where((self.low >= bound) & (self.high > bound))
 
     @property
     def middles(self) -> Floats:
@@ -129,6 +132,8 @@ class Series:
     """Since the epoch. None if nothing says when the readings were taken."""
     has_zone: bool = True
     """Otherwise its times were taken to be in the local one."""
+    is_since_start: bool = False
+    """Whether its one interval is the server's whole life."""
     values: Mapping[Gauge | Count, Floats]
     spreads: Mapping[Spread, Buckets] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -146,6 +151,17 @@ class Series:
 
     def buckets(self, spread: Spread) -> Buckets:
         return self.spreads.get(spread) or Buckets.pooled([])
+
+    def is_called(self, place: str | None) -> bool:
+        """By its name, its address with or without the port, or that of the server that it is a part of."""
+        names = (self.instance, self.name, self.instance.rpartition(":")[0], self.name.partition("/")[0])
+        return bool(place) and place in names
+
+    def during(self, since_ns: int | None, until_ns: int | None) -> Mask:
+        """The intervals that overlap that time. All, if there is no clock."""
+        if self.start_ns is None or self.end_ns is None:
+            return np.ones(len(self), bool)
+        return (self.end_ns > (since_ns or 0)) & (self.start_ns < (np.inf if until_ns is None else until_ns))
 
     @property
     def start_ns(self) -> NDArray[np.int64] | None:

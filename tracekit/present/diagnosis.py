@@ -46,8 +46,10 @@ def attainment_in_words(attainment: dict[str, Any]) -> str:
     """A range, if some requests are undecided."""
     met, violated, undecided = (attainment[name] for name in ("met", "violated", "undecided"))
     total = met + violated + undecided
+    if undecided == total:
+        return "unknown"
     least, most = percent(met / total), percent(1 - violated / total)
-    return "unknown" if undecided == total else f"{least} to {most}" if undecided else least
+    return f"{least} to {most}" if undecided else least
 
 
 def before_and_after(advised: Recommendation) -> tuple[list[str], list[list[str]]]:
@@ -82,8 +84,8 @@ def _finding(found: FoundCause) -> Finding:
         recommendation=advised,
         settings=advised.settings if advised and _BEYOND_THE_ENGINE.isdisjoint(advised.settings) else None,
         instances=found.instances,
-        start_ns=found.period.start_ns,
-        end_ns=found.period.end_ns,
+        start_ns=found.period.start_ns if found.period else None,
+        end_ns=found.period.end_ns if found.period else None,
         culprit_groups=found.culprit_groups,
         victim_groups=found.victim_groups,
     )

@@ -24,7 +24,7 @@ def instance_rows(instances: list[Row]) -> Table:
         {
             "instance": lambda one: one["name"],
             "version": lambda one: one["version"],
-            "requests": lambda one: f"{one['requests']:,}",
+            "requests": lambda one: None if one["requests"] is None else f"{one['requests']:,}",
             "not ok": lambda one: f"{one['not_ok']:,}" if one["not_ok"] else None,
             "TTFT p50": lambda one: _latency(one["ttft_ms"], "p50"),
             "TTFT p99": lambda one: _latency(one["ttft_ms"], "p99"),
@@ -44,7 +44,7 @@ def incident_rows(incidents: list[Row]) -> Table:
             "when": lambda one: clock_range(one["start_ns"], one["end_ns"]),
             "cause": lambda one: one["cause"],
             "where": lambda one: word(Fact("{names}", names=first_few(one["instance_names"], 1))),
-            "hurt": lambda one: f"{one['requests']:,}",
+            "hurt": lambda one: None if one["requests"] is None else f"{one['requests']:,}",
             "missed": lambda one: f"{one['missed']:,}" if one["missed"] else None,
             "no answer": lambda one: f"{one['unanswered']:,}" if one["unanswered"] else None,
             "time lost": lambda one: f"~{duration(one['cost_ns'])}" if one["cost_ns"] else None,

@@ -15,6 +15,13 @@ def duration(ns: float | None) -> str:
     return f"{value:,.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f} {unit}"
 
 
+def within(low_ms: float, high_ms: float | None) -> str:
+    if high_ms is None:
+        return f"over {duration(low_ms * 1e6)}"
+    low, high = duration(low_ms * 1e6), duration(high_ms * 1e6)
+    return high if low == high else f"{low} to {high}" if low_ms else f"under {high}"
+
+
 def period(seconds: float, idle_s: float) -> str:
     """What a rate covers."""
     idle = f" (and {duration(idle_s * 1e9)} with no request open, left out)" if idle_s else ""

@@ -40,7 +40,7 @@ def add_to_store(target: Path, files: list[SniffedFile], loaders: Sequence[Loade
     """Creates it if need be. On any error it is left as it was. Returns the number of distinct spans now in it."""
     _remove_abandoned_drafts(target)
     if target.exists():
-        if not _is_duckdb(target):
+        if not is_duckdb(target):
             raise TracekitError(f"{target} exists and is not a tracekit store; it was left as it is")
         return _add_to_file(target, [file for file in files if not file.path.samefile(target)], loaders, is_new=False)
     # A new store gets its name only once it is whole.
@@ -57,16 +57,16 @@ def add_to_store(target: Path, files: list[SniffedFile], loaders: Sequence[Loade
 
 
 def is_trace(path: Path) -> bool:
-    return not path.is_file() or _is_duckdb(path) or sniff(path).holds_spans
+    return not path.is_file() or is_duckdb(path) or sniff(path).holds_spans
 
 
-def attach_trace(db: Connection, trace: Path) -> None:
+def attach_trace(db: Connection, trace: Path, listed: list[SniffedFile] | None = None) -> None:
     """Make `store` hold the trace's spans, and expose their digest. A store is only read; files go into memory."""
-    if _is_duckdb(trace):
+    if is_duckdb(trace):
         _attach_existing(db, trace, "store", read_only=True)
         run_script(db, __package__, "attributes")
     else:
-        files = span_files(trace)
+        files = span_files(trace, listed)
         _add(attach_empty_store(db), files)
     digest.expose(db, str(trace))
 
@@ -139,7 +139,7 @@ def _add(db: Connection, files: list[SniffedFile], loaders: Sequence[Loader] = (
 
 def attach_stores(db: Connection, files: list[SniffedFile]) -> dict[Path, str]:
     """Those of the files that are stores. Returns the alias of each."""
-    aliases = {file.path.resolve(): f"source_{index}" for index, file in enumerate(files) if _is_duckdb(file.path)}
+    aliases = {file.path.resolve(): f"source_{index}" for index, file in enumerate(files) if is_duckdb(file.path)}
     for path, alias in aliases.items():
         _attach_existing(db, path, alias, read_only=True)
     return aliases
@@ -198,7 +198,7 @@ def refuse_newer_schema(db: Connection, name: str) -> None:
         raise TracekitError(f"{name} has span schema {newest}, and this tracekit reads {SPAN_SCHEMA}: upgrade it")
 
 
-def _is_duckdb(path: Path) -> bool:
+def is_duckdb(path: Path) -> bool:
     if not path.is_file():  # Looking into a pipe would use up its start.
         return False
     try:

@@ -10,7 +10,14 @@ from tracekit.diagnosis.facts import Period
 from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.causes import SERIES_CAUSES
 from tracekit.diagnosis.series.fleet import Account, Fleet
-from tracekit.diagnosis.significance import BADLY_HURT_STEPS, ECHO_SHARE, HURT_STEPS, MISSED_SHARE, TIME_SHARE, TTFT_SHARE
+from tracekit.diagnosis.significance import (
+    BADLY_HURT_STEPS,
+    ECHO_SHARE,
+    HURT_STEPS,
+    MISSED_SHARE,
+    TIME_SHARE,
+    TTFT_SHARE,
+)
 from tracekit.model.series import Count, Gauge, Spread, ratio, runs, total
 from tracekit.model.step_cost import Floats
 
@@ -97,7 +104,9 @@ def _delays_first_tokens(case: SeriesCase) -> bool:
         return bool(cost_s >= HURT_STEPS * case.worst.books.step_s * fleet.total(Count.REQUESTS))
     target_s, ttfts = (fleet.targets.ttft_ms or np.inf) / 1000, fleet.buckets(Spread.TTFT)
     late = ttfts.above(target_s)
-    return bool(late.total > MISSED_SHARE * ttfts.total and cost_s >= _OVERSHOOT_SHARE * late.number @ (late.middles - target_s))
+    return bool(
+        late.total > MISSED_SHARE * ttfts.total and cost_s >= _OVERSHOOT_SHARE * late.number @ (late.middles - target_s)
+    )
 
 
 def _has_a_backlog(case: SeriesCase) -> bool:

@@ -43,26 +43,34 @@ def kv_check(fleet: Fleet, causes: set[str]) -> Answer:
     is_off = caching_off(fleet)
     seen = _known(
         Fact("Use peaked at {share} of the pool.", share=peak),
-        Fact("{preemptions:,.0f} preemptions.", preemptions=preemptions),
+        Fact("Preemptions: {preemptions:,.0f}.", preemptions=preemptions),
         is_off or Fact("The cache supplied {share} of prompt tokens.", share=hit_share),
     )
     if causes & _IN_THE_POOL:
         return Answer("found", paragraph(*seen))
     if np.isnan(peak) and (np.isnan(preemptions) or "queueing" in causes):
         return Answer("cannot_tell", paragraph(*seen, Fact("KV use under load was not read.")))
-    return Answer("cannot_tell", paragraph(*seen, Fact("No KV pressure shows, but misses that could have been hits would not.")))
+    return Answer(
+        "cannot_tell", paragraph(*seen, Fact("No KV pressure shows, but misses that could have been hits would not."))
+    )
 
 
 def _whole(fleet: Fleet, problems: list[Fact]) -> Answer:
     if problems:
         return Answer("found", Fact("{number:problem}, listed above.", number=len(problems)))
     intervals = sum(int(one.selected.sum()) for one in fleet.accounts)
-    return Answer("clear", Fact("{intervals:interval} of {instances:instance}.", intervals=intervals, instances=len(fleet.accounts)))
+    return Answer(
+        "clear",
+        Fact("{intervals:interval} of {instances:instance}.", intervals=intervals, instances=len(fleet.accounts)),
+    )
 
 
 def _load(fleet: Fleet, causes: set[str]) -> Answer:
     if not any(one.books.is_sampled or one.series.has(Count.QUEUE_S) for one in fleet.accounts):
-        return Answer("found" if causes & _UNDER_LOAD else "cannot_tell", Fact("The queue was read too seldom to say how long requests waited."))
+        return Answer(
+            "found" if causes & _UNDER_LOAD else "cannot_tell",
+            Fact("The queue was read too seldom to say how long requests waited."),
+        )
     share = ratio(fleet.total(lambda one: one.books.waiting_s), fleet.total(lambda one: one.books.request_s))
     seen = Fact("Waiting is about {share} of request time.", share=float(np.nan_to_num(share)))
     return Answer("found" if causes & _UNDER_LOAD else "cannot_tell" if "kv_pressure" in causes else "clear", seen)
@@ -73,7 +81,9 @@ def _streams(fleet: Fleet, causes: set[str]) -> Answer:
     long = sum(long_gaps(one).within(one.selected).total for one in fleet.accounts)
     accepted = float(ratio(fleet.total(Count.ACCEPTED_TOKENS), fleet.total(Count.DRAFTED_TOKENS)))
     seen = _known(
-        Fact("{share} of gaps took over five typical steps.", share=long / gaps) if gaps else Fact("Single gaps are not recorded."),
+        Fact("Of the gaps, {share} took over five typical steps.", share=long / gaps)
+        if gaps
+        else Fact("Single gaps are not recorded."),
         Fact("Of drafted tokens, {share} were accepted; whether that pays takes spans.", share=accepted),
     )
     return Answer("found" if causes & _IN_STREAMS else "clear" if gaps else "cannot_tell", paragraph(*seen))

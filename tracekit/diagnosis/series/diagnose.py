@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from tracekit.diagnosis.facts import Fact, FoundCause, Report, first_few, paragraph
+from tracekit.diagnosis.facts import Fact, FoundCause, Period, Report, first_few, paragraph
 from tracekit.diagnosis.scene import when_in_words
 from tracekit.diagnosis.series import figures
 from tracekit.diagnosis.series.charges import Charged, charge, periods, whole_period
 from tracekit.diagnosis.series.checks import caching_off, checks
 from tracekit.diagnosis.series.fleet import Fleet
 from tracekit.diagnosis.series.limits import cannot_tell
-from tracekit.diagnosis.facts import Period
 
 _ORIGINS = {"metrics": "From metrics, so times are estimates.", "log": "From a log, so times are estimates."}
 
@@ -18,12 +17,16 @@ def diagnose_series(fleet: Fleet, problems: list[Fact]) -> Report:
     found = charge(fleet)
     causes, met, metrics = [_finding(one) for one in found], figures.attainment(fleet), figures.metrics(fleet)
     names = {one.cause for one in causes}
-    lost = [Fact("{n:,} {status}", n=n, status=status) for status, n in metrics["statuses"].items() if status in ("failed", "refused")]
+    lost = [
+        Fact("{n:,} {status}", n=n, status=status)
+        for status, n in metrics["statuses"].items()
+        if status in ("failed", "refused")
+    ]
     return Report(
         verdict=paragraph(
             Fact("Some requests were never served: {lost}.", lost=lost) if lost else None,
-            causes[0].explanation.summary if causes else _without_a_cause(fleet, met),
             None if "prefix_cache_miss" in names else caching_off(fleet),
+            causes[0].explanation.summary if causes else _without_a_cause(fleet, met),
             Fact(_ORIGINS[fleet.origin]) if causes else None,
         ),
         causes=causes,
@@ -32,7 +35,7 @@ def diagnose_series(fleet: Fleet, problems: list[Fact]) -> Report:
         instances=figures.instance_table(fleet, found),
         attainment=met,
         problems=problems,
-        cannot_tell=cannot_tell(fleet),
+        cannot_tell=cannot_tell(fleet, names),
     )
 
 
@@ -58,5 +61,9 @@ def _without_a_cause(fleet: Fleet, met: dict[str, int] | None) -> Fact:
     if not fleet.total(lambda account: account.books.request_s) > 0:
         return Fact("No request shows in {what}, so there is nothing to judge.", what=what)
     if met and met["violated"]:
-        return Fact("No cause shows in {what}, though at least {missed:request} missed a target.", what=what, missed=met["violated"])
+        return Fact(
+            "No cause shows in {what}, though at least {missed:request} missed a target.",
+            what=what,
+            missed=met["violated"],
+        )
     return Fact("No cause shows in {what}, which cannot rule them all out.", what=what)

@@ -23,7 +23,11 @@ def metrics(fleet: Fleet) -> dict[str, Any]:
     return {
         "source": fleet.origin,
         "predicted": False,
-        "statuses": {name: number for name, number in {"ok": (requests or 0) - sum(statuses.values()), **statuses}.items() if number > 0},
+        "statuses": {
+            name: number
+            for name, number in {"ok": (requests or 0) - sum(statuses.values()), **statuses}.items()
+            if number > 0
+        },
         "requests": requests,
         "output_tokens_per_s": known(ratio(fleet.total(Count.OUTPUT_TOKENS), period_s)),
         **{name: percentiles_ms(buckets) for name, buckets in spreads.items()},
@@ -35,7 +39,9 @@ def metrics(fleet: Fleet) -> dict[str, Any]:
 
 
 def percentiles_ms(buckets: Buckets) -> dict[str, float] | None:
-    return {name: 1000 * buckets.quantile(share).likely for name, share in _PERCENTILES.items()} if buckets.total else None
+    return (
+        {name: 1000 * buckets.quantile(share).likely for name, share in _PERCENTILES.items()} if buckets.total else None
+    )
 
 
 def instance_table(fleet: Fleet, found: list[Charged]) -> list[dict[str, Any]]:

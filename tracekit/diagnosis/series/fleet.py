@@ -61,7 +61,9 @@ class Account:
             self.series.engine == other.series.engine
             and all(self.series.labels.get(label) == other.series.labels.get(label) for label in _PEER_LABELS)
             and not differs(lambda series: series[Gauge.KV_TOKENS][-1], _ALIKE_POOLS)
-            and not differs(lambda one: ratio(total(one[Count.OUTPUT_TOKENS]), total(one[Count.INPUT_TOKENS])), _ALIKE_LOADS)
+            and not differs(
+                lambda one: ratio(total(one[Count.OUTPUT_TOKENS]), total(one[Count.INPUT_TOKENS])), _ALIKE_LOADS
+            )
         )
 
 
@@ -85,7 +87,9 @@ class Fleet:
 
     def values(self, of: Gauge | Count | Callable[[Account], Floats]) -> Floats:
         """Of every selected interval."""
-        return np.concatenate([(one.series[of] if isinstance(of, str) else of(one))[one.selected] for one in self.accounts])
+        return np.concatenate(
+            [(one.series[of] if isinstance(of, str) else of(one))[one.selected] for one in self.accounts]
+        )
 
     def total(self, of: Count | Callable[[Account], Floats]) -> float:
         return total(self.values(of))

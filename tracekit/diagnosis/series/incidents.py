@@ -14,7 +14,7 @@ from tracekit.model.series import Count, Spread
 
 
 def incidents(fleet: Fleet) -> list[dict[str, Any]]:
-    """Worst first. The series must have a clock. Its figures are of all requests then, not only of those that were hurt."""
+    """Worst first. The series must have a clock. The figures are of all requests then, hurt or not."""
     found = []
     for cause, case in charge(fleet):
         grave = [period for spell in grave_spells(case) if (period := period_of(*spell))]

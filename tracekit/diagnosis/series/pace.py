@@ -1,6 +1,7 @@
-"""Whether the same work took longer: an interval's mean gap, against those of intervals that did at least as much."""
+"""Whether the same work took longer: an interval's mean gap, against what others of such batches would have taken."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,37 +9,58 @@ from tracekit.diagnosis.series.fleet import Account
 from tracekit.model.series import Count, Gauge, Mask, ratio
 from tracekit.model.step_cost import Floats
 
-_LEAST_REFERENCES, _MOST_REFERENCES = 3, 400
-# Of a reference's tokens a second, and of the KV that each of its requests holds.
-_AS_BUSY, _AS_LONG = 1.0, 0.67
-_LEAST_TOKENS = 200
+_LEAST_REFERENCES, _LEAST_TOKENS, _LEAST_RUNNING = 6, 100, 8
+# Batches of one size cannot tell a step's fixed cost from what each request adds.
+_LEAST_SPREAD, _MOST_ERROR = 1.5, 0.1
+# Step time is no straight line, so the fit holds only near the tokens a second and the contexts that it saw.
+_MOST_BEYOND = 1.4
 # Where tokens are counted only as requests end, a short interval's rates are chance.
 _SMOOTHED_OVER_S = 30
 
 
+class _Load(NamedTuple):
+    gap_s: Floats
+    prompt_per_s: Floats
+    output_per_s: Floats
+    kv_each: Floats
+
+    @property
+    def work(self) -> Floats:
+        """Of a mean step: itself, its streams, and its prompt tokens."""
+        return np.column_stack(
+            [np.ones(len(self.gap_s)), self.output_per_s * self.gap_s, self.prompt_per_s * self.gap_s]
+        )
+
+
 def slowdowns(account: Account, references: Sequence[tuple[Account, Mask]]) -> Floats:
-    """For each interval. NaN where too few of the references were as busy."""
-    own, unknown = _loads(account), np.full(len(account.series), np.nan)
-    others = np.vstack([np.empty((0, 4)), *(_loads(other)[chosen] for other, chosen in references)])
-    others = others[np.isfinite(others[:, :3]).all(axis=1)]
-    if len(others) < _LEAST_REFERENCES:
+    """For each interval. NaN where the references do not say how long its work takes."""
+    from scipy.optimize import nnls  # It is slow to import.
+
+    own, unknown = _load(account), np.full(len(account.series), np.nan)
+    table = np.hstack([np.empty((4, 0)), *(np.array(_load(other))[:, chosen] for other, chosen in references)])
+    seen = _Load(*table[:, np.isfinite(table[:3]).all(axis=0)])
+    if len(seen.gap_s) < _LEAST_REFERENCES or seen.work[:, 1].max() < _LEAST_SPREAD * seen.work[:, 1].min():
         return unknown
-    others = others[np.linspace(0, len(others) - 1, min(len(others), _MOST_REFERENCES)).astype(int)]
-    others = others[np.argsort(others[:, 0])]
-    is_as_busy = (others[None, :, 1:3] >= _AS_BUSY * own[:, None, 1:3]).all(axis=2)
-    so_far = (is_as_busy & ~(others[None, :, 3] < _AS_LONG * own[:, None, 3])).cumsum(axis=1)
-    median_gap_s = others[(so_far > so_far[:, -1:] // 2).argmax(axis=1), 0]
-    return np.where(so_far[:, -1] >= _LEAST_REFERENCES, own[:, 0] / median_gap_s, unknown)
+    shares = seen.work / seen.gap_s[:, None]
+    costs_s, _ = nnls(shares, np.ones(len(shares)))
+    if np.median(abs(shares @ costs_s - 1)) > _MOST_ERROR:
+        return unknown
+    is_beyond = (np.array(own[1:]) > _MOST_BEYOND * np.fmax.reduce(seen[1:], axis=1)[:, None]).any(axis=0)
+    return np.where(is_beyond, np.nan, ratio(own.gap_s, own.work @ costs_s))
 
 
-def _loads(account: Account) -> Floats:
-    """A row for each interval: its mean gap, its prompt and output tokens a second, and the KV of each request."""
+def _load(account: Account) -> _Load:
     series, books = account.series, account.books
     output = series[Count.OUTPUT_TOKENS]
     counts = [series.computed_tokens, output, books.length_s]
     if not account.source.counts_tokens_live:
         width = int(np.clip(np.nan_to_num(ratio(_SMOOTHED_OVER_S, np.median(books.length_s)), nan=1), 1, len(series)))
         counts = [np.convolve(values, np.ones(width), "same") for values in counts]
-    gap_s = np.where(output >= _LEAST_TOKENS, books.gap_s, np.nan)
-    held = ratio(series[Gauge.KV_SHARE], series[Gauge.RUNNING])
-    return np.column_stack([gap_s, ratio(counts[0], counts[2]), ratio(counts[1], counts[2]), held])
+    # Without a count of gaps, theirs is worked out from the number running, which in a small batch is mostly chance.
+    is_told = (
+        (output >= _LEAST_TOKENS)
+        & (books.gap_s > 0)
+        & (series.has(Count.GAP_S) | (series[Gauge.RUNNING] >= _LEAST_RUNNING))
+    )
+    rates = (ratio(tokens, counts[2]) for tokens in counts[:2])
+    return _Load(np.where(is_told, books.gap_s, np.nan), *rates, ratio(series[Gauge.KV_SHARE], series[Gauge.RUNNING]))

@@ -15,7 +15,9 @@ METRIC_NAMES = frozenset(
 )
 """All that are read."""
 LOG_SIGN = re.compile("|".join(source.log.sign.pattern for source in SERIES_SOURCES if source.log))
-PAGE_SIGN = re.compile(rf"^\s*(?:{'|'.join(one.prefix.replace('_', '[_:]', 1) for one in SERIES_SOURCES)})\w+[ {{]", re.MULTILINE)
+PAGE_SIGN = re.compile(
+    rf"^\s*(?:{'|'.join(one.prefix.replace('_', '[_:]', 1) for one in SERIES_SOURCES)})\w+[ {{]", re.MULTILINE
+)
 
 
 def series_source(engine: str) -> SeriesSource:

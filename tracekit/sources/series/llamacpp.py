@@ -169,7 +169,9 @@ SOURCE = SeriesSource(
     },
     waits_only_for_slots=True,
     log=LogFormat(
-        sign=re.compile(r"print_timing: id|\| (?:processing task|stop processing)|eval time = |n_slots = |draft acceptance"),
+        sign=re.compile(
+            r"print_timing: id|\| (?:processing task|stop processing)|eval time = |n_slots = |draft acceptance"
+        ),
         read=_read_log,
         estimated=frozenset({Gauge.WAITING, Count.QUEUE_S, Count.TTFT_S, Count.E2E_S}),
     ),

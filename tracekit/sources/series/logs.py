@@ -36,7 +36,7 @@ def series_in_logs(files: Iterable[SniffedFile], problems: list[str]) -> Iterato
     files = sorted(files, key=lambda file: file.path.stat().st_mtime)
     are_in_folders = len({file.path.parent for file in files}) > 1
     for file in files:
-        written = datetime.fromtimestamp(file.path.stat().st_mtime)  # noqa: DTZ006  # Logs mostly name no zone.
+        written = datetime.fromtimestamp(file.path.stat().st_mtime)  # Logs mostly name no zone.
         stem = f"{file.path.parent.name}/" * are_in_folders + file.path.name.partition(".log")[0].removesuffix(".gz")
         found = defaultdict[tuple[str, str], list[LogLine]](list)
         for line in log_lines(filter(LOG_SIGN.search, text_lines(file, problems)), written):

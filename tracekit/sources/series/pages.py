@@ -53,6 +53,7 @@ def series_of(target: str, pages: list[Page], problems: list[str]) -> Iterator[S
             origin="metrics",
             length_s=length_s,
             end_ns=end_ns,
+            is_since_start=len(pages) == 1,
             values={quantity: found for quantity, found in values.items() if found is not None},
             spreads=spreads,
             labels=labels,
@@ -106,7 +107,10 @@ def _restarts_in_words(target: str, pages: list[Page], restarts: Mask, is_sure: 
             when = f"before {np.datetime64(after.at_ns // 10**9, 's')} UTC"
         lost = "What it did from the earlier page until then is lost"
         if not is_sure[interval]:
-            told.append(f"The counters of {target} fell {when}, which is read as a restart. But its process is the same: are the pages out of order?")
+            told.append(
+                f"The counters of {target} fell {when}, which is read as a restart. "
+                "But its process is the same: are the pages out of order?"
+            )
         else:
             hint = "" if after.at_ns else ". If these are two servers, give each a folder of its own"
             told.append(f"{target} restarted {when}. {lost}{hint}.")

@@ -15,6 +15,7 @@ from tracekit.sources.series import LOG_SIGN, PAGE_SIGN, SERIES_SOURCES
 from tracekit.sources.series.logs import series_in_logs
 from tracekit.sources.series.pages import series_of
 from tracekit.sources.series.targets import pages_by_target
+from tracekit.store.files import is_duckdb
 
 # Of a file in a folder that is not named as a log. Start-up alone takes some hundreds.
 _LINES_SEARCHED = 5000
@@ -29,42 +30,49 @@ class Found:
     has_spans: bool
     series: list[Series] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    paths: frozenset[Path] = frozenset()
-    """Of the pages and logs."""
+    other_files: list[SniffedFile] = field(default_factory=list)
+    """Those that it names, less the pages and logs."""
 
 
 def read_series(trace: Path) -> Found:
     """Folders within a folder are searched too, since each server's pages need one."""
-    files = named_files(trace)
+    if is_duckdb(trace):
+        return Found(has_spans=True)
+    files = list(named := named_files(trace))
     is_alone = len(files) == 1 and not trace.is_dir()
     found = Found(has_spans=any(file.holds_spans for file in files))
     for folder in sorted(trace.iterdir()) if trace.is_dir() else ():
         if folder.is_dir() and (folder.name in _FOLDERS_BESIDE_SPANS or not found.has_spans) and folder.name[0] != ".":
             files += [sniff(path) for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
     kinds = {file: _kind(file, is_whole=is_alone) for file in files if not file.holds_spans}
-    found.paths = frozenset(file.path for file, kind in kinds.items() if kind)
+    found.other_files = [file for file in named if not kinds.get(file)]
     targets = pages_by_target([file for file, kind in kinds.items() if kind == "metrics"], found.problems)
     scraped = [one for target, pages in targets.items() for one in series_of(target, pages, found.problems)]
     logged = list(series_in_logs([file for file, kind in kinds.items() if kind == "log"], found.problems))
     found.series = [_with_settings(one, logged) for one in scraped] or logged
-    if found.paths and not found.series and not found.has_spans:
+    if any(kinds.values()) and not found.series and not found.has_spans:
         raise TracekitError(
             f"{trace} has start-up lines of an engine, but no statistics. They are logged only while requests run, "
             "and vLLM's --disable-log-stats turns them off"
         )
+    if is_alone and not (found.has_spans or found.series):
+        _refuse_other_text(files[0])
     return found
 
 
-def not_a_trace(trace: Path) -> TracekitError | None:
-    """For a lone file that is plainly not spans, which the reader of spans would only call bad JSON."""
-    if not trace.is_file() or (file := sniff(trace)).holds_spans:
-        return None
+def refuse_series(trace: Path) -> None:
+    """For a command that stores spans."""
+    if (found := read_series(trace)).series and not found.has_spans:
+        raise TracekitError(f"{trace} holds metrics or a log, and only spans can be stored. Diagnose it as it is")
+
+
+def _refuse_other_text(file: SniffedFile) -> None:
+    """The reader of spans would only call these bad JSON."""
     start = "".join(islice(text_lines(file, []), 50))
     if "# TYPE " in start:
-        return TracekitError(f"{trace} is a /metrics page, but has no metric of {_ENGINES}")
-    if ".log" in trace.name and start.strip():
-        return TracekitError(f"{trace} holds no spans, and no line of statistics from {_ENGINES}")
-    return None
+        raise TracekitError(f"{file.path} is a /metrics page, but has no metric of {_ENGINES}")
+    if ".log" in file.path.name and start.strip():
+        raise TracekitError(f"{file.path} holds no spans, and no line of statistics from {_ENGINES}")
 
 
 def _kind(file: SniffedFile, *, is_whole: bool) -> Origin | None:

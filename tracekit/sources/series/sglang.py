@@ -37,7 +37,9 @@ class _Scheduler:
 
     def decode(self, text: str, at_s: float | None) -> Values:
         since_s, self.last_decode_s = self.last_decode_s, at_s
-        tokens = find(r"gen throughput \(token/s\): ([\d.]+)", text) * max(at_s - since_s, 0) if at_s and since_s else nan
+        tokens = (
+            find(r"gen throughput \(token/s\): ([\d.]+)", text) * max(at_s - since_s, 0) if at_s and since_s else nan
+        )
         length, share = find(r"accept len: ([\d.]+)", text), find(r"accept rate: ([\d.]+)", text)
         accepted = tokens * (1 - 1 / length) if length >= 1 else nan
         drafts: Values = {Count.ACCEPTED_TOKENS: accepted, Count.DRAFTED_TOKENS: accepted / share if share else nan}
@@ -81,7 +83,9 @@ def _settings(text: str) -> Values:
 
 def _is_a_copy(labels: Labels, is_gauge: bool) -> bool:
     """Each rank can report the same batch, and a gauge's total is followed by its parts for each priority."""
-    is_another_rank = labels.get("pp_rank", "0") != "0" or (labels.get("tp_rank", "0") != "0" and "dp_rank" not in labels)
+    is_another_rank = labels.get("pp_rank", "0") != "0" or (
+        labels.get("tp_rank", "0") != "0" and "dp_rank" not in labels
+    )
     return is_another_rank or (is_gauge and bool(labels.get("priority")))
 
 
@@ -114,7 +118,10 @@ SOURCE = SeriesSource(
     is_a_copy=_is_a_copy,
     lists_zeros=False,
     log=LogFormat(
-        sign=re.compile(r"(?:Prefill|Decode) batch.{0,20}#(?:new-seq|running-req)|#retracted_reqs|server_args=|max_total_num_tokens="),
+        sign=re.compile(
+            r"(?:Prefill|Decode) batch.{0,20}#(?:new-seq|running-req)"
+            r"|#retracted_reqs|server_args=|max_total_num_tokens="
+        ),
         read=_read_log,
         estimated=frozenset({Count.REQUESTS, Count.OUTPUT_TOKENS, Count.DRAFTED_TOKENS, Count.ACCEPTED_TOKENS}),
     ),

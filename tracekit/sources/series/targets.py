@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
 
 from tracekit.formats.metric_pages import Metric, samples, time_in_name
 from tracekit.formats.sniffing import SniffedFile
@@ -77,7 +76,7 @@ def _servers(folder: str, pages: list[Page]) -> Iterator[tuple[str, list[Page]]]
     processes = defaultdict[float | None, list[Page]](list)
     for start_s, page in zip(starts_s, pages, strict=True):
         processes[start_s].append(page)
-    names = ["-".join(commonprefix([page.words for page in own])) * (len(own) > 1) for own in processes.values()]
+    names = [_shared_start(own) if len(own) > 1 else "" for own in processes.values()]
     are_named_apart = all(names) and len(set(names)) == len(names)
     take_turns = sum(a != b for a, b in pairwise(starts_s)) >= len(processes)
     if len(processes) == 1 or None in processes or not (are_named_apart or take_turns):
@@ -87,7 +86,15 @@ def _servers(folder: str, pages: list[Page]) -> Iterator[tuple[str, list[Page]]]
         yield name if are_named_apart else f"{folder}#{number}", own
 
 
+def _shared_start(pages: list[Page]) -> str:
+    alike = takewhile(lambda words: len(set(words)) == 1, zip(*(page.words for page in pages), strict=False))
+    return "-".join(words[0] for words in alike)
+
+
 def _in_natural_order(file_name: str) -> list[tuple[int, str]]:
     """So that 2 comes before 10."""
     words = _WORDS.findall(file_name.lower())
-    return [(len(word.lstrip("0")), word.lstrip("0")) if word.isdecimal() else (99, _ORDER_WORDS.get(word, word)) for word in words]
+    return [
+        (len(word.lstrip("0")), word.lstrip("0")) if word.isdecimal() else (99, _ORDER_WORDS.get(word, word))
+        for word in words
+    ]

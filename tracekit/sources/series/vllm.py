@@ -99,7 +99,9 @@ SOURCE = SeriesSource(
         Gauge.HELD: (Pick("vllm_num_requests_waiting_by_reason", {"reason": "deferred"}),),
         Gauge.KV_SHARE: picks("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc"),
         Gauge.KV_TOKENS: (Pick("vllm_cache_config_info", value=_kv_tokens),),
-        Gauge.PREFIX_CACHING: (Pick("vllm_cache_config_info", value=lambda of: number(of.get("enable_prefix_caching"))),),
+        Gauge.PREFIX_CACHING: (
+            Pick("vllm_cache_config_info", value=lambda of: number(of.get("enable_prefix_caching"))),
+        ),
         Count.REQUESTS: picks("vllm_request_success_total", "vllm_e2e_request_latency_seconds_count"),
         Count.ABORTED: _ended("abort"),
         Count.FAILED: _ended("error"),

@@ -2,11 +2,11 @@
 
 from tracekit.errors import TracekitError
 from tracekit.present.numbers import series
-from tracekit.transport.pull import clickhouse, jaeger, tempo
+from tracekit.transport.pull import clickhouse, jaeger, prometheus, tempo
 from tracekit.transport.pull.backend import Backend
 from tracekit.transport.pull.client import Client, Refusal
 
-BACKENDS = (jaeger.BACKEND, tempo.BACKEND, clickhouse.BACKEND)
+BACKENDS = (jaeger.BACKEND, tempo.BACKEND, clickhouse.BACKEND, prometheus.BACKEND)
 
 
 def backend_at(client: Client, name: str | None) -> Backend:

@@ -41,11 +41,11 @@ class Refusal(TracekitError):
 
 
 class Client:
-    def __init__(self, url: str, retry_s: float = 30) -> None:
+    def __init__(self, url: str, retry_s: float = 30, given_headers: Mapping[str, str] | None = None) -> None:
         self.name = _base_url(url)
         self._retry_s = retry_s
         self._has_answered = False
-        headers, self._secrets = _credentials()
+        headers, self._secrets = _credentials(given_headers or {})
         self._session = requests.Session()
         self._session.headers.update({"accept": "application/json", **headers})
         if "authorization" in headers:  # Or requests would put an entry of ~/.netrc in its place.
@@ -136,7 +136,7 @@ def _without_secrets(parts: SplitResult) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _credentials() -> tuple[dict[str, str], list[str]]:
+def _credentials(given_headers: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """The headers, and every text to keep out of messages, longest first."""
     token, user, password = os.environ.get(TOKEN, "").strip(), os.environ.get(USER, ""), os.environ.get(PASSWORD, "")
     if token and (user or password):
@@ -151,6 +151,7 @@ def _credentials() -> tuple[dict[str, str], list[str]]:
         listed["authorization"] = f"Bearer {token}"
     elif user or password:
         listed["authorization"] = f"Basic {base64.b64encode(os.fsencode(f'{user}:{password}')).decode()}"
+    listed |= {name.lower(): text for name, text in given_headers.items()}
     secrets = {password, *(re.sub(r"^(Bearer|Basic) +", "", text) for text in listed.values())} - {""}
     secrets |= {json.dumps(secret)[1:-1] for secret in secrets}
     return listed, sorted(secrets, key=len, reverse=True)

@@ -24,4 +24,9 @@ def _explain(case: SeriesCase) -> Explanation:
     return Explanation(summary, case.seen(seen), [], Advice(move, Fact("Each adapter in a batch takes device memory.")))
 
 
-CAUSE = SeriesCause(name="held_back", claim=lambda account, _: account.take_waits(reasons=[Reason.HELD]), explain=_explain, is_a_wait=True)
+CAUSE = SeriesCause(
+    name="held_back",
+    claim=lambda account, _: account.take_waits(reasons=[Reason.HELD]),
+    explain=_explain,
+    is_a_wait=True,
+)

@@ -11,7 +11,6 @@ from tracekit.model.series import Buckets, Count, Gauge, Spread
 from tracekit.model.step_cost import Floats
 
 
-
 def _too_long(account: Account, fleet: Fleet) -> Buckets:
     return account.series.buckets(Spread.PREFILL).above((fleet.targets.ttft_ms or np.inf) / 1000)
 
@@ -33,8 +32,13 @@ def _explain_prompts(case: SeriesCase) -> Explanation:
         share=_share_too_long(case),
         cost_ns=case.cost_ns,
     )
-    seen = Fact("The longest took over {longest_ns}. That time includes whatever shared their steps.", longest_ns=1e9 * _too_long(case.worst, case.fleet).low.max())
-    move = Fact("Shorten those prompts or reuse their prefixes, use a faster device, or give them a target of their own.")
+    seen = Fact(
+        "The longest took over {longest_ns}. That time includes whatever shared their steps.",
+        longest_ns=1e9 * _too_long(case.worst, case.fleet).low.max(),
+    )
+    move = Fact(
+        "Shorten those prompts or reuse their prefixes, use a faster device, or give them a target of their own."
+    )
     return Explanation(summary, case.seen(seen), [], Advice(move, WORSE_ANSWERS))
 
 

@@ -56,7 +56,10 @@ def _explain(case: SeriesCase) -> Explanation:
             "each other. If the traffic itself has less in common, add capacity."
         )
         advice = Advice(Fact(move), Fact("Routing by prefix balances load less evenly."))
-    computed = Fact("The engine computed {tokens:,.0f} prompt tokens then.", tokens=total(case.worst.series.computed_tokens[case.then]))
+    computed = Fact(
+        "The engine computed {tokens:,.0f} prompt tokens then.",
+        tokens=total(case.worst.series.computed_tokens[case.then]),
+    )
     said = Fact(summary + " That cost requests {cost_ns}, if prompts share as much as they did.", **values)
     return Explanation(said, case.seen(computed, Count.INPUT_TOKENS), [], advice)
 

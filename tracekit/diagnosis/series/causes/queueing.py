@@ -8,6 +8,7 @@ from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.fleet import Account
 from tracekit.ledger.series import Reason
 from tracekit.model.series import Count, Gauge, ratio
+from tracekit.model.step_cost import Floats
 
 _REASONS = (Reason.SLOTS, Reason.ROOM, Reason.UNTOLD)
 _SLOWER_STEPS = Fact("Larger batches make each step slower, so every stream's gaps grow, and they use more KV.")
@@ -18,7 +19,9 @@ _SURGE, _LEAST_OTHER_INTERVALS = 1.25, 3
 def _explain(case: SeriesCase) -> Explanation:
     books = case.worst.books
     reason = max(_REASONS, key=lambda one: books.waits[one][case.then].sum())
-    summary, evidence, advice = {Reason.SLOTS: _for_slots, Reason.ROOM: _with_room, Reason.UNTOLD: _untold}[reason](case)
+    summary, evidence, advice = {Reason.SLOTS: _for_slots, Reason.ROOM: _with_room, Reason.UNTOLD: _untold}[reason](
+        case
+    )
     return Explanation(summary, [*queue_evidence(case), *evidence, *_surge(case), *_beside_peers(case)], [], advice)
 
 
@@ -31,7 +34,9 @@ def queue_evidence(case: SeriesCase) -> list[Observation]:
         mean_ns=float(1e9 * ratio(queue_s, fleet.total(Count.REQUESTS))),
     )
     read = Fact(
-        "{waiting:,.0f} were waiting while {running:,.0f} ran" + (", typically, and up to {most:,.0f}." if case.then.sum() > 1 else "."),
+        "Typically {waiting:,.0f} were waiting, and at most {most:,.0f}, while {running:,.0f} ran."
+        if case.then.sum() > 1
+        else "At that reading, {waiting:,.0f} were waiting while {running:,.0f} ran.",
         waiting=case.typical(Gauge.WAITING),
         running=case.typical(Gauge.RUNNING),
         most=case.most(Gauge.WAITING),
@@ -53,14 +58,14 @@ def _for_slots(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
     else:
         summary = "{waited}."
     if books.pile and not books.is_sampled:
-        piled = "{share} of steps ran {least:,.0f} to {most:,.0f} tokens while others waited, as under a limit on slots."
+        piled = "Despite the queue, {share} of steps ran only {least:,.0f} to {most:,.0f} tokens, as under a limit on slots."
         evidence += case.worked_out(Fact(piled, **books.pile._asdict()))
         if not now:
             slots, now = books.pile.most, ", which seems to be {slots:,.0f} or a little less"
     kv_share, kv_evidence = _kv_use(case)
     room = None
     if np.isfinite(kv_share):
-        so = "Raise {blocks} with it." if kv_share > _ROOMY_POOL_SHARE else "The KV pool has room."
+        so = "Raise {blocks} with it." if kv_share > _ROOMY_POOL_SHARE else "The KV pool seems to have room."
         room = Fact(so, blocks=case.flag("num_blocks"))
     move = paragraph(Fact("Raise {flag}" + now + ", or add a replica.", flag=flag, slots=slots), room)
     return Fact(summary, waited=waited, flag=flag, slots=slots), evidence + kv_evidence, Advice(move, _SLOWER_STEPS)
@@ -68,14 +73,17 @@ def _for_slots(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
 
 def _with_room(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
     summary = Fact(
-        "Requests waited {cost_ns} in all, and not for a fixed number of slots or a full KV pool. Most likely prompts "
-        "came faster than the engine could compute them.",
+        "Requests waited {cost_ns} in all, and not for a fixed number of slots or a full KV pool. Most likely for the "
+        "prompts ahead of them: too many, a very long one, or some that missed the cache.",
         cost_ns=case.cost_ns,
     )
     rate = Fact("It computed {rate:,.0f} prompt tokens a second then.", rate=case.typical(_prompt_rates(case.worst)))
-    move = Fact("Add a replica, or limit the arrival rate. If it comes in bursts, raise {budget}.", budget=case.flag("token_budget"))
+    move = Fact(
+        "Add a replica, or limit the arrival rate. If it comes in bursts, raise {budget}.",
+        budget=case.flag("token_budget"),
+    )
     evidence = _kv_use(case)[1] + case.seen(rate, Count.INPUT_TOKENS)
-    return summary, evidence, Advice(paragraph(move, _use_the_cache(case)), REPLICA_COST, needs_replica=True)
+    return summary, evidence, Advice(paragraph(use_the_cache(case), move), REPLICA_COST, needs_replica=True)
 
 
 def _untold(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
@@ -90,25 +98,27 @@ def _untold(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
         slots=case.flag("max_seqs"),
         blocks=case.flag("num_blocks"),
     )
-    return summary, _kv_use(case)[1], Advice(paragraph(move, _use_the_cache(case)), _SLOWER_STEPS)
+    return summary, _kv_use(case)[1], Advice(paragraph(use_the_cache(case), move), _SLOWER_STEPS)
 
 
 def _kv_use(case: SeriesCase) -> tuple[float, list[Observation]]:
     books, preemptions = case.worst.books, case.total(Count.PREEMPTIONS)
-    counted = case.seen(Fact("There were {preemptions:,.0f} preemptions.", preemptions=preemptions))
+    counted = case.seen(Fact("Preemptions: {preemptions:,.0f}.", preemptions=preemptions))
     if books.is_sampled or case.most(Gauge.WAITING) > 0:
         share = case.most(Gauge.KV_SHARE)
         return share, case.seen(Fact("KV use was at most {share} of the pool.", share=share)) + counted
     share = books.mean_kv_share or np.nan
-    return share, case.worked_out(Fact("Requests held about {share} of the KV pool, on average.", share=share)) + counted
+    return share, case.worked_out(
+        Fact("Requests held about {share} of the KV pool, on average.", share=share)
+    ) + counted
 
 
-def _use_the_cache(case: SeriesCase) -> Fact | None:
-    move = "Prefix caching is off: if prompts share their start, first use {caching}."
+def use_the_cache(case: SeriesCase) -> Fact | None:
+    move = "If prompts share their start, first use {caching}."
     return Fact(move, caching=case.flag("prefix_caching")) if case.typical(Gauge.PREFIX_CACHING) == 0 else None
 
 
-def _prompt_rates(account: Account) -> np.ndarray:
+def _prompt_rates(account: Account) -> Floats:
     return ratio(account.series.computed_tokens, account.series.length_s)
 
 
@@ -131,4 +141,6 @@ def _beside_peers(case: SeriesCase) -> list[Observation]:
     return case.worked_out(seen) if peers and not any(waiting) and case.typical(Gauge.WAITING) > 0 else []
 
 
-CAUSE = SeriesCause(name="queueing", claim=lambda account, _: account.take_waits(reasons=_REASONS), explain=_explain, is_a_wait=True)
+CAUSE = SeriesCause(
+    name="queueing", claim=lambda account, _: account.take_waits(reasons=_REASONS), explain=_explain, is_a_wait=True
+)

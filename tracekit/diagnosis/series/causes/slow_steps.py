@@ -1,4 +1,4 @@
-"""Tokens came more slowly than under as much load on a peer, at another time, or in the baseline."""
+"""The same work took longer than on a peer, at another time, or in the baseline."""
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from tracekit.ledger.series import Reason
 from tracekit.model.series import Gauge, runs
 from tracekit.model.step_cost import Floats
 
-_SLOWER_THAN_PEERS, _SLOWER_THAN_USUAL = 1.25, 2
-_LEAST_INTERVALS, _LEAST_SPELL_INTERVALS, _LEAST_SPELL_S = 4, 2, 20
+_SLOWER_THAN_PEERS, _SLOWER_THAN_USUAL = 1.2, 1.5
+_LEAST_INTERVALS, _LEAST_SPELL_INTERVALS, _LEAST_SPELL_S = 3, 2, 15
+_USUAL_SHARE = 0.4
 _WAITS_FOR_ROOM = [reason for reason in Reason if reason != Reason.HELD]
 
 
@@ -24,10 +25,12 @@ def against_peers(account: Account, fleet: Fleet) -> float:
 
 def _against_usual(account: Account, fleet: Fleet) -> Floats:
     """In the spells that were slow, and 1 elsewhere."""
-    references = [(account, np.ones(len(account.series), bool))]
+    positions = np.linspace(0, 1, len(account.series))
+    # Whenever it was slow, either its start or its end is likely to have been sound.
+    references = [[(account, positions <= _USUAL_SHARE)], [(account, positions >= 1 - _USUAL_SHARE)]]
     if fleet.baseline:
-        references = [(one, one.selected) for one in fleet.baseline.accounts if one.is_like(account)] or references
-    found, spells = slowdowns(account, references), np.ones(len(account.series))
+        references.append([(one, one.selected) for one in fleet.baseline.accounts if one.is_like(account)])
+    found, spells = np.fmax.reduce([slowdowns(account, some) for some in references]), np.ones(len(account.series))
     for spell in runs(found >= _SLOWER_THAN_USUAL):
         if len(found[spell]) >= _LEAST_SPELL_INTERVALS and account.books.length_s[spell].sum() >= _LEAST_SPELL_S:
             spells[spell] = found[spell]
@@ -52,18 +55,19 @@ def _claim_period(account: Account, fleet: Fleet) -> Floats:
 
 def _explained(case: SeriesCase, summary: str, slowdown: float, move: str) -> Explanation:
     seen = Fact(
-        "Its mean gap was {gap_ns}, with about {running:,.0f} running. Slow steps let batches grow, so the device "
-        "itself is slower by less than the gaps are.",
+        "Its mean gap was {gap_ns}, with about {running:,.0f} running.",
         gap_ns=1e9 * case.typical(case.worst.books.gap_s),
         running=case.typical(Gauge.RUNNING),
     )
     said = Fact(summary, name=case.worst.series.name, times=slowdown, cost_ns=case.cost_ns)
-    return Explanation(said, case.worked_out(seen), [], Advice(Fact(move), Fact("Its peers must carry its load meanwhile.")))
+    return Explanation(
+        said, case.worked_out(seen), [], Advice(Fact(move), Fact("Its peers must carry its load meanwhile."))
+    )
 
 
 def _explain_instance(case: SeriesCase) -> Explanation:
     summary = (
-        "Each token took {times:.1f} times as long on {name} as on its peers under as much load, which cost requests "
+        "The same work took about {times:.1f} times as long on {name} as on its peers, which cost requests "
         "{cost_ns}. That is a fault unless it has other hardware, settings or kinds of request."
     )
     move = "Drain it. Then compare its version, flags, device clocks and neighbours with a peer's."
@@ -71,8 +75,8 @@ def _explain_instance(case: SeriesCase) -> Explanation:
 
 
 def _explain_period(case: SeriesCase) -> Explanation:
-    when = "in the baseline" if case.fleet.baseline else "at other times"
-    summary = "Each token took {times:.1f} times as long as under as much load " + when + ", which cost requests {cost_ns}."
+    when = "in the baseline or at other times" if case.fleet.baseline else "at other times"
+    summary = "The same work took about {times:.1f} times as long as " + when + ", which cost requests {cost_ns}."
     move = (
         "Look at what changed then: a deploy, the device's clocks and temperature, a neighbour, or the kind of "
         "request. If it lasts, drain and restart it."
@@ -80,5 +84,7 @@ def _explain_period(case: SeriesCase) -> Explanation:
     return _explained(case, summary, case.typical(_against_usual(case.worst, case.fleet)), move)
 
 
-SLOW_INSTANCE = SeriesCause(name="slow_instance", claim=_claim_instance, explain=_explain_instance, is_plain=lambda _: True)
+SLOW_INSTANCE = SeriesCause(
+    name="slow_instance", claim=_claim_instance, explain=_explain_instance, is_plain=lambda _: True
+)
 SLOW_PERIOD = SeriesCause(name="slow_period", claim=_claim_period, explain=_explain_period, is_plain=lambda _: True)
