@@ -88,9 +88,9 @@ class Monitored:
             step, computed = self._step(at_s), gained["prompt_tokens"] - gained["prompt_tokens_cached"]
             hit_share = self._count("prompt_tokens_cached", at_s) / max(self._count("prompt_tokens", at_s), 1)
             text = (
-                f"Engine 000: Avg prompt throughput: {computed / _LOG_PERIOD_S:.1f} tokens/s, Avg generation throughput: "
-                f"{gained['generation_tokens'] / _LOG_PERIOD_S:.1f} tokens/s, Running: {step.running} reqs, "
-                f"Waiting: {step.waiting} reqs, "
+                f"Engine 000: Avg prompt throughput: {computed / _LOG_PERIOD_S:.1f} tokens/s, "
+                f"Avg generation throughput: {gained['generation_tokens'] / _LOG_PERIOD_S:.1f} tokens/s, "
+                f"Running: {step.running} reqs, Waiting: {step.waiting} reqs, "
                 + f"Deferred: {step.deferred} reqs, " * bool(step.deferred)
                 + f"Preemptions: {gained['num_preemptions']:.0f}, " * bool(gained["num_preemptions"])
                 + f"GPU KV cache usage: {step.kv_share:.1%}, Prefix cache hit rate: {hit_share:.1%}"

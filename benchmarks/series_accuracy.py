@@ -33,10 +33,8 @@ def main(
         firsts = {view: _first_finding(engines, every_s) for view, every_s in _VIEWS.items()}
         for view, found in firsts.items():
             tallies[view][_outcome(found, causes)] += 1
-        typer.echo(
-            f"{case} {seed} {causes}: {[found and f'{found.cause}:{_outcome(found, causes)}' for found in firsts.values()]}",
-            err=True,
-        )
+        said = [found and f"{found.cause} ({_outcome(found, causes)})" for found in firsts.values()]
+        typer.echo(f"{case} {seed}: {said}", err=True)
     body = [[view, *(str(tally[name]) for name in (*_OUTCOMES, "calm", "alarm"))] for view, tally in tallies.items()]
     print(
         markdown_table(

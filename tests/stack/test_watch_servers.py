@@ -1,17 +1,15 @@
 """A real `tracekit watch`, with a webhook and a real Prometheus."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
-from contextlib import contextmanager
 
 import pytest
 import requests
 
 from tests.conftest import ROOT
 from tests.support.fleets import Fleet, traffic
+from tests.support.prometheus import needs_prometheus, scraping
 from tests.support.servers import free_port, http_stand_in, tracekit_process
 from tests.support.waiting import wait_until
 from tracekit.transport.watch import webhook as posting
@@ -19,10 +17,6 @@ from tracekit.transport.watch.webhook import Webhook
 
 RULES, DASHBOARD = ROOT / "monitoring" / "alerts.yml", ROOT / "monitoring" / "dashboard.json"
 HOST = 'gpu"7\\\n<b>'
-
-needs_prometheus = pytest.mark.skipif(
-    not (shutil.which("prometheus") or os.environ.get("CI")), reason="prometheus is not on the path"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -80,40 +74,16 @@ def test_an_incident_is_printed_posted_and_counted(watcher):
     wait_until(lambda: 'incidents_total{cause="queueing"} 1.0' in requests.get(f"{watcher.url}/metrics").text)
 
 
-@contextmanager
-def scraping(url, folder):
-    port, config = free_port(), folder / "prometheus.yml"
-    job = {"job_name": "tracekit-watch", "static_configs": [{"targets": [url.removeprefix("http://")]}]}
-    often = {"scrape_interval": "250ms", "evaluation_interval": "250ms"}
-    config.write_text(json.dumps({"global": often, "rule_files": [str(RULES)], "scrape_configs": [job]}))
-    flags = (f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{port}")
-
-    def ask(path, **parameters):
-        try:
-            reply = requests.get(f"http://127.0.0.1:{port}/api/v1/{path}", parameters)
-        except requests.ConnectionError:
-            return None
-        assert reply.status_code in (200, 503), reply.text
-        return reply.json()["data"] if reply.ok else None
-
-    process = subprocess.Popen(["prometheus", *flags, "--log.level=warn"])
-    try:
-        yield ask
-    finally:
-        process.kill()
-        process.wait()
-
-
 @needs_prometheus
 def test_prometheus_scrapes_it_fires_the_alert_and_answers_every_query_of_the_dashboard(watcher, tmp_path):
     page = requests.get(f"{watcher.url}/metrics").text
     assert subprocess.run(["promtool", "check", "metrics"], input=page, text=True).returncode == 0
     assert set(re.findall(r"tracekit_watch_\w+", RULES.read_text())) <= set(re.findall(r"(?m)^\w+", page))
-    with scraping(watcher.url, tmp_path) as ask:
+    with scraping(watcher.url, tmp_path, "tracekit-watch", [RULES]) as prometheus:
 
         def answer(query):
             query = re.sub(r"\$__(range|rate_interval)", "1m", query).replace("$watcher", ".*")
-            return (ask("query", query=query) or {}).get("result")
+            return (prometheus.ask("query", query=query) or {}).get("result")
 
         (alert,) = wait_until(lambda: answer('ALERTS{alertstate="firing"}'))
         assert (alert["metric"]["alertname"], alert["metric"]["cause"]) == ("TracekitIncident", "queueing")
@@ -123,7 +93,7 @@ def test_prometheus_scrapes_it_fires_the_alert_and_answers_every_query_of_the_da
             target["expr"] for panel in json.loads(DASHBOARD.read_text())["panels"] for target in panel["targets"]
         ]
         assert [query for query in queries if not answer(query)] == []
-        assert {rule["health"] for group in ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
+        assert {rule["health"] for group in prometheus.ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
 
 @needs_prometheus

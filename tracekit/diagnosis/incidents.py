@@ -147,7 +147,9 @@ def incidents(db: Connection, targets: Targets) -> list[dict[str, Any]]:
 
 
 def worst_first(found: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(found, key=lambda incident: (-incident["cost_ns"], -incident["requests"], incident["start_ns"]))
+    return sorted(
+        found, key=lambda incident: (-incident["cost_ns"], -(incident["requests"] or 0), incident["start_ns"])
+    )
 
 
 @explaining_shortage()

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
+# journald writes a message that has colours in it as a list of bytes.
+_AS_BYTES = re.compile(r'"MESSAGE" ?: ?\[')
 _ISO = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d)"
 _UNIT = r" (?P<host>\S+) (?P<unit>[^\s\[:]+)(?:\[\d+\])?: "
 _WRAPPERS = [
@@ -36,6 +38,11 @@ def log_lines(lines: Iterable[str], written: datetime) -> Iterator[LogLine]:
     """`written` is when the file last was, which gives the year to dates that have none."""
     for line in lines:
         yield _from_json(line) or _unwrapped(_COLOURS.sub("", line).rstrip(), written)
+
+
+def has_sign(sign: re.Pattern[str], line: str) -> bool:
+    """Quicker than unwrapping it."""
+    return bool(sign.search(unpacked.text if _AS_BYTES.search(line) and (unpacked := _from_json(line)) else line))
 
 
 def without_a_year(text: str, layout: str, written: datetime) -> float | None:
@@ -72,7 +79,6 @@ def _from_json(line: str) -> LogLine | None:
         record = json.loads(line)
         if "MESSAGE" not in record:
             return LogLine(_COLOURS.sub("", record["log"]).rstrip(), iso_s(record["time"]), True, None)
-        # journald writes a message that has colours in it as a list of bytes.
         text = bytes(message).decode(errors="replace") if isinstance(message := record["MESSAGE"], list) else message
         writer = _writer(record.get("_HOSTNAME"), record.get("SYSLOG_IDENTIFIER"))
         return LogLine(_COLOURS.sub("", text).rstrip(), int(record["__REALTIME_TIMESTAMP"]) / 1e6, True, writer)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.model.series import Count, Gauge, Mask, Series, Spread, known, ratio, total
+from tracekit.model.series import Count, Gauge, Mask, Series, Spread, known, ratio, runs, total
 from tracekit.model.step_cost import Floats
 
 FULL_POOL_SHARE, _TIGHT_POOL_SHARE = 0.9, 0.5
@@ -15,7 +15,7 @@ FULL_POOL_SHARE, _TIGHT_POOL_SHARE = 0.9, 0.5
 _LEAST_READINGS, _LONGEST_INTERVAL_S = 3, 300
 # A few slots are always between one request and the next, and more when many end at once.
 _NEARLY_FULL_SHARE = 0.75
-_AT_THE_TOP_SHARE, _PILED_SHARE = 0.25, 0.7
+_OFTEN_SHARE, _PILED_SHARE = 0.25, 0.7
 _PREEMPTED_SHARE = 0.01
 # Readings that catch fewer than this waiting, in all, say nothing of how much waiting there was.
 _LEAST_SEEN_WAITING = 5
@@ -144,7 +144,7 @@ class Books:
         stopped_at = running[(waiting > np.nan_to_num(series[Gauge.HELD])) & ~self.is_pool_full]
         most = np.nanmax(running, initial=0)
         times = (stopped_at == most).sum()
-        is_a_limit = times >= (1 if self.waits_only_for_slots else max(2, _AT_THE_TOP_SHARE * len(stopped_at)))
+        is_a_limit = times >= (1 if self.waits_only_for_slots else max(2, _OFTEN_SHARE * len(stopped_at)))
         return np.where(
             np.isnan(series[Gauge.MAX_SEQS]), most if is_a_limit and most else np.nan, series[Gauge.MAX_SEQS]
         )
@@ -195,12 +195,15 @@ class Books:
         has_room = (series[Gauge.WAITING] > 0) & (running < np.fmax(self.slots, np.nanmax(running, initial=0)))
         prompt_rates = ratio(series.computed_tokens, self.length_s)
         # With slots free and few prompts running, only the request at the head of the queue can be in the way.
-        does_not_fit = (kv_share >= _TIGHT_POOL_SHARE) & (prompt_rates < np.nanmax(prompt_rates, initial=0) / 2)
+        does_not_fit = prompt_rates < np.nanmax(prompt_rates, initial=0) / 2
+        # A pool that is full at one reading has just freed some blocks at the next.
+        for spell in runs(series[Gauge.WAITING] > 0):
+            does_not_fit[spell] |= self.is_pool_full[spell].mean() >= _OFTEN_SHARE
         return np.select(
             [
                 self.is_pool_full & ~(running >= series[Gauge.MAX_SEQS]),
                 running >= _NEARLY_FULL_SHARE * self.slots,
-                has_room & does_not_fit,
+                has_room & does_not_fit & (kv_share >= _TIGHT_POOL_SHARE),
                 has_room & np.isfinite(kv_share),
             ],
             [Reason.KV, Reason.SLOTS, Reason.KV, Reason.ROOM],

@@ -83,3 +83,6 @@ CREATE TABLE _source_problems (instance VARCHAR, noun VARCHAR, description VARCH
 CREATE TABLE _told_waits (
     instance VARCHAR, start_ns BIGINT, end_ns BIGINT, all_s DOUBLE, kv_s DOUBLE, held_s DOUBLE, preemptions DOUBLE
 );
+
+-- The settings that they give, as `whatif` names them.
+CREATE TABLE _told_settings (instance VARCHAR, setting VARCHAR, value BIGINT);

@@ -26,10 +26,11 @@ class Gauge(StrEnum):
     MAX_SEQS = "max_seqs"
     TOKEN_BUDGET = "token_budget"
     KV_TOKENS = "kv_tokens"
+    BLOCK_SIZE = "block_size"
     PREFIX_CACHING = "prefix_caching"
 
 
-SETTINGS = (Gauge.MAX_SEQS, Gauge.TOKEN_BUDGET, Gauge.KV_TOKENS, Gauge.PREFIX_CACHING)
+SETTINGS = (Gauge.MAX_SEQS, Gauge.TOKEN_BUDGET, Gauge.KV_TOKENS, Gauge.BLOCK_SIZE, Gauge.PREFIX_CACHING)
 
 
 class Count(StrEnum):
@@ -87,7 +88,7 @@ class Buckets(NamedTuple):
         return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
     def where(self, is_kept: NDArray[np.bool_]) -> Self:
-        return type(self)(*(column[is_kept] for column in self))
+        return type(self)(self.low[is_kept], self.high[is_kept], self.number[is_kept], self.interval[is_kept])
 
     def within(self, chosen: Mask) -> Self:
         return self.where(chosen[self.interval])
@@ -115,7 +116,7 @@ class Buckets(NamedTuple):
 
     def _first_to_reach(self, edges: Floats, wanted: float) -> float:
         order = np.argsort(edges)
-        return float(edges[order][min(np.searchsorted(np.cumsum(self.number[order]), wanted), len(edges) - 1)])
+        return float(edges[order][min(int(np.cumsum(self.number[order]).searchsorted(wanted)), len(edges) - 1)])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -94,7 +94,10 @@ def read_incident(
     groups = {name: [request for request in found if request["instance"] == name] for name in instances}
     if is_pooled:
         groups = {_middling(db, instances): found}
-    read = [_deployment(db, name, requests, origin_ns, recorded or {}) for name, requests in groups.items()]
+    read = [
+        _deployment(db, name, requests, origin_ns, _told(db, name) | dict(recorded or {}))
+        for name, requests in groups.items()
+    ]
     deployments = [deployment for deployment, _ in read]
     inferred = next((settings for _, settings in read if settings is not None), None)
     services_ns = [r["end_ns"] - (r["first_step_ns"] or r["scheduled_ns"] or r["start_ns"]) for r in found]
@@ -109,6 +112,15 @@ def read_incident(
         has_steps=inferred is None,
         warnings=_warnings(db, found, deployments, inferred),
     )
+
+
+def _told(db: Connection, instance: str) -> dict[str, int]:
+    """The settings in metrics or a log beside its spans."""
+    query = """
+        SELECT setting, min(value) FROM _told_settings WHERE coalesce(instance = ?, true)
+        GROUP BY setting HAVING min(value) = max(value)
+    """
+    return dict(db.execute(query, [instance]).fetchall())
 
 
 def _middling(db: Connection, instances: list[str]) -> str:

@@ -13,13 +13,13 @@ from tracekit.diagnosis.series.fleet import Account, Fleet
 from tracekit.diagnosis.targets import Targets
 from tracekit.ledger.series import Reason
 from tracekit.model.instances import kinds, viewpoint
-from tracekit.model.series import Count, Gauge, Series, total
+from tracekit.model.series import SETTINGS, Count, Gauge, Series, total
 from tracekit.store.database import Connection, row, rows, value
 
 _WAITS = {"queueing", "kv_pressure", "held_back", "uneven_routing"}
 # Series without times are of the same load if they count about as many tokens as the spans.
 _ALIKE_SHARE = 0.8
-_NEVER_NS = 2**63 - 1
+_NEVER_NS, _USUAL_BLOCK_SIZE = 2**63 - 1, 16
 _LACKING = """
     SELECT instance, pod, host FROM _instances JOIN _instance_names USING (instance)
     WHERE NOT list_contains(abilities, 'kv_use')
@@ -58,7 +58,9 @@ class Told:
     def with_causes(self, db: Connection, found: list[FoundCause]) -> list[FoundCause]:
         """Time that the spans have charged is not charged again."""
         own = {one.cause: one for one in self.causes}
-        merged = [_with_evidence(one, own.pop(one.cause)) if one.cause in own else one for one in found]
+        merged = [
+            _with_evidence(one, own.pop(one.cause), self.fleet.origin) if one.cause in own else one for one in found
+        ]
         has_waits, is_client = any(one.cause in _WAITS for one in found), viewpoint(db) == "client"
         new = [
             replace(one, period=one.period or self.period, instances=value(db, "SELECT list(instance) FROM instances"))
@@ -85,7 +87,7 @@ class Told:
 
 
 def place_beside(db: Connection, series: list[Series], problems: list[str]) -> Beside:
-    """Matches them with the run's instances, and fills `_told_waits`, by which the ledger splits the queue."""
+    """Matches them with the run's instances. Fills `_told_waits` for the ledger, and `_told_settings` for replays."""
     told = [Fact("{text}", text=text) for text in problems]
     if not (lacking := rows(db, _LACKING)):
         return Beside({}, [])
@@ -103,6 +105,8 @@ def place_beside(db: Connection, series: list[Series], problems: list[str]) -> B
         return Beside({}, [*told, Fact(template, names=first_few([one.name for one in series]))])
     for one, owner in owners.items():
         _insert_waits(db, one, owner)
+        for setting in _settings(one).items():
+            db.execute("INSERT INTO _told_settings VALUES (?, ?, ?)", [owner, *setting])
     return Beside(owners, told)
 
 
@@ -135,11 +139,20 @@ def _insert_waits(db: Connection, series: Series, owner: str | None) -> None:
     db.execute("INSERT INTO _told_waits SELECT ?, " + ", ".join(["unnest(?)"] * len(columns)), [owner, *columns])
 
 
-def _with_evidence(found: FoundCause, in_series: FoundCause) -> FoundCause:
+def _settings(series: Series) -> dict[str, int]:
+    """Those that never changed."""
+    seen = {setting: np.unique(series[setting][series[setting] > 0]) for setting in SETTINGS}
+    given = {setting: int(values[0]) for setting, values in seen.items() if len(values) == 1}
+    settings = {str(name): given[name] for name in (Gauge.MAX_SEQS, Gauge.TOKEN_BUDGET) if name in given}
+    if Gauge.KV_TOKENS in given:
+        block_size = given.get(Gauge.BLOCK_SIZE, _USUAL_BLOCK_SIZE)
+        settings |= {"block_size": block_size, "num_blocks": given[Gauge.KV_TOKENS] // block_size}
+    return settings
+
+
+def _with_evidence(found: FoundCause, in_series: FoundCause, origin: str) -> FoundCause:
     """Series know the settings, and so have the better advice on a queue."""
     own, other = found.explanation, in_series.explanation
-    evidence = [
-        replace(seen, fact=Fact("By the engine's own figures: {seen}", seen=seen.fact)) for seen in other.evidence
-    ]
+    evidence = [replace(seen, fact=Fact("{seen} [{origin}]", seen=seen.fact, origin=origin)) for seen in other.evidence]
     advice = other.advice if found.cause in _WAITS else own.advice
-    return replace(found, explanation=replace(own, evidence=own.evidence + evidence, advice=advice))
+    return replace(found, explanation=replace(own, evidence=evidence + own.evidence, advice=advice))

@@ -42,7 +42,7 @@ class SeriesCase:
     def then(self) -> Mask:
         """The intervals in which the worst lost its time."""
         costs_s = self.costs[self.worst]
-        return costs_s >= _NOTABLE_SHARE * costs_s.max()
+        return costs_s >= _NOTABLE_SHARE * float(costs_s.max())
 
     def total(self, count: Count) -> float:
         """Of the worst instance then. So are the next two."""

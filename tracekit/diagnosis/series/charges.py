@@ -23,7 +23,7 @@ from tracekit.model.step_cost import Floats
 
 # A spell is grave if requests lost this share of their time for so long. A shorter one is a burst, as on any day.
 _GRAVE_SHARE, _LEAST_SPELL_S, _LEAST_SPELL_INTERVALS = 0.3, 20, 2
-_LEAST_BACKLOG = 3
+_LEAST_HURT, _LEAST_BACKLOG = 10, 3
 _OVERSHOOT_SHARE = 0.5
 
 
@@ -55,8 +55,9 @@ def grave_spells(case: SeriesCase) -> Iterator[Spell]:
             continue
         for spell in runs((costs_s > 0) & (costs_s >= _GRAVE_SHARE * books.request_s)):
             is_long = len(costs_s[spell]) >= _LEAST_SPELL_INTERVALS and books.length_s[spell].sum() >= _LEAST_SPELL_S
-            steps_each = ratio(costs_s[spell].sum(), total(series[Count.REQUESTS][spell]) * books.step_s)
-            if is_long and not steps_each < BADLY_HURT_STEPS:
+            ended, open_ = total(series[Count.REQUESTS][spell]), series[Gauge.RUNNING] + series[Gauge.WAITING]
+            is_crowd = np.fmax(ended, np.fmax.reduce(open_[spell])) >= _LEAST_HURT
+            if is_long and is_crowd and not ratio(costs_s[spell].sum(), ended * books.step_s) < BADLY_HURT_STEPS:
                 yield Spell(account, spell)
 
 

@@ -38,7 +38,7 @@ class Account:
     def with_backlog(self, shares: Floats) -> Floats:
         """Each share holds on until the queue that built up meanwhile has cleared."""
         held, is_waiting = np.nan_to_num(shares), self.series[Gauge.WAITING] > 0
-        for interval in np.flatnonzero(is_waiting[:-1]) + 1:
+        for interval in np.flatnonzero(is_waiting[:-1] | is_waiting[1:]) + 1:
             held[interval] = max(held[interval], held[interval - 1])
         return held
 

@@ -62,5 +62,10 @@ def _load(account: Account) -> _Load:
         & (books.gap_s > 0)
         & (series.has(Count.GAP_S) | (series[Gauge.RUNNING] >= _LEAST_RUNNING))
     )
-    rates = (ratio(tokens, counts[2]) for tokens in counts[:2])
-    return _Load(np.where(is_told, books.gap_s, np.nan), *rates, ratio(series[Gauge.KV_SHARE], series[Gauge.RUNNING]))
+    prompt_per_s, output_per_s = (ratio(tokens, counts[2]) for tokens in counts[:2])
+    return _Load(
+        np.where(is_told, books.gap_s, np.nan),
+        prompt_per_s,
+        output_per_s,
+        ratio(series[Gauge.KV_SHARE], series[Gauge.RUNNING]),
+    )

@@ -41,6 +41,6 @@ def _longest_prompt_step_s(account: Account) -> float:
     )
     batch, longest_s = ratio(total(series[Count.GAPS]), steps.total), 0.0
     for least_s in np.unique(gaps.low):
-        large = steps.number[step_s + steps.middles * token_s >= least_s].sum()
+        large = steps.number[(step_s + steps.middles * token_s >= least_s) | np.isinf(steps.high)].sum()
         longest_s = least_s if large * batch * _BUSIER >= gaps.above(least_s).total else longest_s
     return longest_s

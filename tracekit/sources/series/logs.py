@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from math import isnan
 
 import numpy as np
 
-from tracekit.formats.log_lines import LogLine, log_lines
+from tracekit.formats.log_lines import LogLine, has_sign, log_lines
 from tracekit.formats.sniffing import SniffedFile
 from tracekit.formats.text_lines import text_lines
 from tracekit.model.series import SETTINGS, Buckets, Count, Gauge, Series, Spread
@@ -39,7 +40,7 @@ def series_in_logs(files: Iterable[SniffedFile], problems: list[str]) -> Iterato
         written = datetime.fromtimestamp(file.path.stat().st_mtime)  # Logs mostly name no zone.
         stem = f"{file.path.parent.name}/" * are_in_folders + file.path.name.partition(".log")[0].removesuffix(".gz")
         found = defaultdict[tuple[str, str], list[LogLine]](list)
-        for line in log_lines(filter(LOG_SIGN.search, text_lines(file, problems)), written):
+        for line in log_lines(filter(partial(has_sign, LOG_SIGN), text_lines(file, problems)), written):
             if source := next((one for one in SERIES_SOURCES if one.log and one.log.sign.search(line.text)), None):
                 found[line.writer or stem, source.engine.name].append(line)
         for key, lines in found.items():

@@ -36,6 +36,7 @@ SOURCE = SeriesSource(
         Gauge.MAX_SEQS: _setting("max_seqs"),
         Gauge.TOKEN_BUDGET: _setting("token_budget"),
         Gauge.KV_TOKENS: _setting("num_blocks", "block_size"),
+        Gauge.BLOCK_SIZE: _setting("block_size"),
         Gauge.PREFIX_CACHING: _setting("prefix_caching"),
         Count.REQUESTS: picks(f"{_DURATION}_count"),
         Count.ABORTED: _ended("aborted"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tracekit.errors import TracekitError
+from tracekit.formats.log_lines import has_sign
 from tracekit.formats.sniffing import SniffedFile, sniff
 from tracekit.formats.sources import named_files
 from tracekit.formats.text_lines import text_lines
@@ -79,7 +80,7 @@ def _kind(file: SniffedFile, *, is_whole: bool) -> Origin | None:
     for line in islice(text_lines(file, []), None if is_whole or ".log" in file.path.name else _LINES_SEARCHED):
         if PAGE_SIGN.match(line):
             return "metrics"
-        if LOG_SIGN.search(line):
+        if has_sign(LOG_SIGN, line):
             return "log"
     return None
 
@@ -88,9 +89,9 @@ def _with_settings(scraped: Series, logged: list[Series]) -> Series:
     """Pages say more than a log of the same server, except for its settings."""
     logs = [one for one in logged if one.engine == scraped.engine]
     logs = [one for one in logs if one.name == scraped.name] or logs
-    lent = {}
+    lent = dict(scraped.values)
     for setting in SETTINGS:
         values = np.unique([value for one in logs for value in one[setting]])
         if len(values) == 1 and not scraped.has(setting):
             lent[setting] = np.full(len(scraped), values[0])
-    return replace(scraped, values={**scraped.values, **lent})
+    return replace(scraped, values=lent)

@@ -36,7 +36,7 @@ def pages_by_target(files: Iterable[SniffedFile], problems: list[str]) -> dict[s
     for file in sorted(files, key=lambda file: _in_natural_order(file.path.name)):
         for (label, *_), page in _pages_in(file, problems).items():
             found[label or file.path.resolve().parent.name, bool(label)].append(page)
-    targets = {}
+    targets: dict[str, list[Page]] = {}
     for (name, is_labelled), pages in found.items():
         if all(page.at_ns for page in pages):
             pages[:] = _merged(pages) if is_labelled else sorted(pages, key=lambda page: page.at_ns or 0)
@@ -46,7 +46,11 @@ def pages_by_target(files: Iterable[SniffedFile], problems: list[str]) -> dict[s
 
 def _pages_in(file: SniffedFile, problems: list[str]) -> dict[tuple[str, int | None, int], Page]:
     named_ns, rest = time_in_name(file.path.name)
-    words, faults, pages = _WORDS.findall(rest.partition(".")[0]), list[int](), {}
+    words, faults, pages = (
+        _WORDS.findall(rest.partition(".")[0]),
+        list[int](),
+        dict[tuple[str, int | None, int], Page](),
+    )
     targets: dict[Metric, str] = {}
     for metric, value, at_ns, number in samples(text_lines(file, problems), METRIC_NAMES.__contains__, faults.append):
         if (target := targets.get(metric)) is None:

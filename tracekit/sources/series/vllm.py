@@ -20,6 +20,7 @@ _SETTINGS = {
     Gauge.MAX_SEQS: r"\bmax_num_seqs'?[:=] ?(\d+)",
     Gauge.TOKEN_BUDGET: r"\bmax_num_batched_tokens'?[:=] ?(\d+)",
     Gauge.KV_TOKENS: r"KV cache size: ([\d,]*\d) tokens",
+    Gauge.BLOCK_SIZE: r"\bblock_size'?[:=] ?(\d+)",
     Gauge.PREFIX_CACHING: r"\benable_prefix_caching'?[:=] ?(True|False)",
 }
 
@@ -57,7 +58,7 @@ def _statistics(text: str) -> Values:
         Count.INPUT_TOKENS: computed if isnan(cached) else computed + cached,
         Count.CACHED_TOKENS: cached,
         Count.OUTPUT_TOKENS: find(r"generation throughput: ([\d.]+)", text),
-        # It is left out when there were none, and always by older versions.
+        # Many versions never print it, so its absence does not mean none.
         Count.PREEMPTIONS: find(r"Preemptions: (\d+)", text),
     }
 
@@ -99,6 +100,7 @@ SOURCE = SeriesSource(
         Gauge.HELD: (Pick("vllm_num_requests_waiting_by_reason", {"reason": "deferred"}),),
         Gauge.KV_SHARE: picks("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc"),
         Gauge.KV_TOKENS: (Pick("vllm_cache_config_info", value=_kv_tokens),),
+        Gauge.BLOCK_SIZE: (Pick("vllm_cache_config_info", value=lambda of: number(of.get("block_size"))),),
         Gauge.PREFIX_CACHING: (
             Pick("vllm_cache_config_info", value=lambda of: number(of.get("enable_prefix_caching"))),
         ),

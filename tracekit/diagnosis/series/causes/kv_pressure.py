@@ -21,7 +21,7 @@ def _claim(account: Account, _: Fleet) -> Floats:
     preemptions = np.nan_to_num(series[Count.PREEMPTIONS])
     # Where the gauge is read often, it counts the preempted among the waiting.
     out_s = 0 if account.books.is_sampled else stalls_s(account, other_gaps(account)) * (preemptions > 0)
-    return account.take_waits(reasons=[Reason.KV]) + preemptions * np.nan_to_num(again_s) + out_s
+    return account.take_waits(reasons=[Reason.KV]) + preemptions * float(np.nan_to_num(again_s)) + out_s
 
 
 def _preempts_many(case: SeriesCase) -> bool:
@@ -44,7 +44,7 @@ def _pool_evidence(case: SeriesCase) -> list[Observation]:
     if books.is_sampled or case.most(Gauge.RUNNING) > 0:
         read = "KV use reached {share} of the pool, with about {running:,.0f} running."
         evidence += case.seen(Fact(read, share=case.most(Gauge.KV_SHARE), running=case.typical(Gauge.RUNNING)))
-    if books.is_sampled and case.typical(Gauge.KV_SHARE) < FULL_POOL_SHARE and not case.total(Count.PREEMPTIONS) > 0:
+    if books.is_sampled and case.most(Gauge.KV_SHARE) < FULL_POOL_SHARE and not case.total(Count.PREEMPTIONS) > 0:
         blocked = (
             "Slots were free and few prompts ran, so most likely a large request did not fit and held up the rest."
         )

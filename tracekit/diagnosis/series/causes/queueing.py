@@ -58,7 +58,7 @@ def _for_slots(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
     else:
         summary = "{waited}."
     if books.pile and not books.is_sampled:
-        piled = "Despite the queue, {share} of steps ran only {least:,.0f} to {most:,.0f} tokens, as under a limit on slots."
+        piled = "Yet {share} of steps ran only {least:,.0f} to {most:,.0f} tokens, as under a limit on slots."
         evidence += case.worked_out(Fact(piled, **books.pile._asdict()))
         if not now:
             slots, now = books.pile.most, ", which seems to be {slots:,.0f} or a little less"
