@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.model.series import Count, Gauge, Mask, Series, Spread, known, ratio, runs, total
+from tracekit.model.series import Count, Gauge, Mask, Series, Spread, known, ratio, total
 from tracekit.model.step_cost import Floats
 
 FULL_POOL_SHARE, _TIGHT_POOL_SHARE = 0.9, 0.5
@@ -197,7 +197,7 @@ class Books:
         # With slots free and few prompts running, only the request at the head of the queue can be in the way.
         does_not_fit = prompt_rates < np.nanmax(prompt_rates, initial=0) / 2
         # A pool that is full at one reading has just freed some blocks at the next.
-        for spell in runs(series[Gauge.WAITING] > 0):
+        for spell in series.spells(series[Gauge.WAITING] > 0):
             does_not_fit[spell] |= self.is_pool_full[spell].mean() >= _OFTEN_SHARE
         return np.select(
             [

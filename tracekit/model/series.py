@@ -164,6 +164,16 @@ class Series:
             return np.ones(len(self), bool)
         return (self.end_ns > (since_ns or 0)) & (self.start_ns < (np.inf if until_ns is None else until_ns))
 
+    def spells(self, chosen: Mask) -> list[slice]:
+        """Of chosen intervals that follow each other, with no silence between them."""
+        follows = chosen[:-1] & chosen[1:]
+        if self.end_ns is not None:
+            follows &= np.diff(self.end_ns) <= 2e9 * self.length_s[1:]
+        firsts, lasts = (
+            np.flatnonzero(chosen & ~joins) for joins in (np.append(False, follows), np.append(follows, False))
+        )
+        return [slice(int(first), int(last) + 1) for first, last in zip(firsts, lasts, strict=True)]
+
     @property
     def start_ns(self) -> NDArray[np.int64] | None:
         return None if self.end_ns is None else self.end_ns - (np.nan_to_num(self.length_s) * 1e9).astype(np.int64)
@@ -186,9 +196,3 @@ def ratio(above: Floats | float, below: Floats | float) -> Floats:
 
 def known(number: float | Floats) -> float | None:
     return float(number) if np.isfinite(number) else None
-
-
-def runs(chosen: Mask) -> list[slice]:
-    """Of consecutive intervals."""
-    edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-    return [slice(int(first), int(after)) for first, after in edges.reshape(-1, 2)]

@@ -18,7 +18,7 @@ from tracekit.diagnosis.significance import (
     TIME_SHARE,
     TTFT_SHARE,
 )
-from tracekit.model.series import Count, Gauge, Spread, ratio, runs, total
+from tracekit.model.series import Count, Gauge, Spread, ratio, total
 from tracekit.model.step_cost import Floats
 
 # A spell is grave if requests lost this share of their time for so long. A shorter one is a burst, as on any day.
@@ -53,7 +53,7 @@ def grave_spells(case: SeriesCase) -> Iterator[Spell]:
         books, series = account.books, account.series
         if not books.is_sampled:
             continue
-        for spell in runs((costs_s > 0) & (costs_s >= _GRAVE_SHARE * books.request_s)):
+        for spell in series.spells((costs_s > 0) & (costs_s >= _GRAVE_SHARE * books.request_s)):
             is_long = len(costs_s[spell]) >= _LEAST_SPELL_INTERVALS and books.length_s[spell].sum() >= _LEAST_SPELL_S
             ended, open_ = total(series[Count.REQUESTS][spell]), series[Gauge.RUNNING] + series[Gauge.WAITING]
             is_crowd = np.fmax(ended, np.fmax.reduce(open_[spell])) >= _LEAST_HURT

@@ -6,7 +6,7 @@ from tracekit.diagnosis.facts import Advice, Explanation, Fact
 from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.fleet import Account, Fleet
 from tracekit.ledger.series import Reason
-from tracekit.model.series import Count, Gauge, ratio, runs, total
+from tracekit.model.series import Count, Gauge, ratio, total
 from tracekit.model.step_cost import Floats
 
 _USEFUL_SHARE, _FALLEN_SHARE = 0.25, 0.5
@@ -29,7 +29,7 @@ def _usual_share(account: Account, fleet: Fleet) -> float:
 def _claim(account: Account, fleet: Fleet) -> Floats:
     series, usual, shares = account.series, _usual_share(account, fleet), _hit_shares(account)
     has_fallen = np.zeros(len(series), bool)
-    for spell in runs((shares <= _FALLEN_SHARE * usual) & (usual >= _USEFUL_SHARE)):
+    for spell in series.spells((shares <= _FALLEN_SHARE * usual) & (usual >= _USEFUL_SHARE)):
         has_fallen[spell] = bool(fleet.baseline) or len(shares[spell]) >= _LEAST_INTERVALS
     avoidable = np.where(has_fallen, ratio(usual - shares, 1 - shares), 0)
     waits_s = account.take_waits(account.with_backlog(avoidable), [one for one in Reason if one != Reason.HELD])

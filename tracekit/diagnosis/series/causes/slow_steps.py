@@ -7,7 +7,7 @@ from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.fleet import Account, Fleet
 from tracekit.diagnosis.series.pace import slowdowns
 from tracekit.ledger.series import Reason
-from tracekit.model.series import Gauge, runs
+from tracekit.model.series import Gauge
 from tracekit.model.step_cost import Floats
 
 _SLOWER_THAN_PEERS, _SLOWER_THAN_USUAL = 1.2, 1.5
@@ -31,7 +31,7 @@ def _against_usual(account: Account, fleet: Fleet) -> Floats:
     if fleet.baseline:
         references.append([(one, one.selected) for one in fleet.baseline.accounts if one.is_like(account)])
     found, spells = np.fmax.reduce([slowdowns(account, some) for some in references]), np.ones(len(account.series))
-    for spell in runs(found >= _SLOWER_THAN_USUAL):
+    for spell in account.series.spells(found >= _SLOWER_THAN_USUAL):
         if len(found[spell]) >= _LEAST_SPELL_INTERVALS and account.books.length_s[spell].sum() >= _LEAST_SPELL_S:
             spells[spell] = found[spell]
     return spells

@@ -8,7 +8,7 @@ from tracekit.diagnosis.facts import Advice, Explanation, Fact
 from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.causes.queueing import queue_evidence
 from tracekit.diagnosis.series.fleet import Account, Fleet
-from tracekit.model.series import Count, Gauge, ratio, runs, total
+from tracekit.model.series import Count, Gauge, ratio, total
 from tracekit.model.step_cost import Floats
 
 _FAVOURED = 1.5
@@ -44,7 +44,7 @@ def _claim(account: Account, fleet: Fleet) -> Floats:
     is_beside_room = _of_peers(account, fleet, _waiting) < _ROOMY_SHARE * _waiting(account)
     is_favoured = np.zeros(len(own), bool)
     # One interval's arrivals are mostly chance, so a whole spell of waiting is judged at once.
-    for spell in runs(is_beside_room):
+    for spell in account.series.spells(is_beside_room):
         is_favoured[spell] = total(own[spell]) >= _FAVOURED * total(peers[spell])
     return account.take_waits(is_favoured)
 

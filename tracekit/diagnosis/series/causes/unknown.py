@@ -7,7 +7,7 @@ from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.causes.prefill_interference import freezes_many, gap_evidence
 from tracekit.diagnosis.series.fleet import Account, Fleet
 from tracekit.diagnosis.series.stalls import other_gaps, stalls_s
-from tracekit.model.series import Count, Gauge, Mask, runs
+from tracekit.model.series import Count, Gauge, Mask
 from tracekit.model.step_cost import Floats
 
 _LEAST_STILL_S = 10
@@ -20,7 +20,7 @@ def standstills(account: Account) -> Mask:
     is_still = (
         is_running & np.append(False, is_running[:-1]) & (series[Count.OUTPUT_TOKENS] + series[Count.INPUT_TOKENS] == 0)
     )
-    for spell in runs(is_still) if account.source.counts_tokens_live else ():
+    for spell in series.spells(is_still) if account.source.counts_tokens_live else ():
         still[spell] = series.length_s[spell].sum() >= _LEAST_STILL_S
     return still
 
