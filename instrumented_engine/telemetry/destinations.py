@@ -17,11 +17,15 @@ class Destinations:
         self, path: Path | RotatingFiles | None, backend: OtlpSettings | None, *resources: Mapping[str, Any]
     ) -> None:
         self._outboxes = [[Outbox(_file(path, resource), resource)] if path else [] for resource in resources]
+        self._resources = resources
         if backend:
-            from instrumented_engine.telemetry.backend import Backend  # gRPC is slow to import.
+            self.add_backend(backend)
 
-            for outboxes, resource in zip(self._outboxes, resources, strict=True):
-                outboxes.append(Outbox(Backend(backend, resource), resource))
+    def add_backend(self, backend: OtlpSettings) -> None:
+        from instrumented_engine.telemetry.backend import Backend  # gRPC is slow to import.
+
+        for outboxes, resource in zip(self._outboxes, self._resources, strict=True):
+            outboxes.append(Outbox(Backend(backend, resource), resource))
 
     def put(self, spans: list[Span], worker: int = 0) -> None:
         for outbox in self._outboxes[worker]:

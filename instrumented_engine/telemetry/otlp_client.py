@@ -83,7 +83,7 @@ class _GrpcClient:
     def __init__(self, settings: OtlpSettings) -> None:
         self._settings = settings
         url = urlsplit(settings.url)
-        target = url.netloc.rpartition("@")[2]
+        target = url.netloc.rpartition("@")[2] or settings.url
         # Left alone, gRPC may wait two minutes before it looks for a server that has returned.
         options = [("grpc.max_reconnect_backoff_ms", 2000)]
         compression = grpc.Compression.Gzip if settings.gzip else None

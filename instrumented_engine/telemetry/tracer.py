@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -28,9 +28,15 @@ class Sink(Protocol):
 
 
 class Tracer:
-    def __init__(self, trace: TraceConfig, *resources: Mapping[str, Any], watches_gc: bool = True) -> None:
+    def __init__(
+        self,
+        trace: TraceConfig,
+        *resources: Mapping[str, Any],
+        watches_gc: bool = True,
+        find_backend: Callable[[], OtlpSettings | None] = OtlpSettings.from_environment,
+    ) -> None:
         # A host's provider has its own exporters, which the same variables have set up.
-        backend = None if trace.tracer_provider else OtlpSettings.from_environment()
+        backend = None if trace.tracer_provider else find_backend()
         hasher = PrefixHasher.from_environment()
         sinks: list[Sink] = [WriterProcess(trace, backend, resources, hasher)] if trace.path or backend else []
         if trace.tracer_provider:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from opentelemetry.sdk.trace import TracerProvider
 
-from instrumented_engine.errors import EngineError
+from instrumented_engine.errors import EngineError, first_line
 from instrumented_engine.processes import become_child
 from instrumented_engine.records import Record
 from instrumented_engine.telemetry.destinations import Destinations
@@ -21,8 +21,16 @@ from instrumented_engine.telemetry.spans import SpanBuilder
 def main() -> None:
     become_child()
     path, rotation, backend, detail, resources, hasher = pickle.load(sys.stdin.buffer)
-    builder = SpanBuilder(resources, detail, TracerProvider().sampler if backend else None, hasher)
-    destinations = Destinations(RotatingFiles(path, rotation) if path and rotation else path, backend, *resources)
+    destinations = Destinations(RotatingFiles(path, rotation) if path and rotation else path, None, *resources)
+    sampler, problems = None, []
+    if backend:
+        try:
+            sampler = TracerProvider().sampler
+            destinations.add_backend(backend)
+        except Exception as error:  # The SDK and gRPC read variables and files of their own. The file goes on.
+            problems.append(f"none go to {backend.name}: {first_line(error)}")
+            logging.warning("of the spans, %s", problems[0])
+    builder = SpanBuilder(resources, detail, sampler, hasher)
     if hasattr(os, "nice"):
         os.nice(10)  # Where cores are few, the engine goes first.
     gc.freeze()
@@ -34,7 +42,9 @@ def main() -> None:
     try:
         destinations.close()
     except EngineError as error:
-        _report(str(error))
+        problems.append(str(error))
+    if problems:
+        _report("; ".join(problems))
         sys.exit(1)
 
 
