@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from instrumented_engine.errors import EngineError
 
 USER = "user.id"
+CONVERSATION = "gen_ai.conversation.id"
 ADAPTER = "tracekit.request.adapter"
 PRIORITY = "tracekit.request.priority"
 

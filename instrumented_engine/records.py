@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from instrumented_engine.labels import Labels
 
 Kind = Literal["prefill", "decode", "recompute"]
-WaitReason = Literal["none", "max_seqs", "token_budget", "kv_blocks", "policy"]
+WaitReason = Literal["none", "max_seqs", "token_budget", "kv_blocks", "policy", "adapters", "grammar", "remote_kv"]
 Status = Literal["ok", "aborted", "failed", "refused"]
 
 
@@ -29,6 +29,13 @@ class Arrival(NamedTuple):
     labels: Labels = ()
     is_text: bool = True
     """False if token ids only stand in for some of the prompt, such as an image."""
+
+
+class Fetch(NamedTuple):
+    """So much of the context that a request starts with came from a KV connector, and not from the prefix cache."""
+
+    key: int
+    num_tokens: int
 
 
 class Preemption(NamedTuple):
@@ -118,5 +125,5 @@ class OnDecodeWorker(NamedTuple):
     record: Step | Pause
 
 
-Record = Arrival | Step | Departure | Delivery | Transfer | Pause | OnDecodeWorker | Loss
+Record = Arrival | Fetch | Step | Departure | Delivery | Transfer | Pause | OnDecodeWorker | Loss
 Recorder = Callable[[Record], None]

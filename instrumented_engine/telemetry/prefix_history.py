@@ -51,13 +51,13 @@ class PrefixHistory:
             self._forget(next(iter(self._by_key)))
 
     def explain(self, prompt: list[int], salt: str | None, cached_tokens: int) -> CacheVerdict:
-        """Of several reasons, the verdict is the one that lost most."""
+        """Of several reasons, the verdict is the one that lost most. What a connector fetched was not lost either."""
         tokens = array("I", prompt).tobytes()
         own_shared, own_key = _longest_prefix(self._sorted_by_salt.get(salt, []), tokens)
         any_shared, _ = _longest_prefix(self._sorted, tokens)
 
         def reusable(num_tokens: int) -> int:
-            return min(num_tokens, len(prompt) - 1) // self._block_size * self._block_size
+            return max(min(num_tokens, len(prompt) - 1) // self._block_size * self._block_size, cached_tokens)
 
         losses = {
             "evicted": reusable(own_shared) - cached_tokens,
@@ -66,7 +66,7 @@ class PrefixHistory:
         }
         reason, lost_tokens = max(losses.items(), key=lambda loss: loss[1])
         if not self._prefix_caching:
-            reason, lost_tokens = "disabled", reusable(own_shared)
+            reason, lost_tokens = "disabled", reusable(own_shared) - cached_tokens
         elif lost_tokens <= 0 and cached_tokens:
             reason, lost_tokens = "none", 0
         elif lost_tokens <= 0:

@@ -17,6 +17,7 @@ from instrumented_engine.records import (
     Arrival,
     Delivery,
     Departure,
+    Fetch,
     Loss,
     OnDecodeWorker,
     Pause,
@@ -86,6 +87,7 @@ class _OpenRequest:
     queued_ns: int
     worker: int = 0
     cached_tokens: int = 0
+    remote_tokens: int = 0
     computed_tokens: int = 0
     cache: CacheVerdict | None = None
     is_waiting: bool = True
@@ -132,6 +134,8 @@ class SpanBuilder:
         match record:
             case Arrival():
                 yield from self._arrive(record)
+            case Fetch(key, num_tokens) if key in self._open:
+                self._open[key].remote_tokens = num_tokens
             case Step():
                 yield from self._step(record, worker)
             case OnDecodeWorker():
@@ -194,7 +198,7 @@ class SpanBuilder:
                 continue
             if request.is_waiting:
                 if request.eviction is None and worker == 0:
-                    self._admit(request, cached_tokens=context_tokens)
+                    self._admit(request, context_tokens)
                 yield self._end_wait(request, step.start_ns)
             if worker == 0:  # Only there can a later prompt reuse it.
                 request.computed_tokens = max(request.computed_tokens, context_tokens + new_tokens)
@@ -209,11 +213,11 @@ class SpanBuilder:
                 name = "decode_step" if kind == "decode" else "prefill_chunk"
                 yield self._child(request, name, step.start_ns, step.end_ns, attributes, link=step_span.id)
 
-    def _admit(self, request: _OpenRequest, cached_tokens: int) -> None:
+    def _admit(self, request: _OpenRequest, context_tokens: int) -> None:
         arrival = request.arrival
-        request.cached_tokens = cached_tokens
+        request.cached_tokens = max(context_tokens - request.remote_tokens, 0)
         if arrival.explains_cache:
-            request.cache = self._history.explain(arrival.prompt, arrival.cache_salt, cached_tokens)
+            request.cache = self._history.explain(arrival.prompt, arrival.cache_salt, context_tokens)
             self._history.remember(arrival.key, arrival.prompt, arrival.cache_salt)
 
     def _end_wait(self, request: _OpenRequest, end_ns: int) -> Span:
@@ -252,6 +256,8 @@ class SpanBuilder:
             "gen_ai.usage.cache_read.input_tokens": request.cached_tokens,
             "gen_ai.response.finish_reasons": [ending.finish_reason or ending.status],
         }
+        if request.remote_tokens:
+            attributes["tracekit.cache.remote_tokens"] = request.remote_tokens
         if request.cache:
             verdict = request.cache._asdict().items()
             attributes.update({f"tracekit.cache.{name}": value for name, value in verdict if value is not None})

@@ -24,12 +24,15 @@ class Hooks(_Stock):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         try:
-            from instrumented_engine.vllm_plugin.start import start_tracer  # OpenTelemetry may be missing.
+            # OpenTelemetry may be missing.
+            from instrumented_engine.vllm_plugin.request_labels import RequestLabels
+            from instrumented_engine.vllm_plugin.start import start_tracer
 
             tracer = start_tracer(self, _logger)
             self._close_tracer = tracer.close
-            self._observer = Observer(self, tracer.record)
+            self._observer = Observer(self, tracer.record, RequestLabels(self.scheduler_config.policy, _logger).of)
             self._watch_allocations()
+            self._watch_lookups()
         except Exception as error:
             self._switch_off(error)
 
@@ -66,7 +69,7 @@ class Hooks(_Stock):  # type: ignore[misc]
         return super().shutdown()
 
     def _watch_allocations(self) -> None:
-        """A refusal of blocks is the one reason for a wait that leaves no other sign."""
+        """A refusal of blocks leaves no other sign."""
         allocate = self.kv_cache_manager.allocate_slots
 
         def watched(request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +79,19 @@ class Hooks(_Stock):  # type: ignore[misc]
             return blocks
 
         self.kv_cache_manager.allocate_slots = watched
+
+    def _watch_lookups(self) -> None:
+        """Nor does a connector that has yet to learn what it holds."""
+        if (connector := getattr(self, "connector", None)) is None:
+            return
+        look_up = connector.get_num_new_matched_tokens
+
+        def watched(request: Any, *args: Any, **kwargs: Any) -> Any:
+            answer = look_up(request, *args, **kwargs)
+            self._observe(Observer.looked_up, request, answer)
+            return answer
+
+        connector.get_num_new_matched_tokens = watched
 
     def _observe(self, note: Callable[..., None], *details: Any) -> None:
         if self._observer:

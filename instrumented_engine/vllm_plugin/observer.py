@@ -3,16 +3,20 @@
 import itertools
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from instrumented_engine.clock import now_ns
-from instrumented_engine.labels import ADAPTER, MAX_VALUE_CHARACTERS, PRIORITY, Labels
-from instrumented_engine.records import Arrival, Departure, Kind, Preemption, Recorder, Status, Step, WaitReason
+from instrumented_engine.labels import Labels
+from instrumented_engine.records import Arrival, Departure, Fetch, Kind, Preemption, Recorder, Status, Step
+from instrumented_engine.vllm_plugin.waiting import WaitingRoom
 
 # Inside, an id gains a sample's number in front, and a prompt's number and a random suffix behind.
 _INNER_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(.*))-[0-9a-f]{8}", re.DOTALL)
 _STATUSES: dict[str, Status] = {"abort": "aborted", "error": "failed"}
+# So that a long wait shows while it lasts.
+_LONGEST_STANDSTILL_NS = 1_000_000_000
 
 
 @dataclass
@@ -29,21 +33,25 @@ class _Followed:
 class Observer:
     """With asynchronous scheduling several steps are in flight. Each is recorded when its output comes back."""
 
-    def __init__(self, scheduler: Any, record: Recorder) -> None:
+    def __init__(self, scheduler: Any, record: Recorder, labels_of: Callable[[Any], Labels]) -> None:
         self._scheduler = scheduler
         self._record = record
+        self._labels_of = labels_of
+        self._waiting = WaitingRoom(scheduler)
+        self._standstill: Step | None = None
         self._keys, self._step_ids = itertools.count(), itertools.count()
         self._followed: dict[str, _Followed] = {}
         self._in_flight: dict[int, tuple[Step, list[_Followed]]] = {}
         self._preemptions: list[Preemption] = []
         self._refused_key: int | None = None
         self._inbox_read_ns = self._executed_ns = 0
-        self._least_handoff_ns: int | None = None
+        self._least_handoff_ns = 2**63
 
     def arrived(self, request: Any) -> None:
         if request.request_id in self._followed:  # More input for an open session.
             return
-        seen_ns = now_ns()
+        self._end_standstill(seen_ns := now_ns())
+        self._waiting.enter(request)
         arrival_ns = seen_ns - max(time.time_ns() - round(request.arrival_time * 1e9), 0)
         followed = self._followed[request.request_id] = _Followed(request, next(self._keys))
         # Equal token ids need not mean equal KV, nor does every kind of cache reuse whatever is equal.
@@ -61,7 +69,7 @@ class Observer:
                 request.cache_salt,
                 (request.trace_headers or {}).get("traceparent"),
                 explains_cache=is_plain and len(self._scheduler.kv_cache_config.kv_cache_groups) == 1,
-                labels=self._labels(request),
+                labels=self._labels_of(request),
                 is_text=is_text,
             )
         )
@@ -69,7 +77,12 @@ class Observer:
     def refused_blocks(self, request: Any) -> None:
         self._refused_key = self._followed[request.request_id].key
 
+    def looked_up(self, request: Any, answer: tuple[int | None, bool]) -> None:
+        if answer[0] is None:
+            self._waiting.note_lookup(request)
+
     def preempted(self, request: Any) -> None:
+        self._waiting.enter(request)
         victim = self._followed[request.request_id]
         victim.recomputes_until = max(victim.recomputes_until, victim.computed_tokens)
         by_key = victim.key if self._refused_key is None else self._refused_key
@@ -78,9 +91,13 @@ class Observer:
     def scheduled(self, output: Any, start_ns: int) -> None:
         self._inbox_read_ns = start_ns
         if output.num_scheduled_tokens or self._preemptions:
+            self._end_standstill(start_ns)
             members = [self._followed[request_id] for request_id in output.num_scheduled_tokens]
             self._in_flight[id(output)] = self._describe(output, members, start_ns), members
+        elif self._waiting and not self._in_flight:
+            self._stand_still(self._describe(output, [], start_ns))
         self._preemptions, self._refused_key = [], None
+        self._waiting.forget_lookups()
 
     def executed(self, output: Any) -> None:
         step, members = self._in_flight.pop(id(output), (None, []))
@@ -100,6 +117,8 @@ class Observer:
             self._depart_if_done(member)
 
     def finished(self, request: Any) -> None:
+        self._end_standstill(now_ns())
+        self._waiting.leave(request)
         followed = self._followed.pop(request.request_id)
         reason, output = str(request.get_finished_reason()), list(request.output_token_ids)
         status = _STATUSES.get(reason, "ok")
@@ -109,14 +128,24 @@ class Observer:
         followed.departure = Departure(followed.key, now_ns(), status, reason, output)
         self._depart_if_done(followed)
 
-    def _labels(self, request: Any) -> Labels:
-        """All that reaches the scheduler: vLLM's API server keeps `user` and the headers to itself."""
-        labels: dict[str, str] = {}
-        if request.lora_request:
-            labels[ADAPTER] = request.lora_request.lora_name[:MAX_VALUE_CHARACTERS]
-        if self._scheduler.scheduler_config.policy == "priority":
-            labels[PRIORITY] = str(request.priority)[:MAX_VALUE_CHARACTERS]
-        return tuple(labels.items())
+    def _stand_still(self, step: Step) -> None:
+        """With nothing that can run, vLLM tries again every millisecond. That time becomes one empty step."""
+        if (ongoing := self._standstill) and (
+            ongoing.wait_reason != step.wait_reason or step.start_ns - ongoing.start_ns > _LONGEST_STANDSTILL_NS
+        ):
+            self._end_standstill(step.start_ns)
+        self._standstill = self._standstill or step
+
+    def _end_standstill(self, end_ns: int) -> None:
+        if self._standstill:
+            self._record(self._standstill._replace(step_id=next(self._step_ids), end_ns=end_ns))
+            self._standstill = None
+
+    def _note_fetch(self, followed: _Followed, context_tokens: int) -> None:
+        """By what it really starts with, since a fetch can fail in part."""
+        stats = getattr(followed.request, "prefill_stats", None)
+        if stats and stats.num_external_cached_tokens and context_tokens > stats.num_local_cached_tokens:
+            self._record(Fetch(followed.key, context_tokens - stats.num_local_cached_tokens))
 
     def _depart_if_done(self, followed: _Followed) -> None:
         """A request's last record must follow every step that it was in."""
@@ -125,7 +154,7 @@ class Observer:
 
     def _queued_ns(self, arrival_ns: int, seen_ns: int) -> int:
         """An estimate. vLLM reads its inbox only between steps, and does not say when a request was put there."""
-        least_ns = self._least_handoff_ns = min(seen_ns - arrival_ns, self._least_handoff_ns or seen_ns)
+        least_ns = self._least_handoff_ns = min(seen_ns - arrival_ns, self._least_handoff_ns)
         if self._executed_ns <= max(arrival_ns, self._inbox_read_ns):  # It waited out no step.
             return seen_ns
         return min(max(arrival_ns + least_ns, self._inbox_read_ns), seen_ns)
@@ -135,12 +164,20 @@ class Observer:
         kinds: list[Kind] = []
         context_tokens = []
         for member, num_new in zip(members, new_tokens, strict=True):
-            member.computed_tokens = member.request.num_computed_tokens  # vLLM has already added this step's.
+            request = member.request
+            context_tokens.append(context := request.num_computed_tokens - num_new)  # vLLM has added this step's.
+            if not member.computed_tokens:
+                self._note_fetch(member, context)
+            self._waiting.leave(request)
+            member.computed_tokens = context + num_new
             member.steps_in_flight += 1
-            context_tokens.append(context := member.computed_tokens - num_new)
-            is_prompt = context < member.request.num_prompt_tokens
-            kinds.append("recompute" if context < member.recomputes_until else "prefill" if is_prompt else "decode")
+            # What it had computed may have ended in drafts, which were thrown away.
+            is_repeat = context < member.recomputes_until and context < request.num_tokens - 1
+            kinds.append("recompute" if is_repeat else "prefill" if context < request.num_prompt_tokens else "decode")
         num_waiting = scheduler.get_request_counts()[1]
+        reason = (
+            self._waiting.reason(output, kinds, lacked_blocks=self._refused_key is not None) if num_waiting else "none"
+        )
         return Step(
             step_id=-1,
             start_ns=start_ns,
@@ -152,22 +189,10 @@ class Observer:
             output_tokens=[],
             preemptions=self._preemptions,
             num_waiting=num_waiting,
-            wait_reason=self._wait_reason(output) if num_waiting else "none",
+            wait_reason=reason,
             kv_blocks_used=round(scheduler.kv_cache_manager.usage * (scheduler.kv_cache_config.num_blocks - 1)),
             schedule_ns=now_ns() - start_ns,
         )
-
-    def _wait_reason(self, output: Any) -> WaitReason | None:
-        """None for those that we have no name for, such as a grammar being compiled or KV being fetched."""
-        scheduler = self._scheduler
-        if self._refused_key is not None:
-            return "kv_blocks"
-        if len(scheduler.running) >= getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs):
-            return "max_seqs"
-        budget_left = scheduler.max_num_scheduled_tokens - output.total_num_scheduled_tokens
-        if not scheduler.scheduler_config.enable_chunked_prefill and scheduler.waiting:
-            budget_left -= scheduler.waiting.peek_request().num_tokens - 1
-        return "token_budget" if budget_left <= 0 else None
 
 
 def callers_id(inner_id: str) -> str:
