@@ -11,6 +11,7 @@ from tracekit.present.numbers import amount, count, duration, percent, series, w
 _LATENCIES = {
     "ttft_ms": "TTFT",
     "itl_ms": "ITL",
+    "burst_gap_ms": "burst gap",
     "tpot_ms": "TPOT",
     "worst_gap_ms": "worst gap",
     "e2e_ms": "end-to-end",

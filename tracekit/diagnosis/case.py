@@ -24,7 +24,8 @@ FETCH_STEPS = Advice(GET_STEPS, Fact("A fuller trace is larger."), is_setting=Fa
 WORSE_ANSWERS = Fact("Shorter prompts and smaller models can give worse answers; a faster device costs more.")
 
 PROMPT_TOKENS = Blame(
-    "SELECT request_no, input_tokens - coalesce(cached_tokens, 0) AS weight FROM _suspects",
+    "SELECT request_no, input_tokens - coalesce(cached_tokens, 0) - coalesce(remote_tokens, 0) AS weight "
+    "FROM _suspects",
     "{who} sent {share} of the prompt tokens",
     is_load=True,
 )

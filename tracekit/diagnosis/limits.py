@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tracekit.diagnosis import clocks
+from tracekit.diagnosis import clocks, engine_modes
 from tracekit.diagnosis.causes import CAUSES
 from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse
 from tracekit.diagnosis.checks.inquiry import on_instances
@@ -121,6 +121,7 @@ def _despite_steps(db: Connection, kind: Kind, seen: dict[str, float]) -> Iterat
             "{decode_only_steps:decode-only step}.",
             **seen,
         )
+    yield from engine_modes.cannot_tell(db, kind)
     if kind.engine == "vllm":
         yield Fact(
             "What vLLM's API server did: the plug-in sees neither refusals nor the sending of tokens, and where the "

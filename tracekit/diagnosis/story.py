@@ -78,6 +78,7 @@ def _arrival(db: Connection, request: Row) -> Iterator[Fact]:
     where = " on {first}" if viewpoint(db) == "engine" else ""
     prompt = "a prompt of unknown length" if request["input_tokens"] is None else "{input_tokens:prompt token}"
     cached = ", {cached_tokens:,} of them cached." if request["cached_tokens"] else "."
+    cached += " A KV connector supplied {remote_tokens:token}." if request["remote_tokens"] else ""
     yield Fact(
         "Request {request_id} arrived"
         + where

@@ -6,14 +6,16 @@ SELECT step_no, request_no, key, kind, new_tokens, context_tokens + step_no - fi
 FROM expanded;
 
 CREATE TEMP VIEW _tokens AS
-WITH expanded AS (SELECT *, unnest(range(num_tokens)) AS nth FROM _token_runs)
+WITH expanded AS (
+    SELECT *, unnest(range(num_tokens + extra_tokens)) AS nth, least(nth, num_tokens - 1) AS steps_on FROM _token_runs
+)
 SELECT
     request_no,
     token_no + nth AS token_no,
-    run.step_no + nth AS step_no,
-    if(nth = 0, time_ns, step.end_ns) AS time_ns,
-    if(nth = 0, run.gap_ns, step.gap_ns) AS gap_ns
-FROM expanded AS run LEFT JOIN _steps AS step ON step.step_no = run.step_no + nth;
+    run.step_no + steps_on AS step_no,
+    if(steps_on = 0, time_ns, step.end_ns) AS time_ns,
+    CASE WHEN nth = 0 THEN run.gap_ns WHEN steps_on = 0 THEN 0 ELSE step.gap_ns END AS gap_ns
+FROM expanded AS run LEFT JOIN _steps AS step ON step.step_no = run.step_no + steps_on;
 
 -- All the streams that decode in a step and the one before it have the same gap. `number` counts them.
 CREATE TEMP TABLE _gaps AS
@@ -29,7 +31,11 @@ SELECT 'steps' AS method, step_no, end_ns AS time_ns, gap_ns, (sum(change) OVER 
 FROM _steps LEFT JOIN changes USING (step_no)
 QUALIFY number > 0
 UNION ALL
-SELECT method, step_no, time_ns, gap_ns, 1 FROM runs WHERE gap_ns IS NOT NULL;
+SELECT method, step_no, time_ns, gap_ns, 1 FROM runs WHERE gap_ns IS NOT NULL AND method != 'steps'
+UNION ALL
+SELECT method, step_no, time_ns, gap_ns, count(*) FROM runs WHERE gap_ns IS NOT NULL AND method = 'steps' GROUP BY ALL
+UNION ALL
+SELECT method, step_no, time_ns, 0, sum(extra_tokens)::BIGINT FROM runs WHERE extra_tokens > 0 GROUP BY method, step_no, time_ns;
 
 -- For each `part` of gaps(part, gap_ns, number), as `quantile_cont` would give if every gap had its own row.
 CREATE TEMP MACRO _gap_percentiles(gaps) AS TABLE

@@ -47,8 +47,10 @@ CREATE TEMP TABLE _prompt_shares (
 );
 
 -- Tokens that a request got in consecutive steps, one in each. `token_no`, `step_no`, `time_ns` and `gap_ns` are the first's.
+-- A run of one step may have `extra_tokens` more, from accepted drafts.
 CREATE TEMP TABLE _token_runs (
-    request_no BIGINT, token_no BIGINT, num_tokens BIGINT, step_no BIGINT, time_ns BIGINT, gap_ns BIGINT, is_first BOOLEAN
+    request_no BIGINT, token_no BIGINT, num_tokens BIGINT, step_no BIGINT, time_ns BIGINT, gap_ns BIGINT, is_first BOOLEAN,
+    extra_tokens BIGINT DEFAULT 0
 );
 
 -- The unit for "long", so that no rule holds a number of milliseconds.

@@ -1,6 +1,6 @@
 -- Requests, tokens and batches of the instances without steps, as their source timed them.
 
-INSERT INTO _token_runs
+INSERT INTO _token_runs (request_no, token_no, num_tokens, step_no, time_ns, gap_ns, is_first)
 SELECT request_no, token_no, 1, step_no, time_ns, gap_ns, token_no = 1
 FROM _timed_tokens SEMI JOIN _context USING (request_no);
 

@@ -15,7 +15,7 @@ CREATE VIEW IF NOT EXISTS requests AS
 SELECT
     request_no, request_id, instance, trace_id, span_id, status, finish_reason, start_ns, end_ns,
     input_tokens, output_tokens, cached_tokens, miss_reason, lost_tokens,
-    ttft_ns, tpot_ns, worst_gap_ns, e2e_ns
+    ttft_ns, tpot_ns, worst_gap_ns, e2e_ns, remote_tokens
 FROM _selected;
 
 CREATE VIEW IF NOT EXISTS labels AS

@@ -34,6 +34,8 @@ CLIFF_RATIO = 1.5
 _NEAR_STEPS, _MOST_CROSSINGS_SHARE = 5, 0.75
 # With fewer steps that decode without drafts, what drafts cost cannot be told from the rest.
 _MIN_PLAIN_STEPS = 8
+# Unless the drafts of a stream change by this share from step to step.
+_LEAST_DRAFT_CHANGE = 0.05
 
 
 class Fit(NamedTuple):
@@ -144,7 +146,7 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
         "prompt_token_ns": work.prompt_tokens,
         "prompt_pair_ns": work.prompt_pairs * (has_many and has_long),
         "having_drafts_ns": (work.draft_tokens > 0) * drafts_vary,
-        "draft_token_ns": work.draft_tokens * drafts_vary,
+        "draft_token_ns": work.draft_tokens * (drafts_vary or _drafts_come_and_go(work)),
     }
     tokens, seqs = (
         _Ramps(amount, busy_ns, may_bend=len(busy_ns) >= _MIN_PROMPT_STEPS)
@@ -169,6 +171,14 @@ def _fit(work: Shape, busy_ns: Floats, arithmetic: Arithmetic, jumps: list[float
         tiles_ns=tuple(tile for tile in zip(_TILE_TOKENS, prices[of_tiles:].tolist(), strict=True) if tile[1]),
         arithmetic=arithmetic,
     )
+
+
+def _drafts_come_and_go(work: Shape) -> bool:
+    """Whether batches of one size differ in their drafts, as with n-grams. A draft model gives each stream as many."""
+    per_seq = (work.draft_tokens / np.maximum(work.decode_seqs, 1))[work.draft_tokens > 0]
+    if len(per_seq) < _MIN_PLAIN_STEPS:
+        return False
+    return bool(np.median(np.abs(np.diff(np.log(per_seq)))) > _LEAST_DRAFT_CHANGE)
 
 
 def _extended(cost: StepCost, work: Shape) -> StepCost:

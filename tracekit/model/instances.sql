@@ -141,5 +141,6 @@ CREATE TABLE _cliffs (instance VARCHAR, seqs BIGINT, jump_ns DOUBLE);
 CREATE TABLE _profiles (instance VARCHAR, profile BLOB);
 CREATE TABLE _step_fits (
     instance VARCHAR, step_ns DOUBLE, decode_seq_ns DOUBLE, decode_context_ns DOUBLE, prompt_token_ns DOUBLE,
-    prompt_pair_ns DOUBLE, decode_only_steps BIGINT, decode_error DOUBLE, typical_step_ns BIGINT, typical_prompt_pairs DOUBLE
+    prompt_pair_ns DOUBLE, decode_only_steps BIGINT, decode_error DOUBLE, typical_step_ns BIGINT, typical_prompt_pairs DOUBLE,
+    pipeline_stages BIGINT
 );

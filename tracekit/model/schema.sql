@@ -30,6 +30,7 @@ CREATE TABLE _source_requests (
 
     -- As in docs/spans.md.
     key BIGINT,
+    remote_tokens BIGINT,
     miss_reason VARCHAR,
     lost_tokens BIGINT,
     diverged_at BIGINT,

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracekit.model.cost_fit import CLIFF_RATIO, Fit, fit_prices, fit_steps
 from tracekit.model.like_work import profile_of
+from tracekit.model.pipelines import count_stages, time_alone_ns
 from tracekit.model.slow_spells import Spells, find_spells
 from tracekit.model.step_cost import Arithmetic, Floats, Shape
 from tracekit.store.database import Connection, row
@@ -34,6 +35,8 @@ class FittedSteps(NamedTuple):
     busy_ns: Floats
     shapes: Floats
     fit: Fit
+    pipeline_stages: int = 1
+    """With more, `busy_ns` is what each step would have taken with the pipeline to itself."""
 
     @property
     def work(self) -> Shape:
@@ -43,16 +46,21 @@ class FittedSteps(NamedTuple):
 def fitted_steps(db: Connection, instances: list[str], origin_ns: int = 0) -> FittedSteps | None:
     """Of all their steps, so that the fit is the same in every selection. None if they have none."""
     query = f"""
-        SELECT step_no, start_ns - ? + busy_ns / 2 AS middle_ns, busy_ns, {", ".join(Shape._fields)} FROM _all_steps
+        SELECT
+            step_no, start_ns - ? + busy_ns / 2 AS middle_ns, busy_ns, start_ns - span_start_ns AS overlap_ns,
+            {", ".join(Shape._fields)}
+        FROM _all_steps
         WHERE instance IN (SELECT unnest(?)) AND busy_ns > 0 AND decode_seqs + prompt_seqs > 0
         ORDER BY middle_ns, step_no
     """
     columns = db.execute(query, [origin_ns, instances]).fetchnumpy().values()
-    step_nos, middles_ns, busy_ns, *work = (np.asarray(column, dtype=np.float64) for column in columns)
+    step_nos, middles_ns, busy_ns, overlaps_ns, *work = (np.asarray(column, dtype=np.float64) for column in columns)
     if not len(step_nos):
         return None
     shapes, arithmetic = np.column_stack(work), Arithmetic(**row(db, _ARITHMETIC, instances[0]))
-    return FittedSteps(step_nos, middles_ns, busy_ns, shapes, fit_steps(shapes, busy_ns, arithmetic))
+    if (stages := count_stages(db, instances[0], busy_ns, overlaps_ns)) > 1:
+        busy_ns = time_alone_ns(busy_ns, overlaps_ns, stages)
+    return FittedSteps(step_nos, middles_ns, busy_ns, shapes, fit_steps(shapes, busy_ns, arithmetic), stages)
 
 
 def fit_instances(db: Connection, instances: str) -> None:
@@ -67,11 +75,16 @@ def fit_instances(db: Connection, instances: str) -> None:
 
 def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
     work, (cost, pace), busy_ns = steps.work, steps.fit, steps.busy_ns
-    spells = store_pace(db, instance, steps, _LEAST_SLOWDOWN)
+    # Unless its stages are equal, a pipeline looks slower the fuller it is. So its pace is not judged.
+    is_judged = steps.pipeline_stages == 1
+    if is_judged:
+        spells = store_pace(db, instance, steps, _LEAST_SLOWDOWN)
+    else:
+        spells = find_spells(steps.middles_ns, work, np.ones(len(pace)), _LEAST_SLOWDOWN)
     usual_ns, usual_base_ns = (spells.best_pace * cost.ns(shape) for shape in (work, work.without_prompts))
     base_ns = np.minimum(usual_base_ns * pace / spells.best_pace, busy_ns)
     cliff_ns = np.zeros(len(busy_ns))
-    for seqs, jump_ns in _cliffs(steps):
+    for seqs, jump_ns in _cliffs(steps) if is_judged else ():
         db.execute("INSERT INTO _cliffs VALUES (?, ?, ?)", [instance, seqs, spells.best_pace * jump_ns])
         cliff_ns += spells.best_pace * jump_ns * (work.seqs > seqs)
     draft_ns = usual_ns - spells.best_pace * cost.ns(work._replace(draft_tokens=0))
@@ -90,7 +103,7 @@ def _store(db: Connection, instance: str, steps: FittedSteps) -> None:
         *_line([np.ones(len(busy_ns)), work.decode_seqs, work.decode_context_tokens], usual_base_ns),
         *_line([work.prompt_tokens, work.prompt_pairs], (usual_ns - usual_base_ns) * (work.prompt_seqs > 0)),
     )
-    summary = [instance, *lines, len(errors), _median(errors), round(typical_ns), typical_pairs]
+    summary = [instance, *lines, len(errors), _median(errors), round(typical_ns), typical_pairs, steps.pipeline_stages]
     db.execute(f"INSERT INTO _step_fits VALUES ({', '.join('?' * len(summary))})", summary)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from instrumented_engine.scheduling.limits import Limits
 from tracekit.formats.workloads.request import Request
 from tracekit.model.closed_loop import ClosedLoop
+from tracekit.prediction.drafting import Drafts
 from tracekit.prediction.settings import Changes
 from tracekit.prediction.step_times import StepTimes
 
@@ -22,6 +23,11 @@ class Recorded(NamedTuple):
     """The name that its answer has in a later prompt."""
     is_scored: bool
     """False for a request outside the selection, which is replayed only for the load that it adds."""
+    remote_tokens: int = 0
+    """What a KV connector supplied."""
+    held_ns: int = 0
+    """How long it waited for its grammar or its remote KV, which no setting changes."""
+    drafts: Drafts = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +45,15 @@ class Deployment:
     requests: list[Recorded]
     admits_by_chunk: bool
     """Whether it started a prompt that the free blocks could not have held."""
+    plans_ahead: bool = False
+    """Whether it scheduled each step while the one before ran."""
     closed_loop: ClosedLoop | None
     most_shared_tokens: int | None
     """The longest prefix that two of its requests share. None if the trace does not say who shares with whom."""
+
+    @cached_property
+    def speculates(self) -> bool:
+        return any(one.drafts for one in self.requests)
 
 
 @dataclass(frozen=True, kw_only=True)

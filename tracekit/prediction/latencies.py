@@ -42,6 +42,8 @@ class Latencies:
 
     def percentiles_ms(self) -> dict[str, Percentiles]:
         known = {name: self.ns[name][~np.isnan(self.ns[name])] for name in _NAMES}
+        if not known["itl"].all():  # Accepted drafts.
+            known["burst_gap"] = known["itl"][known["itl"] > 0]
         return {
             f"{name}_ms": _named(np.percentile(ns, _PERCENTILES)) if len(ns) else None for name, ns in known.items()
         }

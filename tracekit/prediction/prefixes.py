@@ -21,6 +21,7 @@ def rebuild(found: list[dict[str, Any]], origin_ns: int) -> list[Recorded]:
         parts_of[request["instance"], request["key"]] = parts = [*parts, Part(own, length + output_tokens)]
         queued_ns = request["queued_ns"] or request["tokenized_ns"] or request["start_ns"]
         has_ended = request["status"] == "ok" and request["last_token_ns"] and not request["lacks_tokens"]
+        cached_tokens = min(max(request["cached_tokens"] or 0, 0), length - 1)
         rebuilt.append(
             Recorded(
                 request=Request(
@@ -33,9 +34,12 @@ def rebuild(found: list[dict[str, Any]], origin_ns: int) -> list[Recorded]:
                 frontend_ns=max(queued_ns - request["start_ns"], 0),
                 delivery_ns=max(request["end_ns"] - request["last_token_ns"], 0) if has_ended else 0,
                 outside_ns=request["outside_ns"],
-                cached_tokens=min(max(request["cached_tokens"] or 0, 0), length - 1),
+                cached_tokens=cached_tokens,
                 own_part=own,
                 is_scored=request["is_scored"],
+                remote_tokens=min(max(request["remote_tokens"] or 0, 0), length - 1 - cached_tokens),
+                held_ns=request["held_ns"],
+                drafts=request.get("drafts", ()),
             )
         )
     return rebuilt

@@ -12,6 +12,7 @@ from tracekit.model.abilities import Ability
 from tracekit.model.closed_loop import find_closed_loop
 from tracekit.model.instances import REQUEST_TRACES
 from tracekit.model.step_fits import fitted_steps
+from tracekit.prediction.drafting import read_drafts
 from tracekit.prediction.incident import Deployment, Incident
 from tracekit.prediction.inferred import infer
 from tracekit.prediction.prefixes import rebuild
@@ -49,8 +50,12 @@ _REQUESTS = """
                 PARTITION BY is_scored, is_earlier ORDER BY abs(start_ns - from_ns)
             ) <= $4
         )
-    SELECT company.*, greatest(coalesce(client.ttft_ns - company.ttft_ns, 0), 0) AS outside_ns
-    FROM company LEFT JOIN _clients AS client USING (request_no)
+    SELECT
+        company.*, greatest(coalesce(client.ttft_ns - company.ttft_ns, 0), 0) AS outside_ns,
+        coalesce(held.ns, 0)::BIGINT AS held_ns
+    FROM company LEFT JOIN _clients AS client USING (request_no) LEFT JOIN (
+        SELECT request_no, sum(ns) AS ns FROM _queue_reasons WHERE reason IN ('grammar', 'remote_kv') GROUP BY ALL
+    ) AS held USING (request_no)
     ORDER BY first_step_ns NULLS LAST, request_no
 """
 
@@ -61,6 +66,7 @@ _OVERCOMMITTED = """
     WHERE instance = ? AND step.start_ns = first_step_ns AND block_size > 0
         AND kv_blocks_used + (input_tokens - context_tokens - new_tokens) / block_size > num_blocks + 1
 """
+_PLANS_AHEAD = "SELECT avg((span_start_ns < start_ns)::INT) > 0.5 FROM _steps WHERE instance = ?"
 
 
 class Window(NamedTuple):
@@ -152,6 +158,8 @@ def _deployment(
             raise CannotReplay("a what-if can replay a prefill worker with one decode worker, and this one has several")
         roles: list[Role] = ["prefill", "decode"] if len(instances) > 1 else ["colocated"]
         step_times = _recorded_times(db, instances, origin_ns)
+        drafts = read_drafts(db, [request["request_no"] for request in requests])
+        requests = [request | {"drafts": drafts.get(request["request_no"], ())} for request in requests]
         if clashes := [name for name, given in recorded.items() if described[name] not in (None, given)]:
             raise TracekitError(
                 f"the trace records {spelled({clashes[0]: described[clashes[0]]})}; to change it, use --set"
@@ -180,6 +188,8 @@ def _deployment(
         FROM _pauses WHERE instance = $2 AND start_ns BETWEEN $1 AND $3 ORDER BY 1
     """
     shared = [request["shared_tokens"] for request in requests if request["shared_tokens"] is not None]
+    if any(request["remote_tokens"] for request in requests):  # Our cache cannot stand in for a connector's.
+        shared = []
     return Deployment(
         instance=instance,
         limits=limits,
@@ -190,6 +200,7 @@ def _deployment(
         link_gbit_per_s=link["gbit_per_s"],
         requests=sorted(rebuild(requests, origin_ns), key=lambda one: one.request.arrival_ns),
         admits_by_chunk=bool(value(db, _OVERCOMMITTED, instance)),
+        plans_ahead=bool(value(db, _PLANS_AHEAD, instance)),
         closed_loop=find_closed_loop([r["start_ns"] for r in requests], [r["end_ns"] for r in requests]),
         most_shared_tokens=max(shared, default=None),
     ), inferred
@@ -198,9 +209,10 @@ def _deployment(
 def _recorded_times(db: Connection, instances: list[str], origin_ns: int) -> RecordedTimes:
     if (steps := fitted_steps(db, instances, origin_ns)) is None:
         raise CannotReplay(f"a what-if needs the engine's steps, and {instances[0]} has none")
-    drafts = "SELECT sum(decode_tokens) > 1.05 * sum(decode_seqs) FROM _steps WHERE list_contains(?, instance)"
-    if value(db, drafts, instances):
-        raise CannotReplay("a replay makes one token a step, and this engine speculates")
+    if steps.pipeline_stages > 1:
+        raise CannotReplay(
+            f"a replay runs one step at a time, and this engine has {steps.pipeline_stages} pipeline stages"
+        )
     return RecordedTimes(steps)
 
 
@@ -259,7 +271,8 @@ def _warnings(
         """,
     )
     clients = sum(deployment.closed_loop.clients for deployment in deployments if deployment.closed_loop)
-    hides_sharing = all(deployment.most_shared_tokens is None for deployment in deployments)
+    has_remote = any(request["remote_tokens"] for request in found)
+    hides_sharing = not has_remote and all(deployment.most_shared_tokens is None for deployment in deployments)
     others = [request["request_no"] for request in found if not request["is_scored"]]
     bystanders = value(db, "SELECT count(*) FROM _bystanders WHERE request_no IN (SELECT unnest(?::BIGINT[]))", others)
     warnings = {
@@ -269,6 +282,9 @@ def _warnings(
         f"These settings were inferred: {spelled(inferred or {})}. Correct any with --recorded NAME=VALUE.": inferred,
         f"This is a closed loop of {count(clients, 'client')}: each sends when its last request ends, and rate "
         "multiplies their number.": clients,
+        "Each request keeps its recorded cache hits, and the tokens that a KV connector supplied.": has_remote,
+        "Each request waits for its grammar or its remote KV as long as it did.": any(r["held_ns"] for r in found),
+        "Each request's drafts are made and accepted as they were.": any(one.speculates for one in deployments),
         "The trace does not record who shares a prefix, so each request's cache hits are held as they were, in "
         "blocks of its own.": hides_sharing and any(request["cached_tokens"] for request in found),
         f"{count(seen['cut'], 'request')} did not complete: the refused are left out, and the rest stop where they "

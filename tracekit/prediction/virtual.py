@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from instrumented_engine.config import SamplingParams
-from instrumented_engine.records import Arrival, Delivery, Departure, OnDecodeWorker, Pause, Record, Step
+from instrumented_engine.records import Arrival, Delivery, Departure, Fetch, OnDecodeWorker, Pause, Record, Step
 from instrumented_engine.scheduling.kv_manager import KVManager
 from instrumented_engine.scheduling.landing import Incoming, Landing
 from instrumented_engine.scheduling.limits import Limits, PoolLimits
@@ -72,7 +72,13 @@ class Replay:
 
     def _start_workers(self, kv: KVManager) -> None:
         first, last = self.limits[0], self.limits[-1]
-        start = partial(Worker, requests=self.requests, timer=self._step_ns, seed=self.seed)
+        start = partial(
+            Worker,
+            requests=self.requests,
+            timer=self._step_ns,
+            seed=self.seed,
+            plans_ahead=self.load.deployment.plans_ahead,
+        )
         self._first = self._last = start(first, kv, record=self._keep if self.keeps_records else None)
         self._both = first
         if len(self.limits) == 2:
@@ -95,7 +101,8 @@ class Replay:
         return self._token_of.setdefault(part_name, len(self._token_of))
 
     def _held_tokens(self, seq: Sequence) -> int:
-        return self.requests[seq.key].recorded.cached_tokens * (self.holds_hits and self.limits[0].prefix_caching)
+        recorded = self.requests[seq.key].recorded
+        return recorded.cached_tokens * (self.holds_hits and self.limits[0].prefix_caching) + recorded.remote_tokens
 
     def _keep(self, record: Record) -> None:
         if self.keeps_records:
@@ -107,7 +114,8 @@ class Replay:
     def _send_next(self, at_ns: int) -> None:
         replayed = self.requests[self._num_sent]
         replayed.arrival_ns = at_ns
-        self._first.post(at_ns + replayed.recorded.frontend_ns, partial(self._arrive, self._num_sent))
+        ready_ns = at_ns + replayed.recorded.frontend_ns + replayed.recorded.held_ns
+        self._first.post(ready_ns, partial(self._arrive, self._num_sent))
         self._num_sent += 1
 
     def _follow_up(self, ended: Replayed) -> None:
@@ -123,6 +131,8 @@ class Replay:
         refusal = self._both.why_never_fits(len(prompt), request.output_tokens)
         arrival = Arrival(key, request.request_id or "", replayed.arrival_ns, None, queued_ns, prompt)
         self._keep(arrival._replace(awaits_delivery=not refusal, explains_cache=not self.holds_hits))
+        if replayed.recorded.remote_tokens:
+            self._keep(Fetch(key, replayed.recorded.remote_tokens))
         if refusal:
             self.refusal = self.refusal or refusal
             self._keep(Departure(key, queued_ns, "refused", None, [], refusal))
@@ -135,7 +145,7 @@ class Replay:
         replayed = self.requests[seq.key]
         replayed.token_times_ns.append(worker.now_ns)
         if seq.finish_reason:
-            replayed.cached_tokens = seq.num_cached_tokens
+            replayed.cached_tokens = max(seq.num_cached_tokens - replayed.recorded.remote_tokens, 0)
             worker.loop.retire(seq)
             self._keep(Delivery(seq.key, replayed.end_ns, "ok", seq.finish_reason, None))
             self._follow_up(replayed)

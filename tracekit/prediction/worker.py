@@ -17,6 +17,7 @@ from instrumented_engine.scheduling.scheduler import Scheduler
 from instrumented_engine.scheduling.sequence import Sequence
 from tracekit.model.step_cost import Shape
 from tracekit.prediction.cruising import CruisingScheduler
+from tracekit.prediction.drafting import DraftingScheduler
 from tracekit.prediction.incident import Recorded
 from tracekit.prediction.kv import RoomyPool
 from tracekit.prediction.step_times import draws
@@ -45,7 +46,15 @@ class Worker:
     """Like the engine's thread, it reads its inbox only between steps. A request's key is its place in `requests`."""
 
     def __init__(
-        self, limits: Limits, kv: KVManager, requests: list[Replayed], timer: Timer, seed: int, record: Recorder | None
+        self,
+        limits: Limits,
+        kv: KVManager,
+        requests: list[Replayed],
+        timer: Timer,
+        seed: int,
+        record: Recorder | None,
+        *,
+        plans_ahead: bool = False,
     ) -> None:
         self.now_ns = 0
         self.pauses: deque[Pause] = deque()
@@ -53,14 +62,22 @@ class Worker:
         """Time in steps, by the limit that kept work out of them."""
         self._requests, self._timer, self._record = requests, timer, record
         self._cruiser = None
-        if not record:  # A record lists every member.
+        scheduler: Scheduler
+        if any(one.recorded.drafts for one in requests):
+            scheduler = DraftingScheduler(limits, kv, lambda key: requests[key].recorded.drafts, self._accept)
+        elif record:  # A record lists every member.
+            scheduler = Scheduler(limits, kv)
+        else:
             needs_blocks = not isinstance(kv, RoomyPool)
-            self._cruiser = CruisingScheduler(limits, kv, needs_blocks=needs_blocks, on_waking=self._catch_up)
-        self.loop = EngineLoop(self._cruiser or Scheduler(limits, kv), self._execute, lambda: self.now_ns, record)
+            scheduler = self._cruiser = CruisingScheduler(
+                limits, kv, needs_blocks=needs_blocks, on_waking=self._catch_up
+            )
+        self.loop = EngineLoop(scheduler, self._execute, lambda: self.now_ns, record)
         self._round_ends_ns = array("q", [0])
         self._inbox: list[tuple[int, int, Callable[[], None]]] = []
         self._order, self._draws = count(), {False: draws(seed), True: draws(seed)}
         self._limit = "none"
+        self._plans_ahead, self._last_start_ns = plans_ahead, 0
 
     @property
     def next_ns(self) -> float:
@@ -74,7 +91,9 @@ class Worker:
         self.now_ns = int(self.next_ns)
         while self.pauses and self.pauses[0].end_ns <= self.now_ns:  # It was idle meanwhile.
             self.pauses.popleft()
-        while self._inbox and self._inbox[0][0] <= self.now_ns:
+        read_ns = self._last_start_ns if self._plans_ahead and self.loop.has_work else self.now_ns
+        self._last_start_ns = self.now_ns
+        while self._inbox and self._inbox[0][0] <= read_ns:
             self.loop.end_blockage()
             heapq.heappop(self._inbox)[2]()
         advanced, cruiser = [], self._cruiser
@@ -89,16 +108,19 @@ class Worker:
     def _catch_up(self, seq: Sequence, rounds: range) -> None:
         self._requests[seq.key].token_times_ns += self._round_ends_ns[rounds.start : rounds.stop]
 
+    def _accept(self, seq: Sequence, num_drafts: int) -> None:
+        self._requests[seq.key].token_times_ns.extend([self.now_ns] * num_drafts)
+
     def _execute(self, plan: Plan) -> Execution:
         decodes, context_tokens = self._cruiser.sleepers if self._cruiser else (0, 0)
-        prompts = tokens = pairs = 0
+        prompts = tokens = pairs = drafts = 0
         for kind, new, context in zip(plan.kinds, plan.new_tokens, plan.context_tokens, strict=True):
             if kind == "decode":
-                decodes, context_tokens = decodes + 1, context_tokens + context
+                decodes, context_tokens, drafts = decodes + 1, context_tokens + context, drafts + new - 1
             else:
                 prompts, tokens, pairs = prompts + 1, tokens + new, pairs + new * (2 * context + new) // 2
         self._limit = "token_budget" if plan.wait_reason == "none" and not plan.budget_left else plan.wait_reason
-        self._spend(Shape(decodes, context_tokens, prompts, tokens, pairs))
+        self._spend(Shape(decodes, context_tokens, prompts, tokens, pairs, drafts))
         sampled = (key for key, samples in zip(plan.keys, plan.samples, strict=True) if samples)
         return Execution([self._requests[key].own_token for key in sampled])
 

@@ -136,7 +136,8 @@ def _headroom(db: Connection, demand: dict[str, Any]) -> dict[str, Any]:
                 AS decode_full,
             max(seen_batch) AS seen_batch,
             max(full_batch) AS full_batch,
-            (SELECT sum(input_tokens - coalesce(cached_tokens, 0)) FROM requests) AS prefill_tokens,
+            (SELECT sum(input_tokens - coalesce(cached_tokens, 0) - coalesce(remote_tokens, 0)) FROM requests)
+                AS prefill_tokens,
             (SELECT sum(output_tokens - least(output_tokens, 1)) FROM requests) AS decode_tokens
         FROM priced
         """,

@@ -13,7 +13,9 @@ def _explain(case: Case) -> Explanation:
     assert case.targets.ttft_ms is not None
     target_ns = case.targets.ttft_ms * 1e6
     own = case.row("""
-        SELECT median(own_ns) AS own_ns, coalesce(median(input_tokens - coalesce(cached_tokens, 0)), 0) AS tokens
+        SELECT
+            median(own_ns) AS own_ns,
+            coalesce(median(input_tokens - coalesce(cached_tokens, 0) - coalesce(remote_tokens, 0)), 0) AS tokens
         FROM _stages JOIN _requests USING (request_no) WHERE stage = 'ttft' AND own_over_ns > 0
     """)
     summary = Fact(

@@ -23,7 +23,7 @@ _LOAD = """
         (SELECT sum(work_ns) FROM _met_costs WHERE instance = $1) / (FROM window_ns) AS prompt_share,
         coalesce(sum(input_tokens) * 1e9 / (FROM window_ns), 0) AS tokens_per_s,
         sum(input_tokens) * 1e9 / (FROM window_ns) * any_value(kv_bytes_per_token) AS kv_bytes,
-        coalesce(max(input_tokens - coalesce(cached_tokens, 0)), 0) AS longest_tokens,
+        coalesce(max(input_tokens - coalesce(cached_tokens, 0) - coalesce(remote_tokens, 0)), 0) AS longest_tokens,
         any_value(token_budget) AS token_budget,
         any_value(typical_step_ns) AS step_ns
     FROM requests JOIN instances USING (instance) WHERE instance = $1

@@ -18,7 +18,8 @@ def _from_steps(inquiry: Inquiry) -> Answer:
         db,
         """
         SELECT gap.gap_ns, prompt_tokens, busy_ns, (SELECT max(token_budget) FROM instances) AS token_budget
-        FROM _gaps AS gap JOIN _steps USING (step_no) WHERE method = 'steps' ORDER BY gap.gap_ns DESC, step_no LIMIT 1
+        FROM _gaps AS gap JOIN _steps USING (step_no) WHERE method = 'steps' AND gap.gap_ns > 0
+        ORDER BY gap.gap_ns DESC, step_no LIMIT 1
         """,
     )
     if not worst:
@@ -28,7 +29,7 @@ def _from_steps(inquiry: Inquiry) -> Answer:
         """
         WITH gaps AS (
             SELECT prompt_tokens > 0 AS part, gap.gap_ns, number FROM _gaps AS gap JOIN _steps USING (step_no)
-            WHERE method = 'steps'
+            WHERE method = 'steps' AND gap.gap_ns > 0  -- Not those within a burst of accepted drafts.
         )
         FROM _gap_percentiles('gaps')
         JOIN (SELECT part, sum(number) / sum(sum(number)) OVER () AS share FROM gaps GROUP BY part) USING (part)

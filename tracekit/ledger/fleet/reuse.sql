@@ -5,7 +5,7 @@ WITH
     requests AS (
         SELECT
             request_no, instance, start_ns, end_ns, input_tokens, described.model,
-            coalesce(cached_tokens, 0) AS cached,
+            coalesce(cached_tokens, 0) + coalesce(remote_tokens, 0) AS cached,
             max(end_ns) OVER (PARTITION BY instance) AS instance_end_ns,
             num_blocks * block_size AS pool_tokens,
             sum(input_tokens - coalesce(cached_tokens, 0) + coalesce(output_tokens, 0))

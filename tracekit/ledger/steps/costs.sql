@@ -19,7 +19,7 @@ WITH
     prompts AS (
         SELECT
             request_no,
-            greatest(input_tokens - coalesce(cached_tokens, 0), 1) AS computed_tokens,
+            greatest(input_tokens - coalesce(cached_tokens, 0) - coalesce(remote_tokens, 0), 1) AS computed_tokens,
             least(greatest(coalesce(miss.tokens, lost_tokens, 0), 0), computed_tokens) AS avoidable_tokens,
             _is_outsized(computed_tokens, median(computed_tokens) OVER ()) AS is_outsized
         FROM _all_requests LEFT JOIN _misses AS miss USING (request_no)
@@ -53,7 +53,10 @@ WITH
         FROM _prompt_costs
         GROUP BY step_no
     ),
-    without_streams AS (FROM _steps SEMI JOIN _step_instances USING (instance) WHERE prompt_ns > 0 AND decode_seqs = 0),
+    without_streams AS (
+        FROM _steps SEMI JOIN _step_instances USING (instance) ANTI JOIN _pipelines USING (instance)
+        WHERE prompt_ns > 0 AND decode_seqs = 0
+    ),
     -- Steps that skip the streams one after another add up to one gap between tokens.
     skipping AS (
         SELECT step_no, sum(fresh_ns) OVER (PARTITION BY gap_no ORDER BY step_no) AS gap_fresh_ns

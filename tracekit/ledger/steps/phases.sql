@@ -13,7 +13,13 @@ WITH
         WHERE state IN ('prefilling', 'streaming')
             AND stretch.busy_start_ns < state.busy_end_ns AND stretch.busy_end_ns > state.busy_start_ns
     ),
-    decoding AS (SELECT state_no AS window_no, busy_start_ns, busy_end_ns FROM inside WHERE kind = 'decode'),
+    -- In a pipeline, a stream is on its way through the stages while other batches leave the last.
+    piped AS (FROM _states SEMI JOIN _pipelines USING (instance) WHERE state = 'streaming'),
+    decoding AS (
+        SELECT state_no AS window_no, busy_start_ns, busy_end_ns FROM inside ANTI JOIN piped USING (state_no)
+        WHERE kind = 'decode'
+        UNION ALL SELECT state_no, busy_start_ns, busy_end_ns FROM piped
+    ),
     step_parts AS (
         SELECT is_marker AS label, busy_start_ns, busy_end_ns, ns
         FROM _steps, (VALUES (false, decode_ns), (true, if(is_estimate, busy_ns, 0))) AS part(is_marker, ns)

@@ -2,6 +2,8 @@
 
 CREATE TEMP VIEW _step_instances AS SELECT instance FROM _scoped_instances WHERE method = 'steps';
 
+CREATE TEMP VIEW _pipelines AS SELECT instance, pipeline_stages FROM _step_fits WHERE pipeline_stages > 1;
+
 -- With one more step on each side, which says whether the time up to it is a gap or a hole.
 CREATE TEMP TABLE _step_ranges AS
 WITH
@@ -42,7 +44,8 @@ WITH clocked AS (
     SELECT
         step_no,
         (sum(busy_ns) OVER (ORDER BY step_no ROWS UNBOUNDED PRECEDING))::BIGINT AS busy_end_ns,
-        end_ns - lag(end_ns) OVER (ORDER BY step_no) AS gap_ns
+        end_ns - lag(end_ns) OVER (ORDER BY step_no) AS gap_ns,
+        max(if(decode_seqs > 0, step_no, NULL)) OVER (ORDER BY step_no ROWS UNBOUNDED PRECEDING) AS last_decode_no
     FROM _all_steps JOIN _step_ranges USING (instance)
     WHERE step_no BETWEEN first_no AND last_no
 ),
@@ -52,14 +55,20 @@ priced AS (
         busy_end_ns,
         gap_ns,
         predicted_ns,
-        coalesce(estimate.base_ns, 0) AS base_ns,
-        CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN decode_seqs = 0 THEN 0 ELSE coalesce(estimate.base_ns, 0) END AS decode_ns
+        -- In a pipeline, all but the last stage may have run before the step's own time began.
+        coalesce(if(pipeline_stages IS NULL, estimate.base_ns, least(busy_ns, greatest(
+            coalesce(estimate.base_ns, 0) - (start_ns - span_start_ns), estimate.base_ns // pipeline_stages
+        ))), 0) AS own_base_ns,
+        -- There, streams go on beside a step of prompts alone.
+        decode_seqs > 0 OR (step_no - last_decode_no <= pipeline_stages) IS TRUE AS has_streams,
+        CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN has_streams THEN own_base_ns ELSE 0 END AS decode_ns
     FROM _all_steps AS step JOIN clocked USING (step_no) LEFT JOIN _step_estimates AS estimate USING (step_no)
+    LEFT JOIN _pipelines USING (instance)
 )
 SELECT
-    *,
+    * EXCLUDE has_streams RENAME own_base_ns AS base_ns,
     busy_ns - decode_ns AS prompt_ns,
-    prompt_seqs > 0 AND decode_seqs + prompt_seqs > 1 OR (SELECT bool_or(is_predicted) FROM _instances) AS is_estimate,
+    prompt_seqs > 1 OR prompt_seqs > 0 AND has_streams OR (SELECT bool_or(is_predicted) FROM _instances) AS is_estimate,
     busy_end_ns - busy_ns AS busy_start_ns
 FROM priced;
 

@@ -4,9 +4,13 @@
 CREATE TEMP TABLE _drafting_steps AS
 WITH
     first_tokens AS (SELECT step_no, sum(output_tokens) AS tokens FROM _prompt_shares GROUP BY step_no),
+    -- Drafts that are looked up in the text need no model, so what is assumed of one does not hold for them.
+    looking_up AS (
+        SELECT instance FROM _run_resources WHERE _text(attributes, 'tracekit.engine.speculation') ~ 'ngram.*|suffix'
+    ),
     priced AS (
         SELECT instance, bool_or(draft_ns > 0) AS is_priced FROM _steps JOIN _step_estimates USING (step_no)
-        WHERE draft_tokens > 0 GROUP BY instance
+        WHERE draft_tokens > 0 GROUP BY instance HAVING is_priced OR instance NOT IN (FROM looking_up)
     )
 SELECT
     step_no,
@@ -42,7 +46,9 @@ WITH
             ) AS surprise_ns,
             step.base_ns,
             usual_base_ns,
-            _tolerated_prompt_ns(greatest(step.base_ns, typical_step_ns)) AS tolerated_ns
+            -- In a full pipeline, several steps make up one gap between tokens, and share what it tolerates.
+            if(pipeline_stages > 1, least(busy_ns / greatest(step.predicted_ns, 1), 1), 1) AS gap_share,
+            (_tolerated_prompt_ns(greatest(step.base_ns, typical_step_ns)) * gap_share)::BIGINT AS tolerated_ns
         FROM _steps AS step JOIN _step_fits USING (instance) LEFT JOIN _peer_paces USING (instance)
         LEFT JOIN _step_estimates AS estimate USING (step_no) LEFT JOIN _drafting_steps USING (step_no)
     ),

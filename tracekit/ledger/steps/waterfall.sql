@@ -9,6 +9,11 @@ WITH
         FROM (
             SELECT kind, unnest(range(first_step_no, last_step_no + 1)) AS step_no FROM _own_stretches
             WHERE request_no = wanted_no AND kind != 'recompute'
+                AND NOT (kind = 'decode' AND instance IN (SELECT instance FROM _pipelines))
+            UNION
+            SELECT 'decode', step_no FROM admitted AS stream SEMI JOIN _pipelines USING (instance)
+            JOIN _steps AS step ON step.busy_start_ns < stream.busy_end_ns AND step.busy_end_ns > stream.busy_start_ns
+            WHERE state = 'streaming'
         ) AS member
         JOIN _steps USING (step_no)
         LEFT JOIN (SELECT step_no, share_ns FROM _prompt_shares WHERE request_no = wanted_no) USING (step_no)

@@ -11,7 +11,7 @@ from tracekit.store.digest.decoding import decode_change_lists
 from tracekit.store.progress import working
 
 # Raise it whenever the SQL in this folder gives other rows or columns.
-_VERSION = 2
+_VERSION = 3
 TABLES = ("requests", "request_children", "token_spans", "pauses", "steps", "stretches", "processes")
 _SPAN_COUNTS = """
     SELECT writer_id, sum(spans)::BIGINT AS spans

@@ -19,6 +19,7 @@ WITH typed AS (
         _int(attributes, 'gen_ai.usage.input_tokens') AS input_tokens,
         _int(attributes, 'gen_ai.usage.output_tokens') AS output_tokens,
         _int(attributes, 'gen_ai.usage.cache_read.input_tokens') AS cached_tokens,
+        _int(attributes, 'tracekit.cache.remote_tokens') AS remote_tokens,
         _text(attributes, 'tracekit.cache.miss_reason') AS miss_reason,
         _int(attributes, 'tracekit.cache.lost_tokens') AS lost_tokens,
         _int(attributes, 'tracekit.cache.diverged_at') AS diverged_at,
