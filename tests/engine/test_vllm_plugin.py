@@ -1,6 +1,7 @@
 """The plug-in around a stand-in for vLLM's scheduler. tests/stack/test_real_vllm.py runs it in the real one."""
 
 import gzip
+import logging
 import os
 import sys
 import time
@@ -9,9 +10,12 @@ from types import SimpleNamespace as Bag
 import pytest
 
 import tracekit
+from instrumented_engine.telemetry.otlp_settings import OtlpSettings
 from instrumented_engine.vllm_plugin import TracedScheduler
 from instrumented_engine.vllm_plugin.observer import callers_id
+from instrumented_engine.vllm_plugin.request_labels import RequestLabels
 from tests.support.paper import attributes_of, read_spans
+from tests.support.servers import collecting
 
 
 class StandIn:
@@ -59,14 +63,15 @@ class AsyncStandIn(StandIn):
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    def scheduler(is_async=False, version="0.32.0", policy="fcfs"):
+    def scheduler(is_async=False, version="0.32.0", policy="fcfs", **parts):
         monkeypatch.setitem(sys.modules, "vllm", Bag(__version__=version))
         monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.scheduler", Bag(Scheduler=StandIn))
         monkeypatch.setitem(sys.modules, "vllm.v1.core.sched.async_scheduler", Bag(AsyncScheduler=AsyncStandIn))
         settings = Bag(async_scheduling=is_async, policy=policy, enable_chunked_prefill=True)
         model = Bag(model="m", dtype="torch.float32", max_model_len=64)
         cache = Bag(enable_prefix_caching=True)
-        return TracedScheduler(vllm_config=Bag(scheduler_config=settings, model_config=model, cache_config=cache))
+        config = Bag(scheduler_config=settings, model_config=model, cache_config=cache, **parts)
+        return TracedScheduler(vllm_config=config)
 
     monkeypatch.setenv("TRACEKIT_SPANS_DIR", str(tmp_path))
     return scheduler
@@ -154,6 +159,116 @@ def test_prefixes_are_hashed_per_adapter_and_never_for_an_image(start, tmp_path,
     assert [seen.get("tracekit.request.adapter") for seen in ended] == [None, None, "sql", None]
     assert [seen["tracekit.request.priority"] for seen in ended] == ["0", "1", "2", "3"]
     assert '"service.version","value":{"stringValue":"canary"}' in path.read_text()
+
+
+def serve_one(scheduler):
+    scheduler.add_request(request("r"))
+    for _ in range(3):
+        scheduler.update_from_output(scheduler.schedule())
+    scheduler.shutdown()
+
+
+def names_in(folder):
+    return [span["name"] for path in folder.glob("*.jsonl*") for span in read_spans(path)]
+
+
+@pytest.mark.parametrize(
+    ("flag", "variables", "url", "protocol"),
+    [
+        ("grpc://127.0.0.1:9", {}, "http://127.0.0.1:9", "grpc"),
+        ("127.0.0.1:9", {}, "http://127.0.0.1:9", "grpc"),
+        ("localhost:9", {"PROTOCOL": "http/protobuf"}, "http://localhost:9", "grpc"),
+        ("http://127.0.0.1:9", {}, "http://127.0.0.1:9", "grpc"),
+        ("https://127.0.0.1:9", {}, "https://127.0.0.1:9", "grpc"),
+        ("grpcs://[::1]:9", {}, "https://[::1]:9", "grpc"),
+        ("dns:///localhost:9", {}, "dns:///localhost:9", "grpc"),
+        ("unix:collector.sock", {}, "unix:collector.sock", "grpc"),
+        ("http://127.0.0.1:9/x", {"TRACES_PROTOCOL": "http/protobuf"}, "http://127.0.0.1:9/x", "http/protobuf"),
+        (None, {"TRACES_ENDPOINT": "127.0.0.1:9"}, "http://127.0.0.1:9", "grpc"),
+        (None, {"TRACES_ENDPOINT": "http://127.0.0.1:9/v1/traces"}, "http://127.0.0.1:9/v1/traces", "http/protobuf"),
+        (None, {"ENDPOINT": "http://127.0.0.1:9"}, "http://127.0.0.1:9/v1/traces", "http/protobuf"),
+        (None, {"ENDPOINT": "grpc://127.0.0.1:9"}, "http://127.0.0.1:9", "grpc"),
+    ],
+)
+def test_an_endpoint_is_taken_as_vllm_takes_it(flag, variables, url, protocol, monkeypatch):
+    for name, text in {"HEADERS": "key=secret", **variables}.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", text)
+    settings = OtlpSettings.inside_vllm(flag)
+    assert (settings.name, settings.protocol, settings.headers) == (url, protocol, {"key": "secret"})
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "none")
+    assert OtlpSettings.inside_vllm(flag) is None
+
+
+@pytest.mark.thorough
+def test_the_endpoint_of_vllms_guide_reaches_a_collector_and_the_file(start, tmp_path):
+    with collecting(tmp_path) as collector:
+        flag = collector.endpoints["grpc"].replace("http://", "grpc://")
+        serve_one(start(observability_config=Bag(otlp_traces_endpoint=flag)))
+        collector.stop()
+    assert names_in(collector.folder).count("engine_step") == names_in(tmp_path).count("engine_step") == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("EXPORTER_OTLP_TRACES_ENDPOINT", "http://127.0.0.1:port"),
+        ("EXPORTER_OTLP_CLIENT_KEY", "missing.pem"),  # Only the writer's process finds this out.
+        pytest.param("EXPORTER_OTLP_TRACES_PROTOCOL", "http/json", marks=pytest.mark.thorough),
+        pytest.param("EXPORTER_OTLP_HEADERS", "secret", marks=pytest.mark.thorough),
+        pytest.param("EXPORTER_OTLP_CERTIFICATE", "missing.pem", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_bad_exporter_setting_never_stops_the_file(name, text, start, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "grpcs://127.0.0.1:9")
+    monkeypatch.setenv(f"OTEL_{name}", text)
+    serve_one(start())
+    assert names_in(tmp_path).count("request") == 1
+    assert len(caplog.messages) == 1
+    assert "tracing is off" not in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_with_a_bad_endpoint_and_no_folder_the_usual_folder_is_used(start, monkeypatch, tmp_path):
+    monkeypatch.delenv("TRACEKIT_SPANS_DIR")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.instance.id=pod")
+    parts = {"observability_config": Bag(otlp_traces_endpoint="://"), "parallel_config": Bag(data_parallel_index=2)}
+    serve_one(start(**parts))
+    (path,) = tmp_path.glob("tracekit-spans/*.jsonl")
+    assert '"stringValue":"pod-dp2"' in path.read_text()
+
+
+def test_labels_come_from_what_reaches_the_scheduler_and_the_operator_names(monkeypatch):
+    monkeypatch.setenv("TRACEKIT_LABELS", "tenant=user.id, team,tier,tags")
+    extra = {"user": "body", "team": "x" * 300, "tags": ["a"], "password": "hidden"}
+    given = request(
+        "r",
+        sampling_params=Bag(extra_args=extra),
+        trace_headers={"tracestate": "tenant=acme,vendor=hidden", "baggage": "tier=gold%20plus"},
+        session_id="chat-1",
+        cache_salt="hidden",
+        structured_output_request=object(),
+        kv_transfer_params={"do_remote_prefill": True, "remote_host": "hidden"},
+    )
+    labels = RequestLabels("fcfs", logging.getLogger())
+    assert dict(labels.of(given)) == {
+        "user.id": "acme",
+        "team": "x" * 256,
+        "tier": "gold plus",
+        "gen_ai.conversation.id": "chat-1",
+        "tracekit.request.salted": "true",
+        "tracekit.request.structured": "true",
+        "tracekit.request.kv_transfer": "receives",
+    }
+    assert labels.of(request("r", trace_headers={"tracestate": "=,,\0", "baggage": ";"})) == ()
+
+
+@pytest.mark.parametrize("text", ["a=service.name", "a=b c", ",".join("abcdefghij")])
+def test_a_bad_choice_of_labels_is_a_warning_and_the_usual_ones_stay(text, monkeypatch, caplog):
+    monkeypatch.setenv("TRACEKIT_LABELS", text)
+    given = request("r", sampling_params=Bag(extra_args={"user": 7, "a": "no"}))
+    assert RequestLabels("fcfs", logging.getLogger()).of(given) == (("user.id", "7"),)
+    assert "TRACEKIT_LABELS is ignored" in caplog.text
 
 
 def test_an_untested_version_is_warned_of(start, caplog):
