@@ -12,7 +12,7 @@ from benchmarks.simulated_vllm import MS, SimulatedVllm, chat
 from benchmarks.stand_in_vllm import Request
 
 _numbers = count()
-_SPECULATION = {
+_SPECULATION: dict[str, dict[str, Any]] = {
     "draft model": {"drafts": 4},
     "draft model, asynchronous": {"drafts": 4, "is_async": True},
     "n-grams": {"drafts": 4, "draft_chance": 0.4, "acceptance": 0.5},

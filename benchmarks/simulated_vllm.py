@@ -13,6 +13,7 @@ from unittest import mock
 from benchmarks import stand_in_vllm
 from benchmarks.stand_in_vllm import Request
 from instrumented_engine.config import Detail, TraceConfig
+from instrumented_engine.records import Record
 from instrumented_engine.telemetry.span_file import write_records
 from instrumented_engine.vllm_plugin import TracedScheduler, hooks, observer, start
 
@@ -48,7 +49,9 @@ class SimulatedVllm:
     seed: int = 0
 
     def run(self, requests: list[Request]) -> Self:
-        self.now_ns, self._rng, self.batches, self.records = 0, random.Random(self.seed), [], []
+        self.now_ns, self._rng = 0, random.Random(self.seed)
+        self.batches: list[Any] = []
+        self.records: list[Record] = []
         self.token_times_ns: dict[str, list[int]] = defaultdict(list)
         modules = {f"vllm.v1.core.sched.{name}": stand_in_vllm for name in ("scheduler", "async_scheduler")}
         with (
@@ -72,7 +75,9 @@ class SimulatedVllm:
     @property
     def interference_ns(self) -> float:
         """How much sooner the streams would have gone by, were the same batches run in order without their prompts."""
-        free_ns, ends_ns, first_ns, last_ns = [0.0] * len(self.stage_shares), [0.0] * self._depth, {}, {}
+        free_ns, ends_ns = [0.0] * len(self.stage_shares), [0.0] * self._depth
+        first_ns: dict[Request, float] = {}
+        last_ns: dict[Request, float] = {}
         for batch in self.batches:
             streams = [work.request for work in batch.work if work.is_decode]
             ready_ns = max([ends_ns[-self._depth], *(last_ns[request] for request in streams if not self.is_async)])

@@ -32,7 +32,7 @@ class Request:
     session_id: str | None = None
     cache_salt: str | None = None
     priority: int = 0
-    mm_features: tuple = ()
+    mm_features: Any = None
 
     status: Status = Status.WAITING
     ready_ns: int = 0
