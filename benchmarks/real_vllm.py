@@ -18,13 +18,12 @@ PLUGIN = ("--scheduler-cls", "instrumented_engine.vllm_plugin.TracedScheduler")
 _ROOT = Path(__file__).parent.parent
 _START_S = 600
 # Without the first four, vLLM contacts outside addresses.
-_VARIABLES = {
+VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "2",
-    "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf",
     "OTEL_BSP_SCHEDULE_DELAY": "200",
 }
 
@@ -41,7 +40,7 @@ def serving_vllm(folder: Path, *flags: str, **variables: str) -> Iterator[str]:
     ours = {"PYTHONPATH": str(_ROOT), "TRACEKIT_SPANS_DIR": str(folder / "spans")}
     url, log = f"http://127.0.0.1:{port}", folder / "vllm.log"
     with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | _VARIABLES | ours | variables)
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | VARIABLES | ours | variables)
     try:
         for _ in range(_START_S):
             if process.poll() is not None:

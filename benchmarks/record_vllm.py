@@ -40,7 +40,8 @@ def _http_endpoint(collector: "subprocess.Popen[str]") -> str:
 
 def _drive(scratch: Path, endpoint: str) -> None:
     flags = "--otlp-traces-endpoint", f"{endpoint}/v1/traces", "--max-num-batched-tokens", "8192"
-    with serving_vllm(scratch, *PLUGIN, *flags, TRACEKIT_DETAIL="steps") as url:
+    variables = {"TRACEKIT_DETAIL": "steps", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
+    with serving_vllm(scratch, *PLUGIN, *flags, **variables) as url:
         load = [
             "load",
             "--url",

@@ -71,8 +71,7 @@ class Scheduler:
         self.max_num_scheduled_tokens = self.scheduler_config.max_num_batched_tokens
         self.max_num_running_reqs = self.scheduler_config.max_num_seqs
         self.lora_config, self.connector = vllm_config.lora_config, Bag(get_num_new_matched_tokens=self._look_up)
-        group = Bag(kv_cache_spec=Bag(page_size_bytes=64), layer_names="ab")
-        self.kv_cache_config = Bag(num_blocks=model.num_blocks + 1, kv_cache_groups=[group])
+        self.kv_cache_config = Bag(num_blocks=model.num_blocks + 1, kv_cache_groups=[Bag(page_size_bytes=128)])
         self.kv_cache_manager = Bag(usage=0.0, allocate_slots=self._allocate)
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()

@@ -16,7 +16,7 @@ from instrumented_engine.telemetry.resource import describe_process
 from instrumented_engine.telemetry.tracer import Tracer
 from instrumented_engine.vllm_plugin.waiting import most_running
 
-TESTED_VERSIONS = ("0.32",)
+TESTED_VERSIONS = ("0.32", "0.36")
 
 
 def start_tracer(scheduler: Any, logger: logging.Logger) -> Tracer:
@@ -83,11 +83,22 @@ def _describe(scheduler: Any) -> dict[str, Any]:
         "max_adapters": _setting(config, "lora_config.max_loras"),
         "kv_connector": _setting(config, "kv_transfer_config.kv_connector"),
     }
-    groups = scheduler.kv_cache_config.kv_cache_groups
-    block_bytes = sum(group.kv_cache_spec.page_size_bytes * len(group.layer_names) for group in groups)
-    return {
-        "tracekit.model.kv_bytes_per_token": block_bytes // scheduler.block_size,
+    # In a pipeline, the scheduler may know only one stage's layers.
+    token_bytes = None if (settings["pipeline_stages"] or 1) > 1 else _kv_bytes_per_token(scheduler)
+    facts = {
+        "tracekit.model.kv_bytes_per_token": token_bytes,
         "gen_ai.request.model": config.model_config.model,
         "tracekit.model.dtype": str(config.model_config.dtype).removeprefix("torch."),
-        **{f"tracekit.engine.{name}": setting for name, setting in settings.items() if setting is not None},
+        **{f"tracekit.engine.{name}": setting for name, setting in settings.items()},
     }
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def _kv_bytes_per_token(scheduler: Any) -> int | None:
+    """Newer versions size a group of layers, and older ones a layer. It is not worth losing the trace for."""
+    block_bytes = sum(
+        _setting(group, "page_size_bytes")
+        or (_setting(group, "kv_cache_spec.page_size_bytes") or 0) * len(group.layer_names)
+        for group in scheduler.kv_cache_config.kv_cache_groups
+    )
+    return block_bytes // scheduler.block_size or None

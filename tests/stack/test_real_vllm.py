@@ -11,7 +11,7 @@ import pytest
 import requests
 
 import tracekit
-from benchmarks.real_vllm import PLUGIN, serving_vllm
+from benchmarks.real_vllm import PLUGIN, VARIABLES, serving_vllm
 from tests.conftest import ROOT
 from tests.support.servers import collecting
 from tests.support.waiting import wait_until
@@ -62,9 +62,57 @@ def test_installing_changes_nothing_that_vllm_has():
     assert added & present <= {"tracekit-llm"}
 
 
+def test_each_mode_of_the_real_scheduler_is_recorded_as_it_counts(tmp_path):
+    """`VLLM_SOURCE` may name a folder that holds another version's package, such as an unpacked wheel."""
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("VLLM_SOURCE")])])
+    command = [os.environ["VLLM_PYTHON"], ROOT / "tests" / "support" / "drive_vllm_scheduler.py", tmp_path]
+    subprocess.run(command, env=os.environ | VARIABLES | {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu"}, check=True)
+    assert_modes_agree(tmp_path)
+
+
+def assert_modes_agree(folder):
+    reasons = {
+        "speculation": "kv_blocks",
+        "asynchronous": "kv_blocks",
+        "adapters": "adapters",
+        "connector": "remote_kv",
+    }
+    for mode in (*reasons, "pipeline"):
+        trace = tracekit.open(folder / mode)
+        counted = trace.sql("""
+            SELECT
+                sum(cached_tokens) AS cached_tokens, coalesce(sum(remote_tokens), 0) AS remote_tokens,
+                (SELECT count(*) FROM tokens) AS output_tokens, (SELECT count(*) FROM preemptions) AS preemptions
+            FROM requests
+        """)
+        assert counted.iloc[0].to_dict() == json.loads((folder / f"{mode}.truth").read_text())
+        assert set(trace.sql("FROM queue_reasons").reason) - {"host", "running_step", "token_budget"} <= {
+            reasons.get(mode)
+        }
+        assert mode not in reasons or reasons[mode] in set(trace.sql("FROM steps").wait_reason)
+        assert list(trace.sql("FROM cost_models").pipeline_stages) == [1 + (mode == "pipeline")]
+        assert set(trace.sql("FROM labels WHERE attribute = 'user.id'").value) == {"acme"}
+        assert trace.requests().unexplained_ns.sum() == 0
+        assert_sums(trace.requests())
+
+
+def test_speculation_a_grammar_and_labels(tmp_path):
+    drafting = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3})
+    fields = {f"f{n}": {"type": "string", "pattern": f"^[a-z]{{2,{n + 3}}}[0-9]+$"} for n in range(12)}
+    with serving_vllm(tmp_path, *PLUGIN, "--speculative-config", drafting, TRACEKIT_DETAIL="changes") as url:
+        complete(url, PROMPTS[2], 40, vllm_xargs={"user": "acme"}, session_id="chat-1")
+        complete(url, "JSON:", ignore_eos=False, structured_outputs={"json": {"type": "object", "properties": fields}})
+        time.sleep(2)
+        drafts = counter(url, "spec_decode_num_draft_tokens")
+    trace = tracekit.open(tmp_path / "spans")
+    assert trace.sql("SELECT sum(decode_tokens - decode_seqs) FROM steps").iloc[0, 0] == drafts > 0
+    assert "grammar" in set(trace.sql("FROM queue_reasons").reason)
+    assert {"acme", "chat-1"} <= set(trace.sql("FROM labels").value)
+
+
 def test_interference_cache_hits_and_token_times(stock_texts, cli, tmp_path):
     with collecting(tmp_path) as collector:
-        own_spans = ("--otlp-traces-endpoint", f"{collector.endpoints['http/protobuf']}/v1/traces")
+        own_spans = ("--otlp-traces-endpoint", collector.endpoints["grpc"].replace("http://", "grpc://"))
         with serving_vllm(
             tmp_path, *PLUGIN, *own_spans, "--max-num-batched-tokens", "8192", TRACEKIT_RUN_NAME="full"
         ) as url:

@@ -118,7 +118,7 @@ def _by_neighbours(work: Shape, busy_ns: Floats, jumps: list[float]) -> Floats:
     columns = [np.ones(len(busy_ns)), *work, has_prompt, work.decode_context_tokens * has_prompt]
     columns.append((work.draft_tokens > 0) & (work.draft_tokens == 0).any())
     features = np.column_stack([*columns, *(work.seqs > size for size in jumps)])
-    changed = np.flatnonzero((np.diff(work.tokens) != 0) | (np.diff(work.seqs) != 0))
+    changed = np.flatnonzero((np.diff(work.tokens + work.draft_tokens) != 0) | (np.diff(work.seqs) != 0))
     return by_differences(features, busy_ns, changed, changed + 1)
 
 

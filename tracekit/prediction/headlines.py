@@ -9,7 +9,6 @@ HEADLINES = {
     "itl_p50_ms": "ITL p50",
     "itl_p90_ms": "ITL p90",
     "itl_p99_ms": "ITL p99",
-    "burst_gap_p50_ms": "burst gap p50",
     "worst_gap_p99_ms": "worst gap p99",
     "e2e_p50_ms": "end-to-end p50",
     "e2e_p99_ms": "end-to-end p99",
@@ -22,4 +21,4 @@ def figure(all_metrics: Mapping[str, Any], name: str) -> float | None:
     if not name.endswith("_ms"):
         return all_metrics[name]  # type: ignore[no-any-return]
     latency, _, percentile = name.removesuffix("_ms").rpartition("_")
-    return (all_metrics.get(f"{latency}_ms") or {}).get(percentile)
+    return (all_metrics[f"{latency}_ms"] or {}).get(percentile)
