@@ -86,7 +86,7 @@ def _connector(folder: Path, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     seed = parser.parse_args().seed
     print("A replay's errors are in TTFT p50, TPOT p50, and end-to-end p50 and p99.")
     with tempfile.TemporaryDirectory() as folder:
