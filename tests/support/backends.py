@@ -45,6 +45,13 @@ def read(*paths):
     return found
 
 
+def write(path, spans):
+    some = (spans[first : first + 500] for first in range(0, len(spans), 500))
+    requests = (flat_spans.request_of(one[:3] for one in batch) for batch in some)
+    path.write_text("".join(json.dumps(request) + "\n" for request in requests))
+    return path
+
+
 def plain(holder):
     return attributes_of({"attributes": holder.get("attributes") or []})
 

@@ -92,6 +92,22 @@ def one_stall(**options):
     return paper
 
 
+def lone_request():
+    """One trace as a backend holds it. Its prompt has two chunks, step 13 is long, and the host stops after step 14."""
+    paper = Paper()
+    paper.request(7, 0, 355, queue=(1, 2), out=9)
+
+    def took(name, step_id, start, end, new_tokens, context_tokens):
+        facts = {"step.id": step_id, "new_tokens": new_tokens, "context_tokens": context_tokens}
+        paper.child(7, name, start, end, **{f"tracekit.{key}": fact for key, fact in facts.items()})
+
+    took("prefill_chunk", 10, 2, 12, 6, 0)
+    took("prefill_chunk", 11, 12, 22, 4, 6)
+    for number, times in enumerate([(22, 32), (32, 292), (292, 302), *((at, at + 10) for at in range(304, 354, 10))]):
+        took("decode_step", 12 + number, *times, 1, 10 + number)
+    return paper
+
+
 def phases_ms(trace, request_id):
     found = trace.sql("SELECT phase, sum(ns) AS ns FROM ledger WHERE request_id = ? GROUP BY phase", [request_id])
     return {phase: round(ns / MS, 2) for phase, ns in zip(found.phase, found.ns, strict=True) if ns > MS / 200}

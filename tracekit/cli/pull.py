@@ -53,8 +53,10 @@ def pull(
 
     if since is None and trace_id is None:
         raise TracekitError("give --since, such as --since 15m, or --trace-id")
+    if trace_id is not None and (since or until):
+        warn("warning: --since and --until are not used with --trace-id, whose request has its own time")
     wanted = Wanted(
-        window=None if since is None else window_of(since, until),
+        window=None if since is None or trace_id is not None else window_of(since, until),
         trace_id=None if trace_id is None else _trace_id(trace_id),
         services=tuple(dict.fromkeys(service or ())),
         resource=_resource(resource or []),

@@ -1,9 +1,10 @@
 """Which causes cost enough to report. Every loss is judged as a share, or in the run's own steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tracekit.diagnosis.cause import Cause
-from tracekit.store.database import Connection, row, rows
+from tracekit.store.database import Connection, row, rows, value
 
 # The lower bar is for a loss that at least a few requests noticed.
 TIME_SHARE, _NOTICED_TIME_SHARE = 0.15, 0.10
@@ -45,6 +46,11 @@ _CROWDED_IN_A_MINUTE = """
     FROM (SELECT DISTINCT cause, request_no FROM _harms WHERE felt_steps >= $1) JOIN _requests USING (request_no)
     QUALIFY count(*) OVER (PARTITION BY cause, instance ORDER BY start_ns RANGE 60000000000 PRECEDING) >= $2
 """
+# A sample gives no reason for a wait, and a healthy engine's are no worse for that.
+_IS_UNKNOWN_A_QUEUE = """
+    SELECT _is_most_of(sum(ns) FILTER (delay = 'unrecorded_queue'), sum(ns)) FROM _charges
+    WHERE cause = 'unknown' AND EXISTS (FROM _sampled_instances)
+"""
 _REQUESTS = """
     SELECT
         count(*) AS all,
@@ -57,6 +63,8 @@ _REQUESTS = """
 def significant_costs(db: Connection, causes: Sequence[Cause]) -> dict[str, int]:
     """Cause to cost, costliest first."""
     named = {cause.name: cause for cause in causes}
+    if value(db, _IS_UNKNOWN_A_QUEUE):
+        named["unknown"] = replace(named["unknown"], comes_with_bursts=True)
     totals = rows(db, _TOTALS, HURT_STEPS, BADLY_HURT_STEPS, _USUAL_TTFT_SHARE, _MUCH_HURT_STEPS)
     requests = row(db, _REQUESTS)
     missed = [stage for stage in ("ttft", "stream") if requests[stage] > MISSED_SHARE * requests["all"]]

@@ -121,11 +121,15 @@ WITH
     )
 SELECT instance, running::BIGINT AS running, sum(ns * waiting)::BIGINT AS ns FROM pieces WHERE waiting > 0 GROUP BY ALL;
 
--- A sample shows that a queue was for slots only if it holds enough requests to fill them.
-UPDATE _delays SET delay = 'unrecorded_queue'
-WHERE delay = 'queue' AND stage = 'ttft' AND request_no IN (
-    SELECT request_no FROM _overlap_requests SEMI JOIN _sampled_instances USING (instance) ANTI JOIN (
+-- A sample shows that a queue was for slots only if it holds enough requests to fill them. Otherwise, as where steps
+-- are missing, an ordinary wait is allowed for: the running step has had its part of that.
+UPDATE _delays
+SET delay = 'unrecorded_queue', excess_ns = greatest(excess_ns - allowed_ns, 0), ordinary_ns = least(excess_ns, allowed_ns)
+FROM (
+    SELECT request_no, _ordinary_wait_ns(typical_step_ns) - typical_step_ns AS allowed_ns
+    FROM _overlap_requests JOIN _typical_steps USING (instance) SEMI JOIN _sampled_instances USING (instance) ANTI JOIN (
         SELECT instance FROM _crowding JOIN _instances USING (instance) WHERE EXISTS (FROM _sampled_instances)
         GROUP BY instance HAVING _is_most_of(sum(ns) FILTER (running >= max_seqs), sum(ns))
     ) USING (instance)
-);
+) AS waiter
+WHERE _delays.request_no = waiter.request_no AND delay = 'queue' AND stage = 'ttft';

@@ -73,9 +73,9 @@ WITH
             (VALUES ('KV blocks used', kv_blocks_used), ('waiting', num_waiting)) AS counter(name, value)
         WHERE counter.value IS NOT NULL
         UNION ALL
-        -- Tokens that only a client saw have no step to stand for them.
+        -- In a lane without states, no step stands for a token.
         SELECT _us(time_ns), 3, time_ns,
             to_json({'ph': 'i', 's': 't', 'name': 'token', 'pid': pid, 'tid': tid, 'ts': _us(time_ns)})
-        FROM _tokens JOIN lanes USING (request_no) WHERE step_no IS NULL
+        FROM _tokens JOIN lanes USING (request_no) WHERE step_no IS NULL OR method != 'steps'
     )
 SELECT event::VARCHAR AS event FROM events ORDER BY ts, depth, at_ns;

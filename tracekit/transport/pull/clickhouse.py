@@ -157,7 +157,7 @@ def _string(text: str) -> str:
 
 def _recognizes(client: Client) -> bool:
     try:
-        return client.read("/", {"query": "SELECT 'ClickHouse'"}).strip() == b"ClickHouse"
+        return b"ClickHouse" in client.read("/", body="SELECT concat('Click', 'House')")[:100]
     except Refusal as refusal:
         if refusal.status != 404:
             raise

@@ -31,9 +31,11 @@ _CREDENTIALS = f"{TOKEN}, or {USER} and {PASSWORD}, or {HEADERS}"
 class Refusal(TracekitError):
     """The server answered, but not with what was asked for."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, content: bytes = b"") -> None:
         super().__init__(message)
         self.status = status
+        self.content = content
+        """For a backend to examine. It may hold credentials, so show it only through `Client.quoted`."""
 
     @property
     def is_about_access(self) -> bool:
@@ -96,9 +98,9 @@ class Client:
                 timeout=_TIMEOUTS_S,
                 allow_redirects=False,
             )
-        except OSError as error:
+        except (OSError, ValueError) as error:
             cause = self.quoted(root_cause(error))
-            if self._has_answered:
+            if self._has_answered and isinstance(error, OSError):
                 raise Unavailable(cause) from None
             raise TracekitError(f"cannot reach {self.name}: {cause}") from None
         self._has_answered = True
@@ -114,7 +116,7 @@ class Client:
         if status in _DENIED:
             advice = "check" if self._secrets else "set"
             raise Refusal(f"{self.name} denied access ({reason}): {advice} {_CREDENTIALS}", status)
-        raise Refusal(f"{self.name}{path} answered {reason}", status)
+        raise Refusal(f"{self.name}{path} answered {reason}", status, response.content)
 
 
 def _base_url(url: str) -> str:
@@ -152,6 +154,8 @@ def _credentials(given_headers: Mapping[str, str]) -> tuple[dict[str, str], list
     elif user or password:
         listed["authorization"] = f"Basic {base64.b64encode(os.fsencode(f'{user}:{password}')).decode()}"
     listed |= {name.lower(): text for name, text in given_headers.items()}
-    secrets = {password, *(re.sub(r"^(Bearer|Basic) +", "", text) for text in listed.values())} - {""}
+    # A tenant's number is no secret, and hiding each 1 would garble a message.
+    texts = (re.sub(r"^(Bearer|Basic) +", "", text) for text in listed.values() if len(text) > 2)
+    secrets = {password, *texts} - {""}
     secrets |= {json.dumps(secret)[1:-1] for secret in secrets}
     return listed, sorted(secrets, key=len, reverse=True)

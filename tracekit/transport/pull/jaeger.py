@@ -18,6 +18,7 @@ from tracekit.transport.pull.traces import (
     SGLANG_ROOT,
     TIMELINE_NAMES,
     Trace,
+    Unreadable,
     as_before_jaeger,
     traces_in,
 )
@@ -94,19 +95,28 @@ class _Jaeger(SpanStore):
             found.append("tokenize" if "tokenize" in names else None)
         return found
 
-    def _if_found(self, path: str, parameters: Parameters) -> dict[str, Any]:
+    def _if_found(self, path: str, parameters: Parameters) -> list[dict[str, Any]]:
+        """An answer may be streamed, as one object after another. A 404 that is not JSON is not Jaeger's."""
         try:
-            return self.client.json(path, parameters)
+            text = self.client.read(path, parameters).decode(errors="replace").strip()
         except Refusal as refusal:
-            if refusal.status != 404 or "not found" not in str(refusal).replace("No traces found", "not found"):
+            if refusal.status != 404 or not refusal.content.startswith(b"{"):
                 raise
-            return {}
+            return []
+        documents = []
+        while text:
+            document, end = json.JSONDecoder().raw_decode(text)
+            if "error" in document:
+                raise Unreadable(json.dumps(document["error"]))
+            documents.append(document)
+            text = text[end:].lstrip()
+        return documents
 
 
 class _V1(_Jaeger):
     def trace(self, trace_id: str) -> Trace:
-        answer = self._if_found(f"/api/traces/{trace_id}", {"raw": "true"})
-        return traces_in(answer.get("data") or []).get(trace_id, [])
+        answers = self._if_found(f"/api/traces/{trace_id}", {"raw": "true"})
+        return traces_in([answer["data"] or [] for answer in answers]).get(trace_id, [])
 
     def _services(self) -> list[str]:
         return self.client.json("/api/services")["data"] or []
@@ -131,8 +141,11 @@ class _V1(_Jaeger):
 
 class _V3(_Jaeger):
     def trace(self, trace_id: str) -> Trace:
-        answer = self._if_found(f"/api/v3/traces/{trace_id}", {"rawTraces": "true", "raw_traces": "true"})
-        return as_before_jaeger(traces_in(answer).get(trace_id, []))
+        return self._get(f"/api/v3/traces/{trace_id}", {"rawTraces": "true", "raw_traces": "true"}).get(trace_id, [])
+
+    def _get(self, path: str, parameters: Parameters) -> dict[str, Trace]:
+        traces = traces_in([answer.get("result", answer) for answer in self._if_found(path, parameters)])
+        return {trace_id: as_before_jaeger(trace) for trace_id, trace in traces.items()}
 
     def _services(self) -> list[str]:
         return self.client.json("/api/v3/services").get("services") or []
@@ -154,8 +167,7 @@ class _V3(_Jaeger):
             ("rawTraces", "raw_traces"): "true",
         }
         parameters = {f"query.{name}": one for names, one in spellings.items() for name in names if one}
-        traces = traces_in(self._if_found("/api/v3/traces", parameters))
-        return {trace_id: as_before_jaeger(trace) for trace_id, trace in traces.items()}, False
+        return self._get("/api/v3/traces", parameters), False
 
 
 def _rfc_3339(at_ns: int) -> str:

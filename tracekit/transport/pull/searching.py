@@ -1,8 +1,8 @@
 """A search returns only so many traces, and does not say that there were more. So it is split until it is whole."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from statistics import median_high
+from collections.abc import Callable, Iterator, Mapping
+from statistics import median_low
 from typing import Generic, NamedTuple, TypeVar
 
 from tracekit.transport.pull.window import Window
@@ -45,38 +45,47 @@ class Searcher:
         unit_ns = self._resolution_ns
         since_ns, until_ns = window.since_ns // unit_ns * unit_ns, -(-window.until_ns // unit_ns) * unit_ns
         length_ns: float = until_ns - since_ns
-        wider_ids: Collection[str] = ()
+        suspects: list[tuple[Window, set[str]]] = []
         while until_ns > since_ns:
             part = Window(max(until_ns - max(math.ceil(length_ns / unit_ns), 1) * unit_ns, since_ns), until_ns)
             length_ns = until_ns - part.since_ns
+            suspects = [(wider, ids) for wider, ids in suspects if wider.since_ns < until_ns]
             found = search(part, self._limit)
             yield from found.traces.items()
-            self._learn(found, wider_ids)
+            self._learn(found, [ids for wider, ids in suspects if wider.since_ns <= part.since_ns])
             if self._may_be_cut(found):
-                wider_ids = set(found.traces)
+                suspects.append((part, set(found.traces)))
                 if length_ns > unit_ns:
-                    inside_ns = [at_ns for at_ns in found.starts_ns if part.since_ns <= at_ns <= until_ns]
-                    length_ns = min(length_ns / 2, until_ns - median_high(inside_ns or [0]))
+                    length_ns = _shorter_ns(part, found.starts_ns, unit_ns)
                     continue
-                yield from self._insist(part, search, wider_ids).items()
-            until_ns, wider_ids = part.since_ns, ()
+                yield from self._insist(part, search, set(found.traces)).items()
+            until_ns = part.since_ns
             length_ns *= min(_FILL * max(self._most, _FEWEST_CAPPED) / max(len(found.traces), 0.1), _MOST_GROWTH)
 
     def _may_be_cut(self, found: Found[T]) -> bool:
         return found.is_cut or (not found.is_counted and len(found.traces) >= max(self._most, _FEWEST_CAPPED))
 
-    def _insist(
-        self, part: Window, search: Callable[[Window, int], Found[T]], first_ids: Collection[str]
-    ) -> Mapping[str, T]:
+    def _insist(self, part: Window, search: Callable[[Window, int], Found[T]], first_ids: set[str]) -> Mapping[str, T]:
         found = search(part, self._limit * _LAST_RESORT)
-        self._learn(found, first_ids)
+        self._learn(found, [first_ids])
         is_at_cap = self._has_hidden_some and len(found.traces) == self._most
         if found.is_cut or is_at_cap or len(found.traces) in (self._limit, self._limit * _LAST_RESORT):
             self.cut.append(part)
         return found.traces
 
-    def _learn(self, found: Found[T], wider_ids: Collection[str]) -> None:
+    def _learn(self, found: Found[T], wider_results: list[set[str]]) -> None:
         if len(found.traces) > self._most:
             self._most, self._has_hidden_some = len(found.traces), False
-        elif len(wider_ids) == self._most and not all(trace_id in wider_ids for trace_id in found.traces):
+        elif any(len(ids) == self._most and not ids.issuperset(found.traces) for ids in wider_results):
             self._has_hidden_some = True
+
+
+def _shorter_ns(part: Window, starts_ns: list[int], unit_ns: int) -> float:
+    """The length of its end that is worth trying next. A window may be mostly empty, so this goes by what was found."""
+    length_ns = part.until_ns - part.since_ns
+    ages_ns = [part.until_ns - at_ns for at_ns in starts_ns if part.since_ns <= at_ns <= part.until_ns]
+    if not ages_ns:
+        return length_ns / 2
+    if min(ages_ns) > _MOST_GROWTH * (max(ages_ns) - min(ages_ns)):
+        return min(ages_ns) - unit_ns
+    return min(length_ns / 2, median_low(ages_ns))

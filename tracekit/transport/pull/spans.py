@@ -19,7 +19,7 @@ from tracekit.transport.export.files import replacing
 from tracekit.transport.pull.backend import Pulled, Wanted
 from tracekit.transport.pull.client import Client
 from tracekit.transport.pull.searching import Searcher
-from tracekit.transport.pull.traces import Trace, Unreadable, line_of, lines_of, text_of
+from tracekit.transport.pull.traces import SGLANG_ROOT, Trace, Unreadable, line_of, lines_of, text_of
 from tracekit.transport.pull.window import EARLIEST_NS, SECOND_NS, Window
 
 LOOK_BACK_NS = 3600 * SECOND_NS
@@ -110,22 +110,9 @@ class _Pull:
         self._add(trace)
         self._last_end_ns = max(span.end_ns for span in trace)
         window = Window(min(span.start_ns for span in requests), self._last_end_ns + 1)
-        served = [span.resource for span in requests if span.name != "client_request"]
-        # Separate pools, and SGLang, spread a request over several processes.
-        others = [span.resource for span in trace if span.name in ("queue", "kv_transfer", "decode_step")]
-        receivers = {text_of(span.fields.get("attributes") or (), "tracekit.transfer.to_instance") for span in trace}
-        services = {text_of(resource, "service.name") for resource in served + others}
-        instances = {text_of(resource, "service.instance.id") for resource in served + others} | receivers - {None}
-        if not served or None in services:
-            services = set()
-        is_one_front = any(span.name in ("request", "request_arrived", "llm_request") for span in requests)
-        own = {"service.instance.id": tuple(map(str, instances))} if is_one_front and None not in instances else {}
-        return replace(
-            wanted,
-            window=window,
-            services=wanted.services or tuple(map(str, services)),
-            resource={**own, **wanted.resource},
-        )
+        services, instances = _servers_of(trace)
+        own = {"service.instance.id": instances} if instances else {}
+        return replace(wanted, window=window, services=wanted.services or services, resource={**own, **wanted.resource})
 
     def _keep(self, traces: Iterable[Trace], read: Window, wanted: Wanted) -> None:
         assert wanted.window
@@ -179,6 +166,20 @@ class _Pull:
         if partial_ids := self._store.partial_ids:
             traces = count(len(partial_ids), "trace")
             yield f"The backend gave only part or none of {traces}, such as {min(partial_ids)}."
+
+
+def _servers_of(trace: Trace) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The services and the instance ids that served it. Either is empty if it cannot be used to narrow a search."""
+    served = [span for span in trace if span.is_request and span.name != "client_request"]
+
+    def of_all(key: str) -> list[str]:
+        found = [text_of(span.resource, key) or "" for span in served]
+        return sorted(set(found)) if all(found) else []
+
+    # SGLang's roots are its tokenizer workers', and several of those may share a scheduler.
+    instances = [] if any(SGLANG_ROOT in span.name for span in served) else of_all("service.instance.id")
+    receivers = (text_of(span.fields.get("attributes") or (), "tracekit.transfer.to_instance") for span in trace)
+    return tuple(of_all("service.name")), (*instances, *filter(None, receivers)) if instances else ()
 
 
 def _is_from(resource: list[dict[str, object]], wanted: Wanted) -> bool:

@@ -18,7 +18,7 @@ from tracekit.transport.pull.window import SECOND_NS, Window
 
 _LIMIT = 1000
 _AT_ONCE = 8
-_OVER_LIMIT = re.compile(r"exceeds max limit (\d+)")
+_OVER_LIMIT = re.compile(rb"exceeds max limit (\d+)")
 _BARE_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _NUMBER_OR_FLAG = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?|true|false", re.ASCII)
 
@@ -65,7 +65,7 @@ class _Tempo(SpanStore):
         try:
             answer = self.client.json("/api/search", {"q": query, **times, "limit": limit, "spss": 1})
         except Refusal as refusal:
-            if not (over := _OVER_LIMIT.search(str(refusal))) or not 0 < int(over[1]) < limit:
+            if not (over := _OVER_LIMIT.search(refusal.content)) or not 0 < int(over[1]) < limit:
                 raise
             self._most = int(over[1])
             return self._search(query, window, limit)
