@@ -38,7 +38,7 @@ JAEGER_PROGRAM ?= .venv-jaeger/bin/jaeger-all-in-one
 
 .venv-pull/.installed:
 	$(PYTHON) -m venv .venv-pull
-	.venv-pull/bin/python -m pip install --quiet --no-compile "chdb==4.4.*" "viztracer==1.1.*"
+	.venv-pull/bin/python -m pip install --quiet --no-compile "chdb==4.6.*" "viztracer==1.1.*"
 	touch $@
 
 test-pull: install $(JAEGER_PROGRAM) .venv-pull/.installed

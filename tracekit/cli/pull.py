@@ -36,13 +36,13 @@ def pull(
         option(_WHAT, "Only from processes with this attribute, such as k8s.pod.name=llm-0.", metavar="NAME=VALUE"),
     ] = None,
     backend: Annotated[
-        str | None, option(_BACKEND, "jaeger, tempo or clickhouse. By default, the server is asked.", metavar="NAME")
+        str | None, option(_BACKEND, "jaeger, tempo, clickhouse or prometheus. Default: ask it.", metavar="NAME")
     ] = None,
     table: Annotated[str | None, option(_BACKEND, "ClickHouse's TABLE or DATABASE.TABLE: otel_traces.")] = None,
     retry_s: Annotated[float, option(_BACKEND, "How long to keep trying each request.", min=0)] = 30,
     as_json: AsJson = False,
 ) -> None:
-    """Fetch a window or one request from Jaeger, Tempo or ClickHouse, as a file to diagnose.
+    """Fetch a window or one request from Jaeger, Tempo, ClickHouse or Prometheus, as a file to diagnose.
 
     Credentials come from TRACEKIT_PULL_TOKEN, from TRACEKIT_PULL_USER and _PASSWORD, or from TRACEKIT_PULL_HEADERS.
     """
