@@ -199,12 +199,13 @@ def crowd(tmp_path):
     return backends.read(paper.write(tmp_path / "crowd.jsonl"))
 
 
+@pytest.mark.thorough
 def test_a_crowd_at_one_instant_is_asked_for_with_a_higher_limit(pull, crowd):
     assert pull(Jaeger(crowd), *around(crowd)).json["spans"] == 110
     assert pull(Tempo(crowd, most=200), *around(crowd)).json["spans"] == 110
 
 
-@pytest.mark.parametrize("make", only_some([lambda s: Tempo(s, most=20), lambda s: Jaeger(s, cap=20)]))
+@pytest.mark.parametrize("make", only_some([lambda s: Jaeger(s, cap=20), lambda s: Tempo(s, most=20)]))
 def test_what_cannot_be_made_whole_is_said_then_and_in_every_diagnosis(pull, out, crowd, make):
     result = pull(make(crowd), *around(crowd))
     assert (result.code, result.json["is_whole"]) == (0, False)

@@ -43,6 +43,7 @@ def test_one_trace_has_its_own_ledger_and_blames_nobody(tmp_path):
         trace.whatif(token_budget=64)
 
 
+@pytest.mark.thorough
 def test_lost_decode_spans_are_unexplained_and_no_gap(tmp_path):
     paper = lone_request()
     paper.spans = [span for span in paper.spans if span.attributes.get("tracekit.step.id") not in (13, 19)]
