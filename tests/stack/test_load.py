@@ -205,3 +205,31 @@ def test_a_server_that_cannot_be_used_is_named_and_no_file_is_replaced(cli, serv
     )
     assert out.read_text() == "kept"
     assert "another recording is writing to it" in clash.err
+
+
+@pytest.mark.parametrize(
+    ("owner", "report", "kept_ms"),
+    [
+        ("llamacpp", {"timings": {"prompt_ms": 1.5, "predicted_ms": 2, "cache_n": 0}}, {"prefill": 1.5, "decode": 2}),
+        (
+            "vllm",
+            {"metrics": {"queue_time_ms": 3.0, "time_to_first_token_ms": 1.5, "generation_time_ms": None}},
+            {"queue": 3, "prefill": 1.5},
+        ),
+        ("other", {"metrics": [1], "timings": {"prompt_ms": "soon", "predicted_ms": float("nan")}}, {}),
+    ],
+)
+def test_the_servers_own_timings_are_kept(cli, tmp_path, owner, report, kept_ms):
+    def answer(request):
+        if request.method != "POST":
+            return 200, {}, json.dumps({"data": [{"id": "m", "owned_by": owner}]}).encode()
+        events = [{"choices": [{"text": "a", "finish_reason": "length"}]}, {"choices": [], **report}]
+        return 200, {}, "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+
+    with http_stand_in(answer) as stand_in:
+        flags = ("--workload", workload(tmp_path, "timed", 1), "--out", tmp_path / "client.jsonl")
+        assert cli("load", "--url", stand_in.url, *flags).code == 0
+    (seen,) = map(attributes_of, read_spans(tmp_path / "client.jsonl"))
+    kept = {name: ns for name, ns in seen.items() if name.startswith("tracekit.client.server_")}
+    assert kept == {f"tracekit.client.server_{stage}_ns": ms * 1e6 for stage, ms in kept_ms.items()}
+    assert (stand_in.requests[-1].headers.get("connection") == "close") == (owner == "llamacpp")

@@ -20,13 +20,13 @@ def add_client(paper, name, start, token_times, *, delay=0, status="ok", prompt=
     paper.add("client_request", start, max([start, *token_times]) + 1, attributes)
 
 
-def streams(stall_ms=0, **options):
-    """Four streams at 10 ms a token. At 200 ms they stall, until a long prompt gets its first token."""
+def streams(stall_ms=0, prompt=5000, **options):
+    """Four streams at 10 ms a token. At 200 ms they stall, until another prompt gets its first token."""
     paper = Paper(run="client", instance="client")
     times = [time + stall_ms * (time > 200) for time in range(30, 430, 10)]
     for number in range(4):
         add_client(paper, f"chat-{number}", 0, times, **options)
-    add_client(paper, "long", 195, [210 + stall_ms], prompt=5000)
+    add_client(paper, "long", 195, [210 + stall_ms], prompt=prompt)
     return paper
 
 
@@ -47,12 +47,12 @@ def test_alone_they_give_metrics_and_cohorts_and_rule_nothing_out(tmp_path):
     assert requests.queue_ns.isna().all()
 
 
-def test_a_stall_is_seen_but_its_cause_is_not_claimed(tmp_path):
-    (finding,) = tracekit.open(streams(stall_ms=500).write(tmp_path / "t.jsonl")).diagnose().findings
+def test_a_stall_is_not_blamed_on_a_prompt_too_short_for_it(tmp_path):
+    (finding,) = tracekit.open(streams(stall_ms=500, prompt=10).write(tmp_path / "t.jsonl")).diagnose().findings
     assert (finding.cause, finding.culprits, finding.cost_ns) == ("unknown", [], 4 * 460 * MS)
     assert "held up 4 streams" in finding.evidence[0].text
     assert finding.evidence[1].basis == "estimated"
-    assert "long (5,000 prompt tokens)" in finding.evidence[1].text
+    assert "long (10 prompt tokens)" in finding.evidence[1].text
 
 
 def test_a_missed_target_is_not_put_down_to_prompts_or_decoding(tmp_path):
@@ -69,7 +69,7 @@ def test_gaps_between_chunks_are_not_passed_off_as_gaps_between_tokens(tmp_path)
 @pytest.mark.usefixtures("open_once")
 def test_every_command_tells_what_the_client_saw(cli, tmp_path):
     path = streams(stall_ms=500).write(tmp_path / "t.jsonl")
-    assert "510 ms, held up 4 streams" in cli("diagnose", path).words
+    assert "froze 4 streams for about 500 ms" in cli("diagnose", path).words
     assert "chat-0 10 40 30.0 ms 510 ms 921 ms" in cli("requests", path).words
     assert "Its worst gap was 510 ms" in cli("requests", path, "--id", "chat-0").words
     assert cli("requests", path, "--json").json[0]["phases_ns"]["decode"] is None
@@ -78,7 +78,7 @@ def test_every_command_tells_what_the_client_saw(cli, tmp_path):
     assert "cannot show who is to blame" in cli("blame", path).err
     assert exported_slices(cli, path) == {"token": 4 * 40 + 1, "long": 1, **{f"chat-{n}": 1 for n in range(4)}}
     assert cli("report", path, "--out", tmp_path / "r.html").code == 0
-    assert "held up 4 streams" in (tmp_path / "r.html").read_text()
+    assert "froze 4 streams" in (tmp_path / "r.html").read_text()
 
 
 def test_every_view_draws_what_the_client_saw_or_says_why_not(tmp_path):
@@ -87,7 +87,7 @@ def test_every_view_draws_what_the_client_saw_or_says_why_not(tmp_path):
     undrawn = [name for name, view in views.items() if not view.marks]
     assert undrawn == ["streams", "kv", "pools", "roofline"]
     assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
-    assert "long waited longest, 515 ms" in views["request"].words
+    assert "500 ms of it was the prompt of long" in views["request"].words
     assert "the worst 510 ms" in views["streams"].words
     assert "cannot tell" in views["kv"].words
     assert "No clear change" in views["compare"].words

@@ -1,12 +1,14 @@
 """The results of other people's load generators, as the client's view."""
 
 import json
+from itertools import pairwise
 
 import pytest
 
 import tracekit
 from tests.support.other_engines import span, write
 from tests.support.paper import EPOCH_NS, MS, one_stall
+from tests.support.served import closed_loop, serve
 
 BENCH = {
     "date": "20261225-042614",
@@ -192,3 +194,83 @@ def test_the_real_result_agrees_with_its_own_summary_and_joins_every_span(shared
     assert len(lags_ms) == 40
     assert lags_ms.min() > 0
     assert lags_ms.max() < 50
+
+
+def sglang_bench(**changes):
+    """Twelve clients at a server with four slots."""
+    calls = serve(closed_loop(60, 12), slots=4)
+    result = {
+        "tag": None,
+        "backend": "sglang",
+        "request_rate": float("inf"),
+        "max_concurrency": 12,
+        "duration": max(call.tokens[-1] for call in calls) / 1e3,
+        "completed": len(calls),
+        "total_input_tokens": sum(call.prompt for call in calls),
+        **dict.fromkeys(("total_output_tokens", "total_output_tokens_retokenized"), sum(call.output for call in calls)),
+        "input_lens": [call.prompt for call in calls],
+        "output_lens": [call.output for call in calls],
+        "ttfts": [(call.tokens[0] - call.sent) / 1e3 for call in calls],
+        "itls": [[(later - time) / 1e3 for time, later in pairwise(call.tokens)] for call in calls],
+        "generated_texts": ["secret"] * len(calls),
+        "errors": [""] * len(calls),
+    }
+    return {key: item for key, item in (result | changes).items() if item != "absent"}
+
+
+def test_sglang_bench_at_a_fixed_concurrency_has_its_sending_rebuilt(tmp_path):
+    result = sglang_bench()
+    trace = tracekit.open(saved(tmp_path / "result.jsonl", result))
+    diagnosis = trace.diagnose()
+    assert "no more than 4 streamed at once, of up to 12" in diagnosis.verdict
+    assert "worked out from the tool's concurrency" in diagnosis.cannot_tell[0]
+    assert sorted(trace.requests().ttft_ns / 1e9) == pytest.approx(sorted(result["ttfts"]))
+    assert "secret" not in trace.sql("FROM spans").to_json()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"request_rate": 8.0},
+        pytest.param({"duration": 100}, marks=pytest.mark.thorough),
+        pytest.param({"total_input_tokens": 0}, marks=pytest.mark.thorough),
+    ],
+)
+def test_sglang_bench_with_no_way_to_know_the_sending_gives_figures_and_no_cause(tmp_path, changes):
+    result = sglang_bench(**changes)
+    diagnosis = tracekit.open(saved(tmp_path / "result.jsonl", result)).diagnose()
+    assert [finding.cause for finding in diagnosis.findings] == ["unknown"]
+    assert "no recorded time of sending" in diagnosis.problems[0]
+    throughput = result["total_output_tokens"] / result["duration"]
+    assert diagnosis.metrics["output_tokens_per_s"] == pytest.approx(throughput, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"ttfts": "absent"}, "--output-details"),
+        ({"itls": [[0.1]]}, "itls and ttfts differ"),
+        ({"duration": "absent"}, "has no 'duration'"),
+    ],
+)
+def test_an_sglang_bench_result_that_cannot_be_read_says_why(tmp_path, changes, words):
+    with pytest.raises(tracekit.TracekitError, match=words):
+        tracekit.open(saved(tmp_path / "result.jsonl", sglang_bench(**changes)))
+
+
+@pytest.mark.thorough
+def test_each_line_of_sglang_bench_is_a_run(tmp_path):
+    path = saved(tmp_path / "result.jsonl", sglang_bench(tag="before"), sglang_bench(tag="after"))
+    with pytest.raises(tracekit.TracekitError, match=r"2 runs.*sglang-bench-after-"):
+        tracekit.open(path)
+
+
+@pytest.mark.thorough
+def test_the_servers_timings_in_a_tools_result_reach_the_ledger(tmp_path):
+    timed = BENCH | {"server_queue_times": [0.03, None, None], "server_ttfts": [0.06, None, None]}
+    first = tracekit.open(saved(tmp_path / "bench.json", timed)).requests().iloc[0]
+    assert (first.queue_ns, first.prefill_ns) == (30 * MS, 60 * MS)
+    benchmark = guidellm("concurrent")
+    benchmark["requests"]["successful"][0]["response_metrics"] = {"queue_time_ms": 30, "time_to_first_token_ms": 60}
+    first = tracekit.open(saved(tmp_path / "guidellm.json", {"benchmarks": [benchmark]})).requests().iloc[0]
+    assert (first.queue_ns, first.prefill_ns) == (30 * MS, 60 * MS)

@@ -62,6 +62,20 @@ _OF_KIND = """
          WHERE first_step_no <= last_no AND last_step_no >= first_no),
         (SELECT count(*) AS known FROM _requests WHERE list_contains($1, instance))
 """
+_OF_CLIENTS = """
+    SELECT max(sending) FILTER (sending != 'recorded') AS sending, count(scheduled_ns) > 0 AS is_timed
+    FROM _client_requests SEMI JOIN requests USING (request_no)
+"""
+_SENDING = {
+    "rebuilt": (
+        "Exactly when each request was sent: this tool does not record it. It is worked out from the tool's "
+        "concurrency, and the date is made up."
+    ),
+    "unknown": (
+        "When each request was sent, and so which ran together, or any cause that needs that: this tool does not "
+        "record it. Arrivals are shown evenly spaced, on a made-up date. `tracekit load` records them."
+    ),
+}
 
 
 def cannot_tell(db: Connection, targets: Targets) -> list[Fact]:
@@ -169,11 +183,28 @@ def _without_company(db: Connection, kind: Kind, seen: dict[str, float]) -> Iter
 
 
 def _without_a_server(db: Connection, seen: dict[str, float]) -> Iterator[Fact]:
-    yield Fact("Where any time went inside the server, or which request is to blame. {how}", how=GET_SERVER_SPANS)
+    known = row(db, _OF_CLIENTS)
+    if known["sending"] in _SENDING:
+        yield Fact(_SENDING[known["sending"]])
+    if known["is_timed"]:
+        inside = "What else ran in a request's steps, or how full the KV pool was: the server's timings do not say."
+    elif seen["share"] < 1:
+        inside = "Where time went inside the server: queue time and interference here are inferred from token times."
+    else:
+        inside = "Where any time went inside the server, or which request is to blame."
+    yield Fact(inside + " {how}", how=GET_SERVER_SPANS)
+    if seen["share"] < 1:
+        yield Fact(
+            "Anything about other clients' requests, or which replica served which. Either can hide a limit on slots "
+            "or a culprit, and a slower device fills the slots as more load does."
+        )
     if value(db, "SELECT EXISTS (FROM _digest_processes WHERE is_engine) OR EXISTS (FROM _request_spans)"):
         yield Fact("Anything from the server's spans that are here: none of them matches one of these requests.")
     if seen["gaps"] is None and (seen["most_tokens"] or 0) > 1:
-        yield Fact("ITL or the worst gap: this tool keeps only each request's mean gap. `tracekit load` keeps all.")
+        yield Fact(
+            "ITL, the worst gap, or whether prompts froze streams: this tool keeps only each request's mean gap. "
+            "`tracekit load` keeps all."
+        )
 
 
 def _missing_inputs(db: Connection, targets: Targets) -> list[Fact]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tracekit.diagnosis.case import Row
+from tracekit.diagnosis.case import Row, with_length
 from tracekit.diagnosis.facts import PREDICTED, Fact
 from tracekit.model.instances import is_predicted, viewpoint
 from tracekit.store.database import Connection, row, rows, value
@@ -120,7 +120,8 @@ def _until_first_token(db: Connection, request: Row) -> Iterator[Fact]:
             )
             for wait in waits
         ]
-        about = "about " if request["step_wait_ns"] else ""
+        is_inferred = request["method"] == "client" and request["queued_ns"] is None
+        about = "about " if request["step_wait_ns"] or is_inferred else ""
         yield Fact("It queued for " + about + "{total_ns}: {why}.", total_ns=waits[0]["total_ns"], why=why)
     query = """
         SELECT count(*) AS steps, min(step_id) AS step_id, min(start_ns) - ? AS began_ns
@@ -156,11 +157,19 @@ def _stream(db: Connection, request: Row) -> Iterator[Fact]:
 
 def _worst_gap(db: Connection, request: Row) -> Fact:
     query = """
-        SELECT token_no, token.gap_ns, step_no, step_id, time_ns - token.gap_ns AS since_ns
+        SELECT token_no, token.gap_ns, step_no, step_id, time_ns - token.gap_ns AS since_ns, time_ns
         FROM _tokens AS token LEFT JOIN _steps USING (step_no)
         WHERE request_no = ? ORDER BY token.gap_ns DESC NULLS LAST, token_no LIMIT 1
     """
     gap = row(db, query, request["request_no"])
+    if request["method"] == "client":
+        query = """
+            FROM _client_stall_parts JOIN _requests ON request_no = culprit_no
+            WHERE victim_no = ? AND time_ns = ? ORDER BY ns DESC, request_no LIMIT 1
+        """
+        for top in rows(db, query, request["request_no"], gap["time_ns"]):
+            template = "Its worst gap was {gap_ns}; about {stall_ns} of it was the prompt of {who}."
+            return Fact(template, **gap, stall_ns=top["ns"], who=with_length(top))
     if gap["step_no"] is None:
         return Fact("Its worst gap was {gap_ns}.", **gap)
     template = "Its worst gap was {gap_ns}, before token {token_no} (step {step_id})"
@@ -204,8 +213,6 @@ def _ending(db: Connection, request: Row) -> Iterator[Fact]:
 
 
 def _harm_done(db: Connection, request: Row) -> Iterator[Fact]:
-    if request["method"] == "client":
-        return
     request_no = request["request_no"]
     query = "FROM _harm('_requests', $2::BIGINT, $3::BIGINT) WHERE request_no = $1"
     harms = rows(db, query, request_no, request["start_ns"], request["end_ns"])
@@ -217,6 +224,8 @@ def _harm_done(db: Connection, request: Row) -> Iterator[Fact]:
             yield Fact(template, streams=streams, **harm)
         if harm["queue_delay_ns"]:
             yield Fact("Requests in the queue waited " + about + "{queue_delay_ns} in all behind its prompt.", **harm)
+    if request["method"] == "client":
+        return
     query = """
         SELECT count(DISTINCT p.request_no) AS victims, sum(end_ns - start_ns) AS out_ns
         FROM _preemptions AS p JOIN _keys AS keys ON keys.instance = p.instance AND keys.key = p.by_key

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tracekit.diagnosis.checks.inquiry import Inquiry
+from tracekit.diagnosis.client_view import buffering
 from tracekit.diagnosis.facts import PREDICTED, Fact, FoundCause, Period, first_few, paragraph
 from tracekit.diagnosis.problems import false_first_tokens, outside_failures, unread_backlogs
 from tracekit.store.database import Connection, row, value
@@ -41,6 +42,7 @@ def verdict(
         outside_failures(db),
         _hung_up(db, causes),
         false_first_tokens(db),
+        buffering(db) if inquiry.is_client_only else None,
         unseen,
         slower,
         *unread_backlogs(db)[:1],

@@ -12,6 +12,7 @@ from instrumented_engine.errors import first_line
 from instrumented_engine.records import Status
 from tracekit.errors import TracekitError
 from tracekit.experiments.calibration import words_for
+from tracekit.formats.server_timings import server_timings
 from tracekit.formats.workloads.request import Request, synthetic_prompt
 
 # Every vocabulary has this many tokens, and no API says how many more.
@@ -31,6 +32,8 @@ class Exchange:
     status: Status = "aborted"
     finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
+    server_timings: dict[str, int] = field(default_factory=dict)
+    """Attributes for its span."""
     error: str | None = None
     """Safe for a span."""
     error_detail: str = ""
@@ -47,6 +50,7 @@ class Api:
     use_chat: bool
     send_text: bool
     may_ignore_eos: bool = True
+    reuses_connections: bool = True
 
     @classmethod
     async def discover(
@@ -66,6 +70,8 @@ class Api:
             counts_tokens=str(card.get("owned_by")) in _COUNTING_SERVERS,
             use_chat=use_chat or urlsplit(url).path.rstrip("/").endswith("/chat/completions"),
             send_text=send_text,
+            # llama.cpp closes a connection after a stream without saying so, which fails the next request on it.
+            reuses_connections=all(other.get("owned_by") != "llamacpp" for other in cards),
         )
 
     def body_for(self, request: Request, row: int) -> tuple[str, bytes]:
@@ -100,6 +106,8 @@ class Api:
     async def post(self, route: str, body: bytes, headers: dict[str, str], exchange: Exchange) -> None:
         """Fills in `exchange` as it goes, so that a cancelled call leaves what it saw."""
         headers = {"content-type": "application/json", "accept-encoding": "identity", **headers}
+        if not self.reuses_connections:
+            headers["connection"] = "close"
         try:
             url = self.base_url + route
             async with self.session.post(url, data=body, headers=headers, allow_redirects=False) as response:
@@ -141,6 +149,7 @@ class Api:
                 raise _BadStream(_error_message(payload))
             exchange.response_id = str(event.get("id") or exchange.response_id)
             exchange.usage = dict(event.get("usage") or exchange.usage)
+            exchange.server_timings |= server_timings(event.get("timings")) | server_timings(event.get("metrics"))
             for choice in event.get("choices") or ():
                 exchange.finish_reason = choice.get("finish_reason") or exchange.finish_reason
                 delta = choice.get("delta") or {}

@@ -112,6 +112,7 @@ def _attributes(request: Request, exchange: Exchange, due_ns: int, end_ns: int) 
     }
     return {
         **dict(checked_labels(request.labels)),
+        **exchange.server_timings,
         "gen_ai.response.id": exchange.response_id,
         "gen_ai.response.finish_reasons": [str(exchange.finish_reason or exchange.status)],
         "tracekit.request.status": exchange.status,

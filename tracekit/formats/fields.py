@@ -68,6 +68,14 @@ _RECORDS: dict[str, Any] = {
         **dict.fromkeys(("queue_times", "latencies"), list[float]),
         date=str,
     ),
+    "SGLang bench_serving result": _record(
+        {
+            **dict.fromkeys(("errors", "input_lens", "output_lens"), list),
+            **{"ttfts": list[float], "itls": list[list[float]], "duration": float},
+        },
+        max_concurrency=int,
+        cached_tokens=list,
+    ),
     "AIPerf record": _record(
         {"metadata": _record({"request_start_ns": int, "request_end_ns": int}, credit_issued_ns=int)},
         metrics=_record(

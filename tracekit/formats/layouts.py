@@ -38,6 +38,11 @@ _TOOLS = {
         {"name", "context"}, r'"context"\s*:\s*\{\s*"trace_id"', lambda span, _: [flat_spans.from_console(span)]
     ),
     "span": _Tool({"name", "startUnixNs"}, '"start_unix_ns"', lambda span, _: [flat_spans.from_bare(span)]),
+    "SGLang bench_serving result": _Tool(
+        {"completed", "totalOutputTokensRetokenized"},
+        '"total_output_tokens_retokenized"',
+        lambda result, _: load_tests.from_sglang_bench(result),
+    ),
     "vllm bench serve result": _Tool(
         {"completed", "totalOutputTokens"},
         r'"total_output_tokens"\s*:\s*\d',
@@ -100,7 +105,7 @@ def _convert(document: Any, note: Note, depth: int) -> Iterator[dict[str, Any]]:
     else:
         raise Malformed(
             "JSON, but not spans: expected OTLP, Jaeger, Tempo, Zipkin v2, the console exporter's, or the results of "
-            "vllm bench serve, AIPerf or GuideLLM"
+            "vllm bench serve, SGLang's bench_serving, AIPerf or GuideLLM"
         )
 
 

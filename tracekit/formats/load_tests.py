@@ -1,6 +1,7 @@
-"""The detailed results of `vllm bench serve`, AIPerf and GuideLLM, as `client_request` spans. No text is kept."""
+"""The detailed results of vLLM's and SGLang's benchmarks, AIPerf and GuideLLM, as client spans. No text is kept."""
 
 import hashlib
+import heapq
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,11 +11,17 @@ from typing import Any
 
 from tracekit.formats.flat_spans import FlatSpan, attributes_of
 from tracekit.formats.records import Note, Unusable, leaving_out
+from tracekit.formats.server_timings import server_timings
 
 _NS_IN = {"ns": 1, "us": 1e3, "µs": 1e3, "ms": 1e6, "s": 1e9, "sec": 1e9}
 _GUIDELLM_STATUSES = {"successful": "ok", "incomplete": "aborted", "errored": "failed"}
 # With any other strategy a request is due when there is room for it, so it cannot be late.
 _GUIDELLM_TIMED_STRATEGIES = ("constant", "poisson", "trace")
+# For a result with no date.
+_SOME_DAY_S = 1e9
+# Rebuilt times of sending must account for the run's length this closely. It includes a call to the server.
+_MOST_DRIFT_SHARE, _WIND_UP_NS = 0.05, 500_000_000
+_VLLM_BENCH_TIMINGS = {"server_queue_times": "queue_time_ms", "server_ttfts": "time_to_first_token_ms"}
 
 
 def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
@@ -24,11 +31,20 @@ def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
         raise Unusable("a result from a vllm bench serve too old to record when each request was sent")
     run = f"vllm-bench-{result.get('date', '')}".rstrip("-")
     # Its times are monotonic. Only their differences are used, and the date just places them roughly.
-    origin_s = 1e9
+    origin_s = _SOME_DAY_S
     with suppress(ValueError):
         origin_s = datetime.strptime(result.get("date", ""), "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
     first_s = min(filter(None, result["start_times"]), default=0)
-    for name in ("errors", "itls", "ttfts", "input_lens", "output_lens", "queue_times", "latencies"):
+    for name in (
+        "errors",
+        "itls",
+        "ttfts",
+        "input_lens",
+        "output_lens",
+        "queue_times",
+        "latencies",
+        *_VLLM_BENCH_TIMINGS,
+    ):
         if len(result.get(name, result["start_times"])) != len(result["start_times"]):
             raise Unusable(f"in this vllm bench serve result, {name} and start_times differ in length")
     is_paced = result.get("request_rate") not in ("inf", float("inf")) or _were_due_over_time(result)
@@ -36,6 +52,7 @@ def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
         error, gaps_s = result["errors"][index], result["itls"][index]
         has_token = result["ttfts"][index] > 0
         offsets_ns = [_ns(s) for s in accumulate([result["ttfts"][index], *gaps_s])] if has_token else []
+        reported_s = {field: result[name][index] for name, field in _VLLM_BENCH_TIMINGS.items() if name in result}
         yield _client_span(
             {"tracekit.run.name": run, "gen_ai.request.model": result.get("model_id")},
             sent_ns=_ns(origin_s) + _ns(max(start_s - first_s, 0)),
@@ -47,6 +64,7 @@ def from_vllm_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
                 "tracekit.client.index": index,
                 "gen_ai.usage.input_tokens": result["input_lens"][index],
                 "gen_ai.usage.output_tokens": result["output_lens"][index],
+                **server_timings({field: s * 1e3 for field, s in reported_s.items() if isinstance(s, float)}),
             },
         )
 
@@ -59,6 +77,55 @@ def _were_due_over_time(result: Mapping[str, Any]) -> bool:
         return False
     most_burst_s = min(0.05 * (max(sent_s) - min(sent_s)), 1) + 0.002 * len(times_s)
     return bool(max(due_s) - min(due_s) > most_burst_s)
+
+
+def from_sglang_bench(result: Mapping[str, Any]) -> Iterator[FlatSpan]:
+    """It appends a line for each run, with neither a date nor the times of sending."""
+    if "ttfts" not in result:
+        raise Unusable("a summary from SGLang's bench_serving, with no single requests: run it with --output-details")
+    for name in ("errors", "itls", "input_lens", "output_lens", "cached_tokens"):
+        if len(result.get(name, result["ttfts"])) != len(result["ttfts"]):
+            raise Unusable(f"in this bench_serving result, {name} and ttfts differ in length")
+    offsets_ns = [
+        [_ns(s) for s in accumulate([ttft_s, *gaps_s])] if ttft_s > 0 else []
+        for ttft_s, gaps_s in zip(result["ttfts"], result["itls"], strict=True)
+    ]
+    lengths_ns = [max(offsets, default=0) for offsets in offsets_ns]
+    sending, sent_ns = _sglang_sending(result, lengths_ns)
+    fingerprint = hashlib.sha256(json.dumps(lengths_ns).encode()).hexdigest()[:6]
+    run = "-".join(map(str, filter(None, ("sglang-bench", result.get("tag"), fingerprint))))
+    for index, offsets in enumerate(offsets_ns):
+        yield _client_span(
+            {"tracekit.run.name": run},
+            sent_ns=_ns(_SOME_DAY_S) + sent_ns[index],
+            delay_ns=0,
+            e2e_ns=lengths_ns[index],
+            status="failed" if result["errors"][index] or not offsets else "ok",
+            offsets_ns=offsets,
+            facts={
+                "gen_ai.response.id": f"request-{index}",
+                "tracekit.client.send_time": sending,
+                "gen_ai.usage.input_tokens": result["input_lens"][index],
+                "gen_ai.usage.output_tokens": result["output_lens"][index],
+                "gen_ai.usage.cache_read.input_tokens": result["cached_tokens"][index]
+                if "cached_tokens" in result
+                else None,
+            },
+        )
+
+
+def _sglang_sending(result: Mapping[str, Any], lengths_ns: list[int]) -> tuple[str, list[int]]:
+    """With no rate, requests go out in order, each when one of `max_concurrency` ends. A rate's draws are lost."""
+    duration_ns = _ns(result["duration"])
+    # Conversations go out turn by turn instead, and show only in that their input is not counted.
+    if result.get("request_rate") in ("inf", float("inf")) and result.get("total_input_tokens") != 0:
+        free_ns, sent_ns = [0] * min(result.get("max_concurrency") or len(lengths_ns), len(lengths_ns)), []
+        for length_ns in lengths_ns:
+            sent_ns.append(heapq.heapreplace(free_ns, free_ns[0] + length_ns))
+        if abs(max(free_ns, default=0) - duration_ns) <= _MOST_DRIFT_SHARE * duration_ns + _WIND_UP_NS:
+            return "rebuilt", sent_ns
+    spacing_ns = min(((duration_ns - ns) // index for index, ns in enumerate(lengths_ns) if index), default=0)
+    return "unknown", [index * max(spacing_ns, 0) for index in range(len(lengths_ns))]
 
 
 def from_aiperf(record: Mapping[str, Any]) -> FlatSpan:
@@ -126,6 +193,7 @@ def _guidellm_span(
             "gen_ai.usage.input_tokens": request.get("prompt_tokens"),
             "gen_ai.usage.output_tokens": request.get("output_tokens") if has_output else 0,
             "gen_ai.usage.cache_read.input_tokens": request.get("cached_tokens"),
+            **server_timings(request.get("response_metrics")),
         },
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tracekit.ledger.client.inference import infer_from_clients
 from tracekit.model.peers import compare_peers
 from tracekit.model.phases import PHASES
 from tracekit.model.step_fits import fit_instances
@@ -12,7 +13,7 @@ from tracekit.store.progress import working
 _BOOKING = {
     "steps": ("steps", "timeline", "tokens", "states", "phases", "blame", "waterfall"),
     "overlap": ("pieces", "phases", "blame", "waterfall"),
-    "client": ("phases",),
+    "client": ("phases", "blame"),
 }
 _DELAYS = {"steps": ("waste", "costs", "delays"), "overlap": ("delays", "slowdowns"), "client": ("delays",)}
 
@@ -28,6 +29,9 @@ def require_ledger(db: Connection) -> Connection:
             for method in methods:
                 if method != "steps" and not value(db, "SELECT count(*) FROM _requests WHERE method != 'steps'"):
                     _run(db, ["timed_requests"])
+                if method == "client":
+                    _run(db, ["client/pace"])
+                    infer_from_clients(db)
                 _run(db, (f"{method}/{name}" for name in _BOOKING[method]))
             _unite(db, methods)
             _run(db, ("gaps", "views", "periods", "metrics"))

@@ -45,7 +45,8 @@ def _explain(case: Case) -> Explanation:
 
 def _or_missed_hits(case: Case) -> Explanation:
     template = "Prefill alone puts requests past the TTFT target, by about {cost_ns} in all. A missed cache hit looks "
-    template += "the same, and so does others' work in those steps." if case.has_unseen_company else "the same."
+    hides_others = case.has_unseen_company or not case.can(Ability.STAGES)
+    template += "the same, and so does others' work in those steps." if hides_others else "the same."
     summary = Fact(template, cost_ns=case.cost_ns)
     move = Fact("Cut those prompts, give them a shared prefix, or use a faster device or a smaller model.")
     return Explanation(summary, [case.victims_as_evidence], request_ids(case.victims), Advice(move, WORSE_ANSWERS))

@@ -1,6 +1,6 @@
 """The client saw much worse than the engine did."""
 
-from tracekit.diagnosis.case import Case
+from tracekit.diagnosis.case import Case, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.facts import Advice, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
@@ -29,6 +29,8 @@ def _explain(case: Case) -> Explanation:
     what, move, price = map(Fact, _BY_DELAY[Delay(case.main_detail)])
     if case.can(Ability.STAGES):
         summary, seen = "Clients waited {cost_ns} longer than the engine can account for: {what}.", _both_sides(case)
+    elif case.main_detail == Delay.BUFFERING:
+        summary, seen = "Clients waited {cost_ns} for tokens that the server had already made: {what}.", _held(case)
     else:
         summary, seen = "Requests lost {cost_ns} in the client, which sent them late.", _sending(case)
     return Explanation(Fact(summary, cost_ns=case.cost_ns, what=what), [seen], [], Advice(move, price))
@@ -53,6 +55,17 @@ def _both_sides(case: Case) -> Observation:
             " A stream's worst gap was typically {client_gap_ns} at the client and {engine_gap_ns} in the engine."
         )
     return Observation(Fact(template, **seen), [seen["span_id"]])
+
+
+def _held(case: Case) -> Observation:
+    held = case.row("""
+        SELECT median(server_decode_ns) AS made_ns, median(last_token_ns - first_token_ns) AS came_ns
+        FROM _client_requests SEMI JOIN requests USING (request_no) WHERE buffered_ns > 0
+    """)
+    seen = Fact(
+        "By the server's own timings, their tokens typically took {made_ns} to make; they came in {came_ns}.", **held
+    )
+    return Observation(seen, span_ids(case.victims))
 
 
 def _sending(case: Case) -> Observation:

@@ -1,5 +1,6 @@
 """Streams stalled by other requests' prompts."""
 
+from tracekit.diagnosis import client_view
 from tracekit.diagnosis.case import (
     CULPRIT_SHARE,
     MAX_CULPRITS,
@@ -22,6 +23,8 @@ _MORE_STEPS = Fact("Long prompts will take more steps, so their TTFT grows, as d
 
 
 def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.STAGES):
+        return client_view.interference(case)
     streams = case.row("""
         SELECT
             coalesce(sum(ns) FILTER (phase = 'interference'), 0) AS lost_ns,

@@ -1,7 +1,9 @@
 """Waiting for a slot: overload, too few slots, or a batch that nobody may join."""
 
+from dataclasses import replace
 from math import inf
 
+from tracekit.diagnosis import client_view
 from tracekit.diagnosis.case import PROMPT_TOKENS, SLOT_TIME, Case, add_replica, span_ids
 from tracekit.diagnosis.cause import Cause, Claim
 from tracekit.diagnosis.causes.slow_decode import no_batch_size_fits
@@ -38,6 +40,9 @@ _ARRIVAL_RATES = """
 
 
 def _explain(case: Case) -> Explanation:
+    if not case.can(Ability.STAGES):
+        seen = client_view.waiting(case)
+        return replace(seen, evidence=seen.evidence + _surge(case))
     if case.has_unseen_company:
         return _in_a_sample(case)
     return _by_reason(case) if case.can(Ability.STEPS) else _by_crowding(case)

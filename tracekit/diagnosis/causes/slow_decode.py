@@ -74,6 +74,11 @@ def _with_whatever_hides_in_decode(case: Case) -> Explanation:
         "preemption that is not recorded, are inside that time.",
         cost_ns=case.cost_ns,
     )
+    if not case.can(Ability.STAGES):
+        summary = paragraph(summary, Fact("So is any work for other clients."))
+        return Explanation(
+            summary, [case.victims_as_evidence], [], Advice(_FASTER_STEPS, WORSE_ANSWERS, is_setting=False)
+        )
     batch = case.value("SELECT sum(streams * length_ns) / sum(length_ns) FROM _met_pieces WHERE streams > 0")
     advice = Advice(_FASTER_STEPS, WORSE_ANSWERS, is_setting=False)
     if (batch or 0) >= 2:

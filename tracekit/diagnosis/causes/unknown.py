@@ -1,21 +1,26 @@
 """Slow, and the trace cannot say why."""
 
 from tracekit.diagnosis import slow_steps
-from tracekit.diagnosis.case import FETCH_STEPS, Case, span_ids
+from tracekit.diagnosis.case import FETCH_STEPS, Case, span_ids, with_length
 from tracekit.diagnosis.cause import Cause
+from tracekit.diagnosis.client_view import SEE_METRICS
 from tracekit.diagnosis.facts import GET_SERVER_SPANS, Advice, Explanation, Fact, Observation
 from tracekit.ledger.delays import Delay
 from tracekit.model.abilities import Ability
 from tracekit.store.database import Connection, row
 
 _WORST_FREEZE = """
-    WITH worst AS (FROM _client_freezes SEMI JOIN requests USING (request_no) ORDER BY gap_ns DESC LIMIT 1)
+    WITH worst AS (
+        FROM _client_blamed_freezes SEMI JOIN requests USING (request_no) WHERE blamed_ns IS NULL
+        ORDER BY gap_ns DESC LIMIT 1
+    )
     SELECT
         gap_ns, request.span_id,
         (SELECT count(DISTINCT request_no) FROM _client_freezes AS other
          WHERE other.time_ns > worst.time_ns - worst.gap_ns // 2
             AND other.time_ns - other.gap_ns < worst.time_ns - worst.gap_ns // 2) AS streams,
-        (SELECT arg_max({'id': request_id, 'tokens': input_tokens}, input_tokens) FROM _requests
+        (SELECT arg_max({'request_id': request_id, 'input_tokens': input_tokens}, coalesce(input_tokens, 0))
+         FROM _requests
          WHERE abs(first_token_ns - worst.time_ns) < worst.gap_ns // 10) AS starter
     FROM worst JOIN _requests AS request USING (request_no)
 """
@@ -85,16 +90,38 @@ def _without_steps(case: Case) -> Explanation:
     return Explanation(summary, [case.victims_as_evidence], [], Advice(move, Fact("A fuller trace is larger.")))
 
 
+def _knows_when(case: Case) -> bool:
+    return not case.value("SELECT bool_or(sending = 'unknown') FROM _client_requests")
+
+
+def _late_first_tokens(case: Case) -> Explanation:
+    waits = case.row("""
+        SELECT count(*) AS late, median(wait_ns) AS wait_ns, median(best_ns) AS best_ns
+        FROM _client_long_waits SEMI JOIN requests USING (request_no)
+    """)
+    why = (
+        ", and no fixed number of slots shows. KV pressure does that, and so do a spent token budget and other "
+        "clients' requests. A client cannot tell which."
+    )
+    why = why if _knows_when(case) else ". Without the times of sending, the reason cannot be told."
+    summary = Fact("Requests lost {cost_ns} waiting for their first token" + why, cost_ns=case.cost_ns)
+    seen = Fact("{late:request} waited a median {wait_ns}, where a prompt as long could start in {best_ns}.", **waits)
+    advice = Advice(SEE_METRICS, Fact("Nothing."))
+    return Explanation(summary, [Observation(seen, span_ids(case.victims))], [], advice)
+
+
 def _inside_the_server(case: Case) -> Explanation:
+    if case.main_detail == "long_wait":
+        return _late_first_tokens(case)
     evidence = [Observation(Fact("These requests lost most."), span_ids(case.victims))]
-    for freeze in case.rows(_WORST_FREEZE):
-        seen = Fact("The worst gap, {gap_ns}, held up {streams:stream} at once.", **freeze)
+    for freeze in case.rows(_WORST_FREEZE) if _knows_when(case) else ():
+        seen = Fact("The worst gap that no prompt accounts for, {gap_ns}, held up {streams:stream} at once.", **freeze)
         evidence = [Observation(seen, [freeze["span_id"]])]
         if starter := freeze["starter"]:
             seen = Fact(
-                "It ended as {id} ({tokens:prompt token}) got its first token. Prefill interference looks like that, "
-                "but so does a pause.",
-                **starter,
+                "It ended as {who} got its first token, but nothing shows that this prompt takes so long. A pause, a "
+                "preemption or another client's prompt looks the same.",
+                who=with_length(starter),
             )
             evidence.append(Observation(seen, [freeze["span_id"]], "estimated"))
     summary = "Requests lost {cost_ns} to stalls, timeouts or missed targets. No client can see why."

@@ -1,13 +1,10 @@
 """Whether the time was lost inside the engine at all."""
 
 from tracekit.diagnosis.checks.inquiry import Inquiry
+from tracekit.diagnosis.client_view import buffering
 from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.diagnosis.problems import outside_failures
 from tracekit.store.database import row
-
-# A stream is buffered if its tokens all arrive in this share of the time that it took.
-_BUFFERED_SHARE, _MIN_BUFFERED_TOKENS = 0.002, 4
-_MOST_STREAMS = 0.5
 
 
 def check(inquiry: Inquiry) -> Answer:
@@ -37,22 +34,18 @@ def check(inquiry: Inquiry) -> Answer:
 
 
 def _from_the_client(inquiry: Inquiry) -> Answer:
+    if buffered := buffering(inquiry.db):
+        return Answer("found", buffered)
     seen = row(
         inquiry.db,
         """
         SELECT
             median(send_delay_ns) AS send_delay_ns,
-            avg((last_token_ns - first_token_ns < ? * e2e_ns)::INT) FILTER (seen_tokens >= ?) AS buffered_share
-        FROM _selected
+            median(CASE WHEN queued_ns IS NOT NULL THEN queued_ns - sent_ns + buffered_ns END) AS outside_ns
+        FROM _client_requests SEMI JOIN requests USING (request_no)
         """,
-        _BUFFERED_SHARE,
-        _MIN_BUFFERED_TOKENS,
     )
-    if (seen["buffered_share"] or 0) >= _MOST_STREAMS:
-        template = (
-            "In {buffered_share} of streams all tokens arrived at once, as behind a buffering proxy. TTFT and gaps "
-            "then describe the buffer, not the engine."
-        )
-        return Answer("found", Fact(template, **seen))
-    summary = Fact("Sending was a median {send_delay_ns} late.", **seen)
-    return Answer("found" if "outside_engine" in inquiry.causes else "cannot_tell", summary)
+    template = "Sending was a median {send_delay_ns} late."
+    if seen["outside_ns"] is not None:
+        template += " The server's own timings leave a median {outside_ns} of TTFT for the network and its frontend."
+    return Answer("found" if "outside_engine" in inquiry.causes else "cannot_tell", Fact(template, **seen))

@@ -3,6 +3,7 @@
 from tracekit.diagnosis.causes.prefix_cache_miss import can_trace_reuse, misses_by_reason
 from tracekit.diagnosis.causes.unknown import slow_streams
 from tracekit.diagnosis.checks.inquiry import NEEDS_SERVER, Inquiry
+from tracekit.diagnosis.client_view import SEE_METRICS
 from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.model.abilities import Ability
 from tracekit.model.instances import all_can, has_replicas
@@ -25,7 +26,15 @@ _OF_STEPS = """
 
 
 def check(inquiry: Inquiry) -> Answer:
-    return inquiry.by_method(steps=_from_steps, overlap=_from_overlaps, client=lambda _: NEEDS_SERVER)
+    return inquiry.by_method(steps=_from_steps, overlap=_from_overlaps, client=_from_the_client)
+
+
+def _from_the_client(inquiry: Inquiry) -> Answer:
+    has_waits = "queueing" in inquiry.causes or value(inquiry.db, "SELECT count(*) FROM _client_long_waits")
+    hidden = Fact(
+        "A client sees neither KV use nor preemption, so a full pool is not ruled out as the reason for the wait."
+    )
+    return Answer("cannot_tell", paragraph(hidden, SEE_METRICS)) if has_waits else NEEDS_SERVER
 
 
 def _from_steps(inquiry: Inquiry) -> Answer:

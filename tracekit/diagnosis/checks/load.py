@@ -51,6 +51,8 @@ def _waits(contrast: Contrast, step_ns: int) -> tuple[Fact, str | None]:
 
 
 def _from_the_client(inquiry: Inquiry) -> Answer:
+    if value(inquiry.db, "SELECT bool_or(sending = 'unknown') FROM _client_requests"):
+        return Answer("cannot_tell", Fact("That needs to know when each request was sent."))
     ttft = row(
         inquiry.db,
         """
@@ -58,8 +60,10 @@ def _from_the_client(inquiry: Inquiry) -> Answer:
         FROM requests JOIN arrival_load USING (request_no)
         """,
     )
-    template = (
-        "Mean TTFT is {quiet_ns} in quiet stretches and {loaded_ns} in busy ones. A client cannot tell a queue from "
-        "slower steps."
-    )
-    return Answer("cannot_tell", Fact("The load never varies." if None in ttft.values() else template, **ttft))
+    waits = Fact("Mean TTFT is {quiet_ns} in quiet stretches and {loaded_ns} in busy ones.", **ttft)
+    varies = None not in ttft.values()
+    if "queueing" in inquiry.causes:
+        queue = Fact("Requests waited to be admitted: see queueing. Slower steps would fill the slots too.")
+        return Answer("found", paragraph(waits if varies else None, queue))
+    blind = Fact("A client cannot tell slower steps from a queue that has no fixed limit.")
+    return Answer("cannot_tell", paragraph(waits, blind) if varies else Fact("The load never varies."))

@@ -19,7 +19,7 @@ def worst_request_query(requests: str) -> str:
 
 
 def check(inquiry: Inquiry) -> Answer:
-    if inquiry.is_client_only:
+    if inquiry.is_client_only and not inquiry.causes - {"outside_engine", "unknown"}:
         return _from_the_client(inquiry)
     db = inquiry.db
     request_no = value(db, worst_request_query("requests"))
@@ -45,16 +45,21 @@ def _from_the_client(inquiry: Inquiry) -> Answer:
         """
         SELECT
             arg_max(request_id, ttft_ns) AS slowest_id, max(ttft_ns) AS worst_ns, median(ttft_ns) AS median_ns,
+            arg_max(request_no, ttft_ns) AS slowest_no,
             count(*) FILTER (ttft_ns IS NULL AND status != 'refused') AS unanswered,
             max(e2e_ns) FILTER (ttft_ns IS NULL) AS unanswered_ns
         FROM requests
         """,
     )
     slowest = Fact(
-        "Of those that got a first token, {slowest_id} waited longest, {worst_ns}; the median is {median_ns}. Where "
-        "that time went is not known.",
+        "Of those that got a first token, {slowest_id} waited longest, {worst_ns}; the median is {median_ns}.",
         **seen,
     )
+    if seen["worst_ns"] is not None:
+        phases = Fact("Its wait: {phases}.", phases=breakdown(inquiry.db, seen["slowest_no"], "ttft"))
+        query = "SELECT bool_or(phase != 'unexplained') FROM _ledger WHERE request_no = ? AND stage = 'ttft'"
+        is_known = value(inquiry.db, query, seen["slowest_no"])
+        slowest = paragraph(slowest, phases if is_known else Fact("Where that time went is not known."))
     unanswered = Fact("{unanswered:request} got no token in up to {unanswered_ns}.", **seen)
     answered = Fact("No token arrived.") if seen["worst_ns"] is None else slowest
     return Answer("cannot_tell", paragraph(answered, unanswered if seen["unanswered"] else None))

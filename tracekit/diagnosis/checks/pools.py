@@ -10,6 +10,7 @@ from tracekit.store.database import Connection, row, value
 
 # Prompts that take this much of the streams' time hold them up, even if none is long enough to be a finding.
 _MOST_OF_STREAMS = 1 / 3
+_CHUNK_FIRST = Answer("cannot_tell", Fact("Try chunking first. Weighing pools against it needs each step's work."))
 _WORST_INSTANCE = """
     SELECT instance FROM _charges JOIN _selected USING (request_no) JOIN _overshoots USING (request_no)
     WHERE violates AND method = 'steps' AND cause IN ('prefill_interference', 'small_token_budget')
@@ -31,7 +32,7 @@ _LOAD = """
 
 
 def check(inquiry: Inquiry) -> Answer:
-    return inquiry.by_method(steps=_from_steps, overlap=_from_overlaps, client=lambda _: NEEDS_SERVER)
+    return inquiry.by_method(steps=_from_steps, overlap=_from_overlaps, client=_from_the_client)
 
 
 def is_in_question(db: Connection, targets: Targets, causes: frozenset[str]) -> bool:
@@ -96,6 +97,10 @@ def _obstacle(inquiry: Inquiry, plan: ChunkPlan, load: Row) -> Fact | None:
     return None
 
 
+def _from_the_client(inquiry: Inquiry) -> Answer:
+    return _CHUNK_FIRST if "prefill_interference" in inquiry.causes else NEEDS_SERVER
+
+
 def _from_overlaps(inquiry: Inquiry) -> Answer:
     if has_unseen_company(inquiry.db):
         return UNSEEN_COMPANY
@@ -103,7 +108,7 @@ def _from_overlaps(inquiry: Inquiry) -> Answer:
         inquiry.causes & {"prefill_interference", "small_token_budget"}
         or _prompts_share(inquiry.db) >= _MOST_OF_STREAMS
     ):
-        return Answer("cannot_tell", Fact("Try chunking first. Weighing pools against it needs each step's work."))
+        return _CHUNK_FIRST
     if not value(inquiry.db, "SELECT count(tpot_ns) > 0 AND EXISTS (FROM _prompt_windows) FROM requests"):
         return Answer("cannot_tell", Fact("That needs to know when prompts ran, and streams beside them."))
     return Answer("clear", Fact("By estimate, prompts are not what holds streams up, so pools would not help."))

@@ -81,13 +81,16 @@ def _from_the_client(inquiry: Inquiry) -> Answer:
         SELECT
             (SELECT median(gap_ns) FROM _gaps) AS gap_ns,
             (SELECT max(gap_ns) FROM _client_gaps SEMI JOIN requests USING (request_no)) AS worst_ns,
-            (SELECT count(*) FROM _client_freezes SEMI JOIN requests USING (request_no)) AS freezes,
+            (SELECT count(*) FILTER (blamed_ns IS NULL) FROM _client_blamed_freezes
+             SEMI JOIN requests USING (request_no)) AS freezes,
             (SELECT count(ttft_ns) FROM requests) AS answered
         """,
     )
     template = "No gap between two tokens is recorded." if seen["answered"] else "No token arrived."
     if seen["gap_ns"] is not None:
         template = "The median gap is {gap_ns} and the worst {worst_ns}."
+    if found := inquiry.causes & _OF_STREAMS:
+        return _pointing_at(found, Fact(template, **seen), "cannot_tell")
     return Answer("found" if seen["freezes"] and "unknown" in inquiry.causes else "cannot_tell", Fact(template, **seen))
 
 
