@@ -40,8 +40,8 @@ def buffered(tokens):
     return [tokens[-1]] * len(tokens)
 
 
-def in_fives(tokens):
-    return [tokens[min(-(-number // 5) * 5, len(tokens) - 1)] for number in range(len(tokens))]
+def in_threes(tokens):
+    return [tokens[min(-(-number // 3) * 3, len(tokens) - 1)] for number in range(len(tokens))]
 
 
 def test_a_slot_limit_is_named_and_every_part_agrees(clients):
@@ -89,7 +89,7 @@ def test_a_long_prompt_is_blamed_and_every_part_agrees(clients):
         pytest.param({"budget": 4096}, {}, marks=thorough),
         pytest.param({"budget": 4096}, {"has_lengths": False}, marks=thorough),
         pytest.param({"prompts_first": True}, {}, marks=thorough),
-        pytest.param({}, {"seen": in_fives}, marks=thorough),
+        pytest.param({}, {"seen": in_threes}, marks=thorough),
         pytest.param({}, {"timings": VLLM}, marks=thorough),
     ],
 )
@@ -144,7 +144,7 @@ def test_long_waits_with_no_fixed_number_point_to_the_servers_metrics(clients):
 
 @thorough
 def test_the_limit_of_replicas_behind_one_url_is_their_sum(clients):
-    verdict = clients(replicas({"slots": 3}, {"slots": 3}), seen=in_fives).diagnose().verdict
+    verdict = clients(replicas({"slots": 3}, {"slots": 3}), seen=in_threes).diagnose().verdict
     assert "no more than 6 streamed" in verdict
 
 

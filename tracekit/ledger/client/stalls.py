@@ -103,11 +103,15 @@ def _by_length(seen: Sightings, run: list[Freeze], most_ns: Floats, step_ns: flo
     for freeze in run:
         lost_ns = freeze.end_ns - freeze.start_ns - step_ns
         parts_ns: dict[int, float] = {}
-        enough_at_ns = np.inf
+        enough_at_ns, last_step_ns = np.inf, freeze.start_ns
         for one in _suspects(seen, freeze, run[-1].next_ns, step_ns):
             if seen.first_ns[one] > enough_at_ns + step_ns / 2:
                 break
             parts_ns[one] = max(most_ns[one] - spent_ns[one], 0)
+            # A first token in the midst of the gap came from a step of prompts alone, which was lost whole.
+            if last_step_ns + step_ns / 2 < seen.first_ns[one] < freeze.end_ns - step_ns / 2:
+                parts_ns[one] += step_ns
+                last_step_ns = seen.first_ns[one]
             if sum(parts_ns.values()) >= lost_ns:
                 enough_at_ns = min(enough_at_ns, seen.first_ns[one])
         if (total_ns := sum(parts_ns.values())) >= lost_ns:
