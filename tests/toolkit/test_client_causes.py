@@ -158,6 +158,14 @@ def test_a_limit_that_holds_however_many_tokens_run_is_no_full_pool(clients):
 
 
 @thorough
+def test_a_burst_that_soon_clears_is_booked_and_is_a_finding_only_past_a_target(clients):
+    burst = [Call(20_000 + 20 * number, 20, 100) for number in range(60)]
+    trace = clients(serve([*arrivals(60, 300), *burst], slots=30))
+    assert phases(trace)["queue"] > 0
+    assert (causes(trace), causes(trace, slo_ttft_ms=200)) == ([], ["queueing"])
+
+
+@thorough
 def test_one_that_gave_up_in_the_queue_waited_for_a_slot_too(tmp_path):
     path = write_clients(tmp_path / "t.jsonl", serve(closed_loop(40, 8), slots=2))
     paper = Paper(run="client", instance="client")

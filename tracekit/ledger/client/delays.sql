@@ -1,6 +1,7 @@
 -- What a client's requests waited for, as far as it shows. The rest is `unseen`.
 
-CREATE TEMP MACRO _is_long_wait(wait_ns, best_ns, step_ns) AS wait_ns > 10.0::DOUBLE * best_ns AND wait_ns > 50.0::DOUBLE * step_ns;
+CREATE TEMP MACRO _is_long_wait(wait_ns, best_ns, step_ns) AS
+    wait_ns > 10.0::DOUBLE * best_ns AND wait_ns > 50.0::DOUBLE * step_ns;
 CREATE TEMP MACRO _is_common(share) AS share >= 0.25;
 CREATE TEMP MACRO _is_hardly_overlapped(overlap_ns, own_ns) AS overlap_ns <= own_ns / 10;
 
@@ -10,7 +11,8 @@ CREATE TEMP TABLE _client_long_waits AS
 WITH waits AS (
     SELECT
         request_no, instance, typical_step_ns,
-        min(first_token_ns - sent_ns) OVER (PARTITION BY instance ORDER BY input_tokens - coalesce(cached_tokens, 0) DESC NULLS LAST) AS best_ns,
+        min(first_token_ns - sent_ns)
+            OVER (PARTITION BY instance ORDER BY input_tokens - coalesce(cached_tokens, 0) DESC NULLS LAST) AS best_ns,
         coalesce(ns, 0) - send_delay_ns AS wait_ns,
         _is_long_wait(wait_ns, best_ns, typical_step_ns) AS is_long,
         _is_buffered(first_token_ns, last_token_ns, e2e_ns, seen_tokens) AS is_buffered
@@ -30,7 +32,9 @@ WITH
         WHERE scheduled_ns IS NOT NULL
     ),
     prompts AS (
-        SELECT 1 AS label, offset_ns + scheduled_ns AS busy_start_ns, offset_ns + first_token_ns - buffered_ns AS busy_end_ns, 1 AS weight
+        SELECT
+            1 AS label, 1 AS weight,
+            offset_ns + scheduled_ns AS busy_start_ns, offset_ns + first_token_ns - buffered_ns AS busy_end_ns
         FROM timed
     ),
     works AS (
@@ -60,8 +64,13 @@ WITH
         UNION ALL
         SELECT
             request_no, if(reason = 'running_step', 'others_prompts', 'queue'), if(reason = 'max_seqs', reason, NULL), ns,
-            if(reason = 'running_step', _tolerated_prompt_ns(typical_step_ns), _ordinary_wait_ns(typical_step_ns))
+            CASE
+                WHEN reason = 'running_step' THEN _tolerated_prompt_ns(typical_step_ns)
+                WHEN reason = 'max_seqs' AND is_passing THEN ns
+                ELSE _ordinary_wait_ns(typical_step_ns)
+            END
         FROM _queue_reasons JOIN _client_requests USING (request_no) JOIN _typical_steps USING (instance)
+        LEFT JOIN _client_limits USING (instance)
         UNION ALL
         SELECT request_no, 'unseen', 'long_wait', wait_ns, best_ns FROM _client_long_waits
         UNION ALL

@@ -53,8 +53,8 @@ def infer_from_clients(db: Connection) -> None:
     for instance, step_ns in db.execute(_CLIENTS).fetchall():
         seen = Sightings(*_columns(db, _SIGHTINGS, instance))
         if limit := find_slot_limit(seen, step_ns):
-            facts = [instance, limit.slots, limit.full_share, limit.strays, limit.needed_share]
-            db.execute("INSERT INTO _client_limits VALUES (?, ?, ?, ?, ?)", facts)
+            facts = [instance, limit.slots, limit.full_share, limit.strays, limit.needed_share, limit.is_passing]
+            db.execute("INSERT INTO _client_limits VALUES (?, ?, ?, ?, ?, ?)", facts)
             held = np.flatnonzero(limit.freed_ns > seen.sent_ns)
             _insert(db, "_client_handovers", [(seen.request_nos[n], origin_ns + int(limit.freed_ns[n])) for n in held])
         if freezes := list(map(Freeze._make, np.column_stack(_columns(db, _FREEZES, instance)).tolist())):

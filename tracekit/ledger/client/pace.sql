@@ -34,7 +34,9 @@ FROM _client_gaps JOIN _client_requests USING (request_no) JOIN _typical_steps U
 WHERE stall_ns > 0;
 
 -- The fields of `SlotLimit`, and when a slot came free for each request that had to wait for one.
-CREATE TEMP TABLE _client_limits (instance VARCHAR, slots BIGINT, full_share DOUBLE, strays BIGINT, needed_share DOUBLE);
+CREATE TEMP TABLE _client_limits (
+    instance VARCHAR, slots BIGINT, full_share DOUBLE, strays BIGINT, needed_share DOUBLE, is_passing BOOLEAN
+);
 CREATE TEMP TABLE _client_handovers (request_no BIGINT, freed_ns BIGINT);
 
 -- Each prompt's part in the freeze that ended at `time_ns`.

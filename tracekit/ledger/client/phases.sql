@@ -1,17 +1,17 @@
 -- Books what the server reported, and what was inferred. The rest is unexplained.
 
 -- When each prompt that froze streams ran: for as long as it held up any one of them, until its first token.
--- Prompts that shared a step also share its time, one after the other.
 CREATE TEMP TABLE _client_prompt_runs AS
-WITH
-    lengths AS (
-        SELECT culprit_no AS request_no, max(ns) AS length_ns
-        FROM (SELECT culprit_no, sum(ns) AS ns FROM _client_stall_parts GROUP BY culprit_no, victim_no) GROUP BY ALL
-    )
+WITH lengths AS (
+    SELECT culprit_no AS request_no, max(ns) AS length_ns
+    FROM (SELECT culprit_no, sum(ns) AS ns FROM _client_stall_parts GROUP BY culprit_no, victim_no) GROUP BY ALL
+)
 SELECT
-    request_no AS culprit_no, instance, first_token_ns AS until_ns, length_ns::BIGINT AS length_ns,
-    greatest(first_token_ns - length_ns, sent_ns)::BIGINT AS since_ns
-FROM lengths JOIN _client_requests USING (request_no);
+    request_no AS culprit_no, instance, greatest(first_token_ns - length_ns, sent_ns)::BIGINT AS since_ns,
+    first_token_ns AS until_ns
+FROM lengths JOIN _client_requests USING (request_no)
+-- Of prompts that shared a step, the largest stands for all.
+QUALIFY row_number() OVER (PARTITION BY instance, first_token_ns ORDER BY length_ns DESC, request_no) = 1;
 
 -- A request that came while such a prompt ran, and got no token until it was over. One that was there before it
 -- waited for something else.
@@ -20,9 +20,9 @@ WITH ready AS (
     SELECT *, coalesce(freed_ns, sent_ns) AS ready_ns FROM _client_requests LEFT JOIN _client_handovers USING (request_no)
 )
 SELECT request_no, culprit_no, ready_ns AS start_ns, least(until_ns, scheduled_ns, first_token_ns) AS end_ns
-FROM ready ASOF JOIN (FROM _client_prompt_runs QUALIFY row_number() OVER (PARTITION BY instance, since_ns ORDER BY culprit_no) = 1) AS run
-    ON run.instance = ready.instance AND ready_ns > since_ns
-WHERE culprit_no != request_no AND first_token_ns >= until_ns AND least(until_ns, scheduled_ns) > ready_ns;
+FROM ready ASOF JOIN _client_prompt_runs AS run ON run.instance = ready.instance AND ready_ns < until_ns
+WHERE ready_ns > since_ns AND culprit_no != request_no AND first_token_ns >= until_ns
+    AND least(until_ns, scheduled_ns) > ready_ns;
 
 CREATE TEMP VIEW _client_claims AS
 WITH
@@ -30,8 +30,9 @@ WITH
     given_up AS (
         SELECT unserved.request_no, least(unserved.end_ns, later.freed_ns) AS freed_ns
         FROM (FROM _client_requests WHERE first_token_ns IS NULL AND status = 'aborted') AS unserved
-        ASOF JOIN (FROM _client_requests LEFT JOIN _client_handovers USING (request_no) WHERE first_token_ns IS NOT NULL) AS later
-            ON later.instance = unserved.instance AND later.sent_ns >= unserved.sent_ns
+        ASOF JOIN (
+            FROM _client_requests LEFT JOIN _client_handovers USING (request_no) WHERE first_token_ns IS NOT NULL
+        ) AS later ON later.instance = unserved.instance AND later.sent_ns >= unserved.sent_ns
         WHERE later.freed_ns IS NOT NULL
     ),
     facts AS (
@@ -53,9 +54,13 @@ FROM facts, (VALUES
 -- Each request from end to end. `reason` is the queue's.
 CREATE TEMP TABLE _client_pieces AS
 WITH
-    stalls AS (SELECT victim_no AS request_no, time_ns - sum(ns) AS start_ns, time_ns AS end_ns FROM _client_stall_parts GROUP BY victim_no, time_ns),
+    stalls AS (
+        SELECT victim_no AS request_no, time_ns - sum(ns) AS start_ns, time_ns AS end_ns FROM _client_stall_parts
+        GROUP BY victim_no, time_ns
+    ),
     between_stalls AS (
-        SELECT request_no, lag(end_ns) OVER (PARTITION BY request_no ORDER BY end_ns, start_ns) AS from_ns, start_ns AS to_ns
+        SELECT
+            request_no, lag(end_ns) OVER (PARTITION BY request_no ORDER BY end_ns, start_ns) AS from_ns, start_ns AS to_ns
         FROM (FROM stalls UNION ALL SELECT request_no, end_ns, end_ns FROM _client_requests)
     ),
     flowing AS (

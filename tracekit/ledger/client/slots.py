@@ -32,6 +32,8 @@ class SlotLimit(NamedTuple):
     """First tokens that seemed to come while the slots were full."""
     needed_share: float | None
     """The tokens that one more request would typically have made in all, as a share of the most that ever ran."""
+    is_passing: bool
+    """Whether only bursts met it: most requests did not wait long, and none for as long as a typical stream lasts."""
 
 
 def find_slot_limit(seen: Sightings, step_ns: float) -> SlotLimit | None:
@@ -67,7 +69,8 @@ def _as_a_limit(seen: Sightings, slots: int, strays: int, step_ns: float) -> Slo
     tokens = open_at(edges_ns, seen.admitted_ns, seen.left_ns, np.nan_to_num(seen.all_tokens))[is_full & is_awaited]
     is_sized = tokens.max() > 0 and not np.isnan(seen.all_tokens).any()
     needed_share = float(np.median(tokens) * (1 + 1 / slots) / tokens.max()) if is_sized else None
-    return SlotLimit(slots, freed_ns, full_share, strays, needed_share)
+    is_passing = bool(is_held.mean() < 0.5 and waits_ns.max() < stream_ns)
+    return SlotLimit(slots, freed_ns, full_share, strays, needed_share, is_passing)
 
 
 def open_at(times_ns: Floats, starts_ns: Floats, ends_ns: Floats, weights: Floats | None = None) -> Floats:

@@ -71,17 +71,16 @@ def _runs(freezes: list[Freeze], alike_ratio: float = np.inf) -> Iterator[list[F
 def _suspects(seen: Sightings, freeze: Freeze, until_ns: float, step_ns: float) -> list[int]:
     """Those whose prompts can have run during the freeze, in order of their first tokens."""
     slack_ns = step_ns / 2
-    found, was_awaited = [], False
-    for one in range(*seen.first_ns.searchsorted([freeze.start_ns + slack_ns, until_ns + slack_ns])):
-        # One that streamed on in the meantime ran elsewhere, or the freeze was that one stream's own.
-        if seen.second_ns[one] < freeze.end_ns - slack_ns:
-            continue
-        was_there = seen.sent_ns[one] <= freeze.start_ns + step_ns
-        was_awaited |= was_there
-        # An engine that puts prompts first may run several, one after another, in one gap.
-        if was_there or (seen.first_ns[one] < freeze.end_ns - slack_ns and not np.isnan(seen.second_ns[one])):
-            found.append(one)
-    return found if was_awaited else []
+    low, high = seen.first_ns.searchsorted([freeze.start_ns + slack_ns, until_ns + slack_ns])
+    first_ns, second_ns = seen.first_ns[low:high], seen.second_ns[low:high]
+    # One that streamed on in the meantime ran elsewhere, or the freeze was that one stream's own.
+    was_there = (seen.sent_ns[low:high] <= freeze.start_ns + step_ns) & ~(second_ns < freeze.end_ns - slack_ns)
+    if not was_there.any():
+        return []
+    # An engine that puts prompts first may run several, one after another, in one gap.
+    came_between = (first_ns < freeze.end_ns - slack_ns) & (second_ns >= freeze.end_ns - slack_ns)
+    found: list[int] = (low + np.flatnonzero(was_there | came_between)).tolist()
+    return found
 
 
 def _longest_prefills_ns(seen: Sightings, step_ns: float) -> Floats:
@@ -103,7 +102,7 @@ def _by_length(seen: Sightings, run: list[Freeze], most_ns: Floats, step_ns: flo
     for freeze in run:
         lost_ns = freeze.end_ns - freeze.start_ns - step_ns
         parts_ns: dict[int, float] = {}
-        enough_at_ns, last_step_ns = np.inf, freeze.start_ns
+        total_ns, enough_at_ns, last_step_ns = 0.0, np.inf, freeze.start_ns
         for one in _suspects(seen, freeze, run[-1].next_ns, step_ns):
             if seen.first_ns[one] > enough_at_ns + step_ns / 2:
                 break
@@ -112,9 +111,9 @@ def _by_length(seen: Sightings, run: list[Freeze], most_ns: Floats, step_ns: flo
             if last_step_ns + step_ns / 2 < seen.first_ns[one] < freeze.end_ns - step_ns / 2:
                 parts_ns[one] += step_ns
                 last_step_ns = seen.first_ns[one]
-            if sum(parts_ns.values()) >= lost_ns:
+            if (total_ns := total_ns + parts_ns[one]) >= lost_ns:
                 enough_at_ns = min(enough_at_ns, seen.first_ns[one])
-        if (total_ns := sum(parts_ns.values())) >= lost_ns:
+        if total_ns >= lost_ns:
             for one, part_ns in parts_ns.items():
                 spent_ns[one] += part_ns * lost_ns / total_ns
                 yield Stall(freeze, one, part_ns * lost_ns / total_ns)
