@@ -108,7 +108,7 @@ def show_stories(requests: list[dict[str, Any]]) -> None:
 
 def show_blame(blamed: list[dict[str, Any]], top: int, *, has_instances: bool) -> None:
     if not blamed:
-        say("No prompt held up another request.")
+        say("The trace shows no prompt that held up another request.")
         return
     body = (
         (
