@@ -44,10 +44,14 @@ WITH clocked AS (
     SELECT
         step_no,
         (sum(busy_ns) OVER (ORDER BY step_no ROWS UNBOUNDED PRECEDING))::BIGINT AS busy_end_ns,
-        end_ns - lag(end_ns) OVER (ORDER BY step_no) AS gap_ns,
-        max(if(decode_seqs > 0, step_no, NULL)) OVER (ORDER BY step_no ROWS UNBOUNDED PRECEDING) AS last_decode_no
+        end_ns - lag(end_ns) OVER (ORDER BY step_no) AS gap_ns
     FROM _all_steps JOIN _step_ranges USING (instance)
     WHERE step_no BETWEEN first_no AND last_no
+),
+-- In a pipeline, streams go on beside a step of prompts alone.
+beside_streams AS (
+    SELECT step_no, true AS is_beside FROM _all_steps JOIN _pipelines USING (instance) SEMI JOIN _step_instances USING (instance)
+    QUALIFY step_no - max(if(decode_seqs > 0, step_no, NULL)) OVER (PARTITION BY instance ORDER BY step_no) <= pipeline_stages
 ),
 priced AS (
     SELECT
@@ -59,11 +63,10 @@ priced AS (
         coalesce(if(pipeline_stages IS NULL, estimate.base_ns, least(busy_ns, greatest(
             coalesce(estimate.base_ns, 0) - (start_ns - span_start_ns), estimate.base_ns // pipeline_stages
         ))), 0) AS own_base_ns,
-        -- There, streams go on beside a step of prompts alone.
-        decode_seqs > 0 OR (step_no - last_decode_no <= pipeline_stages) IS TRUE AS has_streams,
+        decode_seqs > 0 OR is_beside IS TRUE AS has_streams,
         CASE WHEN prompt_seqs = 0 THEN busy_ns WHEN has_streams THEN own_base_ns ELSE 0 END AS decode_ns
     FROM _all_steps AS step JOIN clocked USING (step_no) LEFT JOIN _step_estimates AS estimate USING (step_no)
-    LEFT JOIN _pipelines USING (instance)
+    LEFT JOIN _pipelines USING (instance) LEFT JOIN beside_streams USING (step_no)
 )
 SELECT
     * EXCLUDE has_streams RENAME own_base_ns AS base_ns,
