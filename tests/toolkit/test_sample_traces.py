@@ -39,3 +39,11 @@ def test_a_real_vllms_own_spans_lead_to_what_the_plug_in_measured():
     assert (guess.cause, guess.culprits[0]) == (truth.cause, f"{truth.culprits[0]}-0")
     assert guess.cost_ns == pytest.approx(truth.cost_ns, rel=0.2)
     assert truth.recommendation.flags.startswith("--max-num-batched-tokens")
+
+
+def test_a_real_vllms_metrics_and_a_real_llama_servers_log_get_their_causes():
+    pool, slots = (tracekit.open(path).diagnose() for path in sorted((SAMPLES / "monitoring").iterdir(), reverse=True))
+    assert [finding.cause for finding in pool.findings] == ["kv_pressure"]
+    assert "29 preemptions for 30 requests" in pool.findings[0].evidence[0].text
+    assert [finding.cause for finding in slots.findings] == ["queueing"]
+    assert "--parallel is 2" in slots.verdict

@@ -18,6 +18,8 @@ class IncidentSearch(NamedTuple):
     period: Period
     num_instances: int
     warnings: list[str]
+    knows_the_hurt: bool = True
+    """Otherwise an incident's figures are of all requests then."""
 
 
 def search(targets: Targets, db: Connection) -> IncidentSearch:

@@ -71,7 +71,7 @@ class SeriesRecording:
 
     def search_incidents(self, scope: Scope, targets: Targets, connect: object) -> IncidentSearch:
         period = self._period(fleet := self.fleet(scope, targets))
-        return IncidentSearch(incidents(fleet), period, len(fleet.accounts), self._problems)
+        return IncidentSearch(incidents(fleet), period, len(fleet.accounts), self._problems, knows_the_hurt=False)
 
     def sql(self, scope: Scope, query: str, parameters: Sequence[object]) -> "pd.DataFrame":
         import pandas as pd  # It is slow to import.

@@ -28,7 +28,7 @@ def incidents(
 ) -> None:
     """List the bad stretches of a long trace, each with its time, place and cause."""
     targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
-    found, period, num_instances, warnings = search_incidents(selection.open(trace), targets)
+    found, period, num_instances, warnings, knows_the_hurt = search_incidents(selection.open(trace), targets)
     for problem in warnings:
         warn(f"warning: {problem}")
     if as_json:
@@ -41,13 +41,12 @@ def incidents(
         )
         return
     say(f"{count(len(found), 'incident')} from {searched}, worst first.", "bold")
-    show_table(*incident_rows(found[:top]), left=(0, 1, 2))
-    say(
-        f"The worst {top:,} are shown. " * (len(found) > top) + "The figures are of the requests that were hurt.", "dim"
-    )
+    show_table(*incident_rows(found[:top], "hurt" if knows_the_hurt else "requests"), left=(0, 1, 2))
+    whose = "the requests that were hurt" if knows_the_hurt else "all requests that ended there and then"
+    say(f"The worst {top:,} are shown. " * (len(found) > top) + f"The figures are of {whose}.", "dim")
     say()
     is_everywhere = len(found[0]["instances"]) == num_instances
-    say("For who caused the first, and what to change:")
+    say(f"For {'who caused' if knows_the_hurt else 'more on'} the first, and what to change:")
     flags = diagnose_flags(found[0], is_everywhere, selection, targets)
     show_command(shlex.join(["tracekit", "diagnose", trace, *flags]))
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,7 +22,10 @@ _TIME = re.compile(
 )
 
 
-class Metric(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """There is one of each, so that it is quick to look up."""
+
     name: str
     """With underscores for colons, as some collectors rewrite them."""
     labels: tuple[tuple[str, str], ...]
@@ -44,7 +48,14 @@ def samples(
 ) -> Iterator[Sample]:
     """A new page starts where a metric comes again, or at a line that is only a time, which is then the page's."""
     page, page_at_ns, on_page = 0, None, set[Metric]()
+    stamped: dict[str, Metric] = {}
     for number, line in enumerate(lines, 1):
+        # Hours of a fleet are millions of lines, nearly all with a name and labels that have come before.
+        key, *rest = line.rsplit(" ", 2)
+        if key in stamped:
+            with suppress(ValueError, IndexError, OverflowError):
+                yield Sample(stamped[key], float(rest[0]), _in_ns(rest[1]), page)
+                continue
         name = _NAME.match(line)
         if not (name and is_wanted(plain_name(name[1]))):
             if (stamp := _TIME.fullmatch(line.strip("# \t\n"))) and (at_ns := _epoch_ns(stamp)):
@@ -54,7 +65,7 @@ def samples(
             if not (parts := _SAMPLE.fullmatch(line)):
                 raise ValueError(line)
             metric, value = _metric(parts["key"]), float(parts["value"])
-            at_ns = _in_ns(float(parts["time"])) if parts["time"] else None
+            at_ns = _in_ns(parts["time"]) if parts["time"] else None
         except (ValueError, IndexError, OverflowError):
             note_fault(number)
             continue
@@ -62,6 +73,8 @@ def samples(
             if metric in on_page:
                 page, page_at_ns, on_page = page + 1, None, set()
             on_page.add(metric)
+        else:
+            stamped[parts["key"]] = metric
         yield Sample(metric, value, at_ns or page_at_ns, page)
 
 
@@ -86,17 +99,22 @@ def labels_of(line: str) -> tuple[str, dict[str, str], str] | None:
     return None
 
 
+_the_metric = cache(Metric)
+
+
 @lru_cache(maxsize=2**17)
 def _metric(key: str) -> Metric:
     """The parser is slow, and each name with its labels comes once a scrape."""
     sample = next(iter(text_string_to_metric_families(f"{key} 0\n"))).samples[0]
-    return Metric(plain_name(sample.name), tuple(sorted(sample.labels.items())))
+    return _the_metric(plain_name(sample.name), tuple(sorted(sample.labels.items())))
 
 
-def _in_ns(time: float) -> int:
+@lru_cache(maxsize=2**16)
+def _in_ns(text: str) -> int:
     """Prometheus writes milliseconds, OpenMetrics seconds, and `date` what it is asked for."""
+    time = float(text)
     at_ns = round(next((time * unit for unit in (1e9, 1e6, 1e3) if time * unit < 2**62), time) / 1000) * 1000
-    if at_ns >= 2**63:
+    if not 0 < at_ns < 2**63:
         raise ValueError(time)
     return at_ns
 
@@ -104,7 +122,7 @@ def _in_ns(time: float) -> int:
 def _epoch_ns(found: re.Match[str]) -> int | None:
     with suppress(ValueError):
         if found["epoch"]:
-            return _in_ns(float(found["epoch"]))
+            return _in_ns(found["epoch"])
         text = f"{found['day'].replace('-', '')}T{found['h']}{found['m']}{found['s']}{found['zone'] or ''}"
-        return _in_ns(datetime.fromisoformat(text).timestamp())
+        return _in_ns(str(datetime.fromisoformat(text).timestamp()))
     return None

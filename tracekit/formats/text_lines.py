@@ -16,7 +16,7 @@ def text_lines(file: SniffedFile, problems: list[str]) -> Iterator[str]:
     try:
         with Unpacker(file.path).open() as stream, io.TextIOWrapper(stream, file.encoding, errors="replace") as text:
             while line := text.readline(_LONGEST_LINE):
-                yield line.removeprefix("\ufeff")
+                yield line.removeprefix("\ufeff").replace("\xa0", " ")  # As copied from a web page.
     except (EOFError, BrokenCompression):
         problems.append(f"{file.path.name} is cut off or damaged, and was read up to there.")
     except OSError as error:

@@ -37,14 +37,14 @@ def instance_rows(instances: list[Row]) -> Table:
     )
 
 
-def incident_rows(incidents: list[Row]) -> Table:
+def incident_rows(incidents: list[Row], counted: str = "hurt") -> Table:
     return _table(
         incidents,
         {
             "when": lambda one: clock_range(one["start_ns"], one["end_ns"]),
             "cause": lambda one: one["cause"],
             "where": lambda one: word(Fact("{names}", names=first_few(one["instance_names"], 1))),
-            "hurt": lambda one: None if one["requests"] is None else f"{one['requests']:,}",
+            counted: lambda one: None if one["requests"] is None else f"{one['requests']:,}",
             "missed": lambda one: f"{one['missed']:,}" if one["missed"] else None,
             "no answer": lambda one: f"{one['unanswered']:,}" if one["unanswered"] else None,
             "time lost": lambda one: f"~{duration(one['cost_ns'])}" if one["cost_ns"] else None,

@@ -72,7 +72,7 @@ def _load(fleet: Fleet, causes: set[str]) -> Answer:
             Fact("The queue was read too seldom to say how long requests waited."),
         )
     share = ratio(fleet.total(lambda one: one.books.waiting_s), fleet.total(lambda one: one.books.request_s))
-    seen = Fact("Waiting is about {share} of request time.", share=float(np.nan_to_num(share)))
+    seen = Fact("By estimate, waiting is {share} of request time.", share=float(np.nan_to_num(share)))
     return Answer("found" if causes & _UNDER_LOAD else "cannot_tell" if "kv_pressure" in causes else "clear", seen)
 
 

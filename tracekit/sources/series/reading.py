@@ -17,6 +17,7 @@ from tracekit.sources.series.logs import series_in_logs
 from tracekit.sources.series.pages import series_of
 from tracekit.sources.series.targets import pages_by_target
 from tracekit.store.files import is_duckdb
+from tracekit.store.progress import working
 
 # Of a file in a folder that is not named as a log. Start-up alone takes some hundreds.
 _LINES_SEARCHED = 5000
@@ -47,9 +48,11 @@ def read_series(trace: Path) -> Found:
             files += [sniff(path) for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
     kinds = {file: _kind(file, is_whole=is_alone) for file in files if not file.holds_spans}
     found.other_files = [file for file in named if not kinds.get(file)]
-    targets = pages_by_target([file for file, kind in kinds.items() if kind == "metrics"], found.problems)
+    with working("Reading the metrics"):
+        targets = pages_by_target([file for file, kind in kinds.items() if kind == "metrics"], found.problems)
     scraped = [one for target, pages in targets.items() for one in series_of(target, pages, found.problems)]
-    logged = list(series_in_logs([file for file, kind in kinds.items() if kind == "log"], found.problems))
+    with working("Reading the logs"):
+        logged = list(series_in_logs([file for file, kind in kinds.items() if kind == "log"], found.problems))
     found.series = [_with_settings(one, logged) for one in scraped] or logged
     if any(kinds.values()) and not found.series and not found.has_spans:
         raise TracekitError(

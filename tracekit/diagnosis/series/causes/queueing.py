@@ -26,12 +26,11 @@ def _explain(case: SeriesCase) -> Explanation:
 
 
 def queue_evidence(case: SeriesCase) -> list[Observation]:
-    fleet = case.fleet
-    queue_s, ttft_s = fleet.total(Count.QUEUE_S), fleet.total(Count.TTFT_S)
+    queue_s, ttft_s = case.total(Count.QUEUE_S) or np.nan, case.total(Count.TTFT_S)
     counted = Fact(
-        "The queue is {share} of all time to first token, and {mean_ns} a request.",
+        "The queue was {share} of the time to first token, and {mean_ns} a request.",
         share=float(np.minimum(ratio(queue_s, ttft_s), 1)),
-        mean_ns=float(1e9 * ratio(queue_s, fleet.total(Count.REQUESTS))),
+        mean_ns=float(1e9 * ratio(queue_s, case.total(Count.REQUESTS))),
     )
     read = Fact(
         "Typically {waiting:,.0f} were waiting, and at most {most:,.0f}, while {running:,.0f} ran."
