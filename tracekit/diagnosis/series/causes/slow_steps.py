@@ -7,7 +7,7 @@ from tracekit.diagnosis.series.cause import SeriesCase, SeriesCause
 from tracekit.diagnosis.series.fleet import Account, Fleet
 from tracekit.diagnosis.series.pace import slowdowns
 from tracekit.ledger.series import Reason
-from tracekit.model.series import Gauge
+from tracekit.model.series import Count, Gauge
 from tracekit.model.step_cost import Floats
 
 _SLOWER_THAN_PEERS, _SLOWER_THAN_USUAL = 1.2, 1.5
@@ -20,7 +20,9 @@ def against_peers(account: Account, fleet: Fleet) -> float:
     """Its typical slowdown. NaN if too little of the work was alike."""
     found = slowdowns(account, [(peer, np.ones(len(peer.series), bool)) for peer in fleet.peers(account)])
     found = found[np.isfinite(found)]
-    return float(np.median(found)) if len(found) >= _LEAST_INTERVALS else np.nan
+    # A log's gaps rest on two readings of the number running, so it takes more of them.
+    least = _LEAST_INTERVALS * (1 if account.series.has(Count.GAP_S) else 4)
+    return float(np.median(found)) if len(found) >= least else np.nan
 
 
 def _against_usual(account: Account, fleet: Fleet) -> Floats:
