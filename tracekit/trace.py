@@ -55,6 +55,7 @@ from tracekit.transport.live_metrics import is_server, read_server
 
 if TYPE_CHECKING:
     import pandas as pd
+    from markupsafe import Markup
 
     from tracekit.present.views.catalog import DiagnosedRun
     from tracekit.present.widgets.walk import Walk
@@ -275,11 +276,21 @@ class Trace:
         slo_tpot_ms: float | None = None,
         slo_itl_ms: float | None = None,
         baseline: "Trace | None" = None,
+        test_advice: bool | None = None,
     ) -> None:
-        """Write the walk as one self-contained HTML file."""
-        from tracekit.present.report.build import write_report
+        """Write the walk as one self-contained HTML file. For metrics or a log, their diagnosis and readings."""
+        from tracekit.present.report.build import write_page, write_report
+        from tracekit.present.views.series import series_page
 
-        write_report(self._diagnosed(Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms), baseline), self.run, Path(path))
+        targets = Targets(slo_ttft_ms, slo_tpot_ms, slo_itl_ms)
+        if not isinstance(self._recording, SeriesRecording):
+            write_report(self._diagnosed(targets, baseline, test_advice), self.run, Path(path))
+            return
+        diagnosis = self.diagnose(
+            slo_ttft_ms=slo_ttft_ms, slo_tpot_ms=slo_tpot_ms, slo_itl_ms=slo_itl_ms, baseline=baseline
+        )
+        page = series_page(self._heading(baseline, diagnosis, targets), self._as_series(), diagnosis)
+        write_page(page, f"Run {self.run}", Path(path))
 
     def compare(self, after: "Trace", *, tolerance: float = MIN_CHANGE) -> Comparison:
         """How `after` differs from this. The two may be selections of one trace. A change under `tolerance` is none."""
@@ -326,7 +337,18 @@ class Trace:
             raise TracekitError("the baseline of metrics or a log must be metrics or a log too, not spans")
         return self._recording.fleet(self._scope, Targets())
 
-    def _diagnosed(self, targets: Targets, baseline: "Trace | None") -> "DiagnosedRun":
+    def _heading(self, baseline: "Trace | None", diagnosis: Diagnosis, targets: Targets) -> "Markup":
+        from tracekit.present.views.heading import heading
+
+        if isinstance(self._recording, SeriesRecording):
+            models = {account.series.labels.get("model_name") for account in self._as_series().accounts}
+        else:
+            models = set(value(self._db, "SELECT list(model) FROM _selected_instances"))
+        other = baseline and f"{baseline.run} {describe(baseline._scope)}".strip()
+        selection = describe(self._scope)
+        return heading(diagnosis, targets, models=sorted(filter(None, models)), selection=selection, baseline=other)
+
+    def _diagnosed(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> "DiagnosedRun":
         from tracekit.present.views.catalog import DiagnosedRun
 
         return DiagnosedRun(
@@ -334,9 +356,10 @@ class Trace:
             baseline._ledger if baseline else None,
             targets,
             lambda targets: _report(
-                targets, None, self._recording.beside, self._db, baseline._ledger if baseline else None
+                targets, test_advice, self._recording.beside, self._db, baseline._ledger if baseline else None
             ),
-            lambda targets: self.refresh()._diagnosed(targets, baseline),
+            lambda targets: self.refresh()._diagnosed(targets, baseline, test_advice),
+            partial(self._heading, baseline),
         )
 
     def __enter__(self) -> Self:

@@ -78,7 +78,7 @@ def test_jupyterlab(lab_url, page):
     cells.first.click(position={"x": 6, "y": 6})
     expect(page.get_by_text("of the cohort's")).to_be_visible()
 
-    page.get_by_label("TTFT target (ms)").fill("500")
+    page.get_by_label("TTFT target").fill("500")
     page.keyboard.press("Enter")
     expect(page.locator(".tk-card").filter(has_text="long_prompts")).to_be_visible()
 

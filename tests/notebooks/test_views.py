@@ -89,10 +89,10 @@ def test_selections_narrow_each_other_and_read_back(stall_file):
 def test_a_target_reruns_the_diagnosis_and_a_bad_one_is_explained(stall_file):
     walk = tracekit.open(stall_file).walk()
     ttft_box = walk.widget.children[1].children[0]
-    ttft_box.value = "20"
+    ttft_box.value = "0.02s"
     assert walk.diagnosis.targets["violated"] == 1
     ttft_box.value = "soon"
-    assert "'soon'" in walk._status.value
+    assert (ttft_box.value, "soon" in walk.widget.children[1].children[-1].value) == ("20 ms", True)
     assert walk.diagnosis.targets["ttft"]["target_ms"] == 20
 
 

@@ -140,7 +140,6 @@ def test_what_needs_spans_says_so_and_how_to_get_them(tmp_path, cli):
         ["blame"],
         ["whatif"],
         ["capacity"],
-        ["report", "--out", tmp_path / "r.html"],
     ):
         refusal = cli(command, folder, *flags)
         assert (refusal.code, "needs spans" in refusal.err, "--scheduler-cls" in refusal.err) == (2, True, True)

@@ -52,6 +52,14 @@ def offset_ns(offset_s: float, extent: Extent) -> int:
     return extent.start_ns + round(offset_s * 1e9)
 
 
+def length_ms(text: str) -> float:
+    """Such as 500 ms or 2s. A bare number is milliseconds."""
+    number, unit = re.fullmatch(r"(.*?)\s*(ms|s|m)?", text.strip().lower(), re.DOTALL).groups()  # type: ignore[union-attr]
+    if not _NUMBER.fullmatch(number):
+        raise TracekitError(f"cannot read {text!r} as a length of time, such as 500 ms or 2 s")
+    return float(number) * _UNITS_NS[unit or "ms"] / 1e6
+
+
 def _parsed_ns(moment: object, extent: Extent) -> int:
     match moment:
         case datetime():

@@ -82,8 +82,8 @@ class SeriesRecording:
 
     def connect(self, scope: Scope) -> NoReturn:
         raise TracekitError(
-            f"that needs spans, and {self._name} holds {self._what}, from which only `diagnose` and `incidents` can "
-            f"work. {series_source(self._series[0].engine).get_spans}"
+            f"that needs spans, and {self._name} holds {self._what}, from which only `diagnose`, `incidents` "
+            f"and `report` can work. {series_source(self._series[0].engine).get_spans}"
         )
 
     def ask(self, scope: Scope, question: object, connect: object) -> NoReturn:

@@ -52,9 +52,7 @@ def diagnose(
     ] = None,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
-    test_advice: Annotated[
-        bool | None, typer.Option(help="Replay ten times as much of a long trace to try the advice, or none of it.")
-    ] = None,
+    test_advice: options.TestAdvice = None,
     as_json: AsJson = False,
 ) -> None:
     """Name the cause of a slow run, the requests behind it, and what to change."""

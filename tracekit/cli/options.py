@@ -33,6 +33,9 @@ TpotTarget = Annotated[float | None, typer.Option(help="For each request's mean 
 ItlTarget = Annotated[float | None, typer.Option(help="For every gap between tokens.", rich_help_panel=TARGETS)]
 Baseline = Annotated[str | None, typer.Option(metavar="TRACE", help="A quiet run to set this one against.")]
 BaselineRun = Annotated[str | None, typer.Option(help="The baseline's run; by default, in the same trace.")]
+TestAdvice = Annotated[
+    bool | None, typer.Option(help="Replay ten times as much of a long trace to try the advice, or none of it.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option(

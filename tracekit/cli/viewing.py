@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -33,10 +34,11 @@ def report(
     slo_itl_ms: options.ItlTarget = None,
     baseline: options.Baseline = None,
     baseline_run: options.BaselineRun = None,
+    test_advice: options.TestAdvice = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write the diagnosis, with its charts, as one self-contained HTML file."""
-    if out.is_file() and is_trace(out):
+    if out.is_file() and (is_trace(out) or out.resolve() == Path(trace).resolve()):
         raise TracekitError(f"{out} is a trace; the report would overwrite it")
     selection.open(trace).report(
         out,
@@ -44,6 +46,7 @@ def report(
         slo_tpot_ms=slo_tpot_ms,
         slo_itl_ms=slo_itl_ms,
         baseline=options.open_baseline(trace, baseline, baseline_run),
+        test_advice=test_advice,
     )
     if as_json:
         show_json({"report": str(out)})
@@ -67,7 +70,9 @@ def lab(
             run = opened.runs if run or all_runs else None
     notebook = prepare_lab(folder, trace, run[0] if run and len(run) == 1 else run)
     warn(f"The notebooks are in {notebook.parent}.")
-    command = [sys.executable, "-m", "jupyterlab", str(notebook.absolute()), f"--notebook-dir={folder.absolute()}"]
+    command = [sys.executable, "-m", "jupyterlab", f"--notebook-dir={folder.absolute()}"]
+    # Unlike a file to open, this is also in the URL that is printed.
+    command += [f"--LabApp.default_url=/lab/tree/{quote(notebook.relative_to(folder).as_posix())}"]
     command += ["--ip=127.0.0.1", f"--port={port}"]
     # JupyterLab would otherwise ask the internet for news, updates and extensions.
     command += [

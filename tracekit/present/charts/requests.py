@@ -13,6 +13,7 @@ from tracekit.present.charts.style import (
     number,
     phase_colour,
 )
+from tracekit.present.numbers import duration
 
 
 def waterfall(segments: pd.DataFrame, gaps: pd.DataFrame, milestones: pd.DataFrame) -> Chart:
@@ -71,20 +72,30 @@ def _wide_enough_to_see(segments: pd.DataFrame, total_ms: float) -> pd.DataFrame
 
 
 def phase_bars(bars: pd.DataFrame, title: str, unit: str) -> Chart:
-    """One stacked bar per `label`, in the frame's order. Slivers under a pixel are left out."""
-    bars = bars[bars.ms * WIDTH >= bars.groupby("label").ms.sum().max()]
+    """One stacked bar per `label`, in the frame's order. Slivers under a pixel are left out, but no bar is."""
+    is_largest = bars.ms == bars.groupby("label").ms.transform("max")
+    totals = bars.groupby("label", sort=False).ms.sum().reset_index()
+    bars = bars[is_largest | (bars.ms * WIDTH >= totals.ms.max())]
     order = {phase: position for position, phase in enumerate(PHASE_COLOURS)}
-    return (
-        alt.Chart(bars.assign(position=bars.phase.map(order)), title=title, width=WIDTH - 60, height=alt.Step(26))
+    y = alt.Y("label:N", sort=list(totals.label), title=None)
+    stacks = (
+        alt.Chart(bars.assign(position=bars.phase.map(order)))
         .mark_bar(cursor="pointer" if "action" in bars else "default")
         .encode(
             x=alt.X("ms:Q", title=unit),
-            y=alt.Y("label:N", sort=list(dict.fromkeys(bars.label)), title=None),
+            y=y,
             color=phase_colour(bars.phase),
             order="position:Q",
             tooltip=["label:N", "phase:N", number("ms", unit)],
             **estimate_outline(),
         )
+    )
+    if "action" in bars:
+        totals = totals.merge(bars[["label", "action"]].drop_duplicates("label"))
+    figures = alt.Chart(totals.assign(total=[duration(ms * 1e6) for ms in totals.ms]))
+    figures = figures.mark_text(align="left", dx=5, cursor="pointer" if "action" in bars else "default")
+    return alt.layer(stacks, figures.encode(x="ms:Q", y=y, text="total:N")).properties(
+        title=title, width=WIDTH - 110, height=alt.Step(26)
     )
 
 
@@ -122,7 +133,7 @@ def heat_map(cells: pd.DataFrame, metric: str) -> Chart:
 
 def culprits(blame: pd.DataFrame) -> Chart:
     return (
-        alt.Chart(blame, title="Whose prompts cost streams most: click one to open it", width=WIDTH - 60)
+        alt.Chart(blame, title="Whose prompts cost others most: click one to open it", width=WIDTH - 60)
         .mark_bar(cursor="pointer")
         .encode(
             x=alt.X("seconds:Q", title="time that other requests lost (s)"),

@@ -30,8 +30,8 @@ def overview(peaks: pd.DataFrame, domain_s: Domain) -> Chart:
     )
 
 
-def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, domain_s: Domain) -> Chart:
-    """Each step as wide as it lasted, its prompt tokens stacked on its decodes."""
+def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, domain_s: Domain, whose: str) -> Chart:
+    """Each step as wide as it lasted, its prompt tokens stacked on its decodes. A bar is as solid as its `share`."""
     top = max(int(steps.high.max()), budget or 0)
     ticks = [tick for tick in _POWERS_OF_FOUR if tick <= top]
     y = alt.Y(
@@ -55,11 +55,17 @@ def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, d
             y=y,
             y2="low:Q",
             color=colour,
-            tooltip=[number("step_id", "step", "d"), "phase:N", number("tokens", "tokens", ",d"), number("ms", "ms")],
+            opacity=alt.Opacity("share:Q", scale=alt.Scale(domain=[0, 1], range=[0.12, 1]), legend=None),
+            tooltip=[
+                *(number("step_id", "step", "d"), "phase:N", number("tokens", "tokens", ",d"), number("ms", "ms")),
+                number("share", "of this time in such steps", ".0%"),
+            ],
         )
     )
     layers = [] if pauses.empty else [held_up]
-    title = "The engine's steps: click one to see its members"
+    title = alt.Title(f"The steps of {whose}: click one to see its members")
+    if (steps.share < 1).any():
+        title.subtitle = "Where steps share a bar, it is the longest, and paler the less of their time was such work."
     return alt.layer(bars, *layers, *_limit("high", budget, "token budget")).properties(
         width=WIDTH, height=170, title=title
     )
@@ -85,7 +91,7 @@ def gaps_against_prompts(points: pd.DataFrame) -> Chart:
     )
 
 
-def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, domain_s: Domain) -> Chart:
+def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, domain_s: Domain, whose: str) -> Chart:
     area = (
         alt.Chart(use)
         .mark_area(interpolate="step-after", color=NEUTRAL, opacity=0.6, clip=True)
@@ -93,9 +99,9 @@ def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, dom
     )
     # A line for a pool that is mostly empty would flatten the curve.
     is_near = pool_blocks is not None and use.blocks.max() * 3 >= pool_blocks
-    size = "of unknown size" if pool_blocks is None else f"of {pool_blocks:,} blocks"
+    size = "whose size is not recorded" if pool_blocks is None else f"which has {pool_blocks:,} blocks"
     top = alt.layer(area, *_limit("blocks", pool_blocks if is_near else None, "pool"))
-    top = top.properties(width=WIDTH, height=130, title=f"Use of a pool {size}")
+    top = top.properties(width=WIDTH, height=130, title=f"The pool of {whose}, {size}")
     if events.empty:
         return top
     ticks = (
@@ -109,6 +115,27 @@ def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, dom
         )
     )
     return alt.vconcat(top, ticks)
+
+
+def gauges(readings: pd.DataFrame, *, has_clock: bool) -> Chart:
+    """`at` is in milliseconds since the epoch, or else a reading's number."""
+    x = alt.X("at:T", title="time, in your browser's zone", axis=alt.Axis(format="%H:%M:%S", tickCount=8))
+    x = x if has_clock else alt.X("at:Q", title="reading")
+    colours = {"running": PHASE_COLOURS["decode"], "waiting": PHASE_COLOURS["queue"]}
+    requests = (
+        alt.Chart(readings.melt("at", list(colours), "state", "requests"), width=WIDTH, height=130)
+        .mark_line(interpolate="step-before")
+        .encode(
+            x=x,
+            y=alt.Y("requests:Q"),
+            color=alt.Color("state:N", scale=alt.Scale(domain=list(colours), range=list(colours.values())), title=None),
+        )
+    )
+    if readings.kv_share.isna().all():
+        return requests
+    use = alt.Y("kv_share:Q", title="KV in use", scale=alt.Scale(domain=[0, 1]), axis=alt.Axis(format="%", tickCount=2))
+    pool = alt.Chart(readings, width=WIDTH, height=60).mark_area(interpolate="step-before", color=NEUTRAL, opacity=0.6)
+    return alt.vconcat(requests, pool.encode(x=x, y=use))
 
 
 def cache_outcomes(outcomes: pd.DataFrame) -> Chart:

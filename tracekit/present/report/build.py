@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from tracekit.diagnosis.checks.one_request import worst_request_query
 from tracekit.errors import TracekitError
-from tracekit.present.views import latency, request, verdict
+from tracekit.present.views import latency, request
 from tracekit.present.views.assets import read_asset, vega_script
 from tracekit.present.views.catalog import VIEWS, DiagnosedRun
 from tracekit.present.views.markup import element
@@ -46,7 +46,7 @@ _DOCUMENT = """<!doctype html>
 @working("Drawing the report")
 def write_report(diagnosed: DiagnosedRun, run: str, path: Path) -> None:
     whole = Selection()
-    pages = {"verdict": diagnosed.page(verdict.verdict, whole)}
+    pages = {"verdict": diagnosed.top_page()}
     pages |= {name: diagnosed.view_page(name, whole) for name in diagnosed.view_names}
     sections = [
         (element("h2", VIEWS[name].title) if name in VIEWS else Markup("")) + _section(name, page)

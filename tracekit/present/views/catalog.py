@@ -1,22 +1,23 @@
 """The views by name, and one run as they see it."""
 
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
 from typing import NamedTuple
 
 from altair.utils.schemapi import debug_mode
+from markupsafe import Markup
 
 from tracekit.diagnosis.facts import PREDICTED, CheckId, Report
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
 from tracekit.present.diagnosis import worded, worded_check
-from tracekit.present.results import Check
+from tracekit.present.results import Check, Diagnosis
 from tracekit.present.sentences import word
-from tracekit.present.views import baseline, engine, latency, request, sizing
+from tracekit.present.views import baseline, engine, latency, request, sizing, verdict
 from tracekit.present.views.markup import badge, element
 from tracekit.present.views.page import Context, Page
 from tracekit.present.views.selection import Scope, Selection
-from tracekit.store.database import Connection, value
+from tracekit.store.database import Connection
 
 
 class View(NamedTuple):
@@ -101,7 +102,9 @@ class DiagnosedRun:
         targets: Targets,
         diagnose: Callable[[Targets], Report],
         reopen: Callable[[Targets], "DiagnosedRun"],
+        heading: Callable[[Diagnosis, Targets], Markup],
     ) -> None:
+        self._heading = heading
         self._reopen = reopen
         self.db = db
         self.baseline = baseline
@@ -126,21 +129,23 @@ class DiagnosedRun:
     def check(self, name: str) -> Check | None:
         return worded_check(self._report, check) if (check := VIEWS[name].check) else None
 
-    @cached_property
-    def has_several_instances(self) -> bool:
-        return bool(value(self.db, "SELECT count(*) > 1 FROM instances"))
+    def top_page(self) -> Page:
+        def build(context: Context) -> None:
+            context.page.add(self._heading(self.diagnosis, self.targets))
+            verdict.verdict(context)
+
+        return self.page(build, Selection())
 
     def view_page(self, name: str, selection: Selection) -> Page:
+        is_whole = replace(selection, step_no=None) == Selection()
+
         def build(context: Context) -> None:
             if self.diagnosis.metrics["predicted"]:
                 context.page.say(element("b", word(PREDICTED)))
-            if check := self.check(name):
-                context.page.say(badge(check.outcome), " ", check.summary)
+            # A check is of the whole run, and its words on one request would stand above another's chart.
+            if (check := self.check(name)) and (is_whole or name != "request"):
+                context.page.say(badge(check.outcome), " " if is_whole else " In the whole run: ", check.summary)
             context.page.say(VIEWS[name].how_to_read, css_class="tk-hint")
-            if self.has_several_instances and name in ("streams", "kv", "roofline"):
-                context.page.say(
-                    "Several engines are drawn together; use select(instance=...) for one.", css_class="tk-hint"
-                )
             VIEWS[name].build(context)
 
         return self.page(build, selection)

@@ -1,53 +1,50 @@
 """The engine's side: its steps and who they stalled, its KV pool, and the case for separate pools."""
 
+from typing import NamedTuple
+
 import pandas as pd
 
 from tracekit.diagnosis.chunk_size import prompt_costs
+from tracekit.diagnosis.facts import GET_SERVER_SPANS
 from tracekit.model.abilities import Ability
-from tracekit.model.instances import any_can
+from tracekit.model.instances import any_can, main_engine, viewpoint
 from tracekit.present.charts import planning, timeline
 from tracekit.present.charts import requests as request_charts
 from tracekit.present.numbers import duration, percent
+from tracekit.present.sentences import word
 from tracekit.present.views.page import Context
 from tracekit.present.views.step import step_slot
-from tracekit.store.database import row
+from tracekit.sources import engine_named
+from tracekit.store.database import quote, rows, value
 
 _BINS = 360
-_MAX_CULPRITS = 6
+_MAX_CULPRITS, _MOST_ENGINES = 6, 4
 _BUDGETS = [2**power for power in range(3, 17)]
+
+
+class _Engine(NamedTuple):
+    instance: str
+    name: str
+    role: str | None
+    token_budget: int | None
+    num_blocks: int | None
+
+    @property
+    def title(self) -> str:
+        return f"the {self.role} worker {self.name}" if self.role in ("prefill", "decode") else self.name
+
+    @property
+    def condition(self) -> str:
+        return f"instance = {quote(self.instance)}"
 
 
 def streams(context: Context) -> None:
     page, scope = context.page, context.scope
-    # Where steps share a pixel or two, the longest stands for all.
-    steps = context.query(f"""
-        WITH longest AS (
-            SELECT
-                arg_max(step_no, busy_ns) AS step_no,
-                {scope.seconds("min(start_ns)")} AS start_s,
-                {scope.seconds("max(end_ns)")} AS end_s
-            FROM chosen_steps GROUP BY {scope.bin("start_ns", _BINS)}
-        )
-        SELECT step_id, start_s, end_s, round(busy_ns / 1e6, 2) AS ms, 'step:' || step_no AS action, part.*
-        FROM longest JOIN steps USING (step_no), (VALUES
-            ('decode', decode_tokens, 0, decode_tokens),
-            ('prefill', prompt_tokens, decode_tokens, decode_tokens + prompt_tokens)
-        ) AS part(phase, tokens, low, high)
-        WHERE tokens > 0
-    """)
-    if steps.empty:
+    if not (engines := _engines(context)):
         page.say_empty(_why_empty(context, Ability.STEPS, "engine steps"))
         return
-    pauses = context.query(f"""
-        SELECT
-            'host' AS phase, reason, (end_ns - start_ns) / 1e6 AS ms,
-            {scope.seconds("start_ns")} AS start_s, {scope.seconds("end_ns")} AS end_s
-        FROM pauses
-        WHERE end_ns >= {scope.since_ns} AND start_ns <= {scope.until_ns}
-            AND end_ns - start_ns > {scope.bin_ns(_BINS) // 4}
-        QUALIFY row_number() OVER (PARTITION BY {scope.bin("start_ns", _BINS)} ORDER BY ms DESC) = 1
-    """)
-    page.draw(timeline.step_tokens(steps, pauses, _shared_setting(context, "token_budget"), scope.domain_s))
+    for engine in engines:
+        _draw_steps(context, engine)
     step_slot(context)
     points = context.query("""
         WITH gaps AS (
@@ -72,16 +69,16 @@ def streams(context: Context) -> None:
         WITH worst AS (
             SELECT request_no, interference_ns, queue_delay_ns, is_estimate
             FROM _harm('chosen', {scope.since_ns}, {scope.until_ns}) SEMI JOIN _requests USING (request_no)
-            ORDER BY interference_ns DESC, queue_delay_ns DESC LIMIT {_MAX_CULPRITS}
+            ORDER BY interference_ns + queue_delay_ns DESC LIMIT {_MAX_CULPRITS}
         )
         SELECT
-            dense_rank() OVER (ORDER BY interference_ns DESC, request_no) || '. ' || request_id
+            dense_rank() OVER (ORDER BY interference_ns + queue_delay_ns DESC, request_no) || '. ' || request_id
                 || ' (' || coalesce(input_tokens::VARCHAR, '?') || ' tokens)' AS label,
             cost.*, is_estimate, 'request:' || request_no AS action
         FROM worst JOIN _requests USING (request_no), (VALUES
             ('interference', interference_ns / 1e9), ('queue', queue_delay_ns / 1e9)
         ) AS cost(phase, seconds)
-        WHERE seconds > 0 ORDER BY interference_ns DESC, request_no
+        WHERE seconds > 0 ORDER BY interference_ns + queue_delay_ns DESC, request_no
     """)
     if blame.empty:
         page.say_empty("No prompt held up the selected requests in this time.")
@@ -90,42 +87,10 @@ def streams(context: Context) -> None:
 
 
 def kv_cache(context: Context) -> None:
-    page, scope = context.page, context.scope
-    # Use drops to 0 after a step that no request outlives by a bin, so that idle time does not look full.
-    use = context.query(f"""
-        WITH
-            bins AS (
-                SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns, max(kv_blocks_used) AS blocks
-                FROM chosen_steps WHERE kv_blocks_used IS NOT NULL GROUP BY {scope.bin("start_ns", _BINS)}
-            ),
-            open AS (SELECT start_ns, max(end_ns) OVER (ORDER BY start_ns) AS until_ns FROM requests)
-        SELECT {scope.seconds("start_ns")} AS at_s, blocks FROM bins
-        UNION ALL
-        SELECT {scope.seconds("end_ns")}, if(until_ns > end_ns + {scope.bin_ns(_BINS)}, blocks, 0)
-        FROM bins ASOF JOIN open ON end_ns >= open.start_ns
-        QUALIFY coalesce(lead(bins.start_ns) OVER (ORDER BY end_ns) > end_ns + {scope.bin_ns(_BINS)}, true)
-        ORDER BY at_s
-    """)
-    events = context.query(f"""
-        SELECT
-            'preemption' AS event, 'preempted' AS phase, {scope.seconds("min(start_ns)")} AS at_s,
-            sum(discarded_tokens) AS tokens, 'request:' || arg_max(request_no, end_ns - start_ns) AS action
-        FROM preemptions SEMI JOIN chosen USING (request_no) GROUP BY {scope.bin("start_ns", _BINS)}
-        UNION ALL
-        SELECT 'recomputation', 'recompute', {scope.seconds("min(start_ns)")}, sum(new_tokens),
-            'request:' || min(request_no)
-        FROM _stretches JOIN chosen_steps ON step_no = first_step_no WHERE kind = 'recompute'
-        GROUP BY {scope.bin("start_ns", _BINS)}
-        UNION ALL
-        SELECT 'admission blocked', 'queue', {scope.seconds("min(start_ns)")}, max(num_waiting), NULL
-        FROM chosen_steps WHERE wait_reason = 'kv_blocks' GROUP BY {scope.bin("start_ns", _BINS)}
-    """)
-    if use.empty:
+    page = context.page
+    are_drawn = [_draw_pool(context, engine) for engine in _engines(context)]
+    if not any(are_drawn):
         page.say_empty(_why_empty(context, Ability.KV_USE, "the use of KV blocks"))
-    else:
-        page.draw(timeline.kv_use(use, events, _shared_setting(context, "num_blocks"), scope.domain_s))
-        if events.empty:
-            page.say_empty("Nothing was preempted, recomputed or refused blocks.")
     outcomes = context.query("""
         WITH reasons AS (
             SELECT
@@ -147,6 +112,12 @@ def kv_cache(context: Context) -> None:
 
 
 def pools(context: Context) -> None:
+    if value(context.db, "SELECT bool_or(role = 'decode') FROM instances"):
+        context.page.say_empty("Prompts and streams already run on different workers, so there is nothing to weigh.")
+        return
+    if not any_can(context.db, Ability.STEPS):
+        context.page.say_empty(_why_empty(context, Ability.STEPS, "what each step cost"))
+        return
     time = context.query("""
         SELECT
             instance, sum(prompt_ns) / sum(busy_ns) AS prompt_share,
@@ -174,13 +145,104 @@ def pools(context: Context) -> None:
     )
 
 
+def _engines(context: Context) -> list[_Engine]:
+    """Those with steps in the selection, the one that lost most first. A picked request is shown with its own."""
+    picked = context.scope.selection.request_no
+    own = (
+        "" if picked is None else f"WHERE step_no IN (SELECT first_step_no FROM _stretches WHERE request_no = {picked})"
+    )
+    query = f"""
+        SELECT instance, name, role, token_budget, num_blocks FROM _instances JOIN _instance_names USING (instance)
+        WHERE instance IN (SELECT instance FROM chosen_steps {own}) ORDER BY list_position(?, instance), name
+    """
+    ranking = [one["instance"] for one in context.diagnosis.instances]
+    found = [_Engine(**one) for one in rows(context.db, context.scope.narrow(query.strip()), ranking)]
+    if len(found) > _MOST_ENGINES:
+        others = f"Of {len(found):,} engines, these {_MOST_ENGINES} lost most. For another, select its instance."
+        context.page.say(others, css_class="tk-hint")
+    return found[:_MOST_ENGINES]
+
+
+def _draw_steps(context: Context, engine: _Engine) -> None:
+    scope = context.scope
+    # Where steps share a pixel or two, the longest stands for all.
+    steps = context.query(f"""
+        WITH longest AS (
+            SELECT
+                arg_max(step_no, busy_ns) AS step_no,
+                {scope.seconds("min(start_ns)")} AS start_s,
+                {scope.seconds("max(end_ns)")} AS end_s,
+                if(count(*) = 1, 1, sum(prompt_ns) / nullif(sum(busy_ns), 0)) AS prompt_share
+            FROM chosen_steps WHERE {engine.condition} GROUP BY {scope.bin("start_ns", _BINS)}
+        )
+        SELECT step_id, start_s, end_s, round(busy_ns / 1e6, 2) AS ms, 'step:' || step_no AS action, part.*
+        FROM longest JOIN steps USING (step_no), (VALUES
+            ('decode', decode_tokens, 0, decode_tokens, 1),
+            ('prefill', prompt_tokens, decode_tokens, decode_tokens + prompt_tokens, round(prompt_share, 2))
+        ) AS part(phase, tokens, low, high, share)
+        WHERE tokens > 0
+    """)
+    pauses = context.query(f"""
+        SELECT
+            'host' AS phase, reason, (end_ns - start_ns) / 1e6 AS ms,
+            {scope.seconds("start_ns")} AS start_s, {scope.seconds("end_ns")} AS end_s
+        FROM pauses
+        WHERE {engine.condition} AND end_ns >= {scope.since_ns} AND start_ns <= {scope.until_ns}
+            AND end_ns - start_ns > {scope.bin_ns(_BINS) // 4}
+        QUALIFY row_number() OVER (PARTITION BY {scope.bin("start_ns", _BINS)} ORDER BY ms DESC) = 1
+    """)
+    if steps.empty:
+        context.page.say_empty(f"The steps of {engine.title} record no tokens.")
+    else:
+        context.page.draw(timeline.step_tokens(steps, pauses, engine.token_budget, scope.domain_s, engine.title))
+
+
+def _draw_pool(context: Context, engine: _Engine) -> bool:
+    """Whether its use is recorded."""
+    scope = context.scope
+    # Use drops to 0 after a step that no request outlives by a bin, so that idle time does not look full.
+    use = context.query(f"""
+        WITH
+            bins AS (
+                SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns, max(kv_blocks_used) AS blocks
+                FROM chosen_steps WHERE {engine.condition} AND kv_blocks_used IS NOT NULL
+                GROUP BY {scope.bin("start_ns", _BINS)}
+            ),
+            open AS (SELECT start_ns, max(end_ns) OVER (ORDER BY start_ns) AS until_ns FROM requests)
+        SELECT {scope.seconds("start_ns")} AS at_s, blocks FROM bins
+        UNION ALL
+        SELECT {scope.seconds("end_ns")}, if(until_ns > end_ns + {scope.bin_ns(_BINS)}, blocks, 0)
+        FROM bins ASOF JOIN open ON end_ns >= open.start_ns
+        QUALIFY coalesce(lead(bins.start_ns) OVER (ORDER BY end_ns) > end_ns + {scope.bin_ns(_BINS)}, true)
+        ORDER BY at_s
+    """)
+    events = context.query(f"""
+        SELECT
+            'preemption' AS event, 'preempted' AS phase, {scope.seconds("min(start_ns)")} AS at_s,
+            sum(discarded_tokens) AS tokens, 'request:' || arg_max(request_no, end_ns - start_ns) AS action
+        FROM _preemptions SEMI JOIN chosen USING (request_no) WHERE {engine.condition}
+        GROUP BY {scope.bin("start_ns", _BINS)}
+        UNION ALL
+        SELECT 'recomputation', 'recompute', {scope.seconds("min(start_ns)")}, sum(new_tokens),
+            'request:' || min(request_no)
+        FROM _stretches JOIN (FROM chosen_steps WHERE {engine.condition}) ON step_no = first_step_no
+        WHERE kind = 'recompute'
+        GROUP BY {scope.bin("start_ns", _BINS)}
+        UNION ALL
+        SELECT 'admission blocked', 'queue', {scope.seconds("min(start_ns)")}, max(num_waiting), NULL
+        FROM chosen_steps WHERE {engine.condition} AND wait_reason = 'kv_blocks'
+        GROUP BY {scope.bin("start_ns", _BINS)}
+    """)
+    if not use.empty:
+        context.page.draw(timeline.kv_use(use, events, engine.num_blocks, scope.domain_s, engine.title))
+        if events.empty:
+            context.page.say("Nothing was preempted, recomputed or refused blocks there.", css_class="tk-hint")
+    return not use.empty
+
+
 def _why_empty(context: Context, ability: Ability, what: str) -> str:
-    if not any_can(context.db, ability):
-        return f"These spans do not record {what}."
-    return "No engine step is in the selection: the engine was idle, or its step spans are missing."
-
-
-def _shared_setting(context: Context, name: str) -> int | None:
-    """None unless every instance has the same."""
-    found = row(context.db, f"SELECT min({name}) AS least, max({name}) AS most FROM instances")
-    return found["most"] if found["least"] == found["most"] else None
+    if any_can(context.db, ability):
+        return "No engine step is in the selection: the engine was idle, or its step spans are missing."
+    is_client = viewpoint(context.db) == "client"
+    how = word(GET_SERVER_SPANS) if is_client else engine_named(main_engine(context.db)).see_more
+    return f"These spans do not record {what}. {how}".strip()

@@ -52,6 +52,10 @@ def cohorts(context: Context) -> None:
     if cells.empty:
         context.page.say_empty("No request in the selection has a known length.")
         return
+    if cells.ms.isna().all():
+        why = "these spans do not record it" if context.cohort_metric == "worst gap" else "no request got that far"
+        context.page.say_empty(f"There is no {context.cohort_metric} to show: {why}. Choose another metric.")
+        return
     bands = list(zip(cells.input_from, cells.output_from, strict=True))
     cells = cells.assign(
         prompt=cells.input_from.map(band_name),

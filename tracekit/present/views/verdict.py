@@ -1,14 +1,16 @@
 """The top of the walk: the verdict, the findings, and the strip for picking a time window."""
 
+from collections.abc import Callable
+
 from markupsafe import Markup
 
 from tracekit.present.charts import timeline
 from tracekit.present.diagnosis import attainment_in_words, before_and_after
 from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
-from tracekit.present.numbers import count, duration
-from tracekit.present.results import Finding
+from tracekit.present.numbers import count, duration, within
+from tracekit.present.results import Diagnosis, Finding
 from tracekit.present.views.markup import bullets, element, folded, request_link, table
-from tracekit.present.views.page import Context
+from tracekit.present.views.page import Context, Page
 from tracekit.store.database import value
 
 _OVERVIEW_BINS = 240
@@ -16,17 +18,24 @@ _LATENCIES = {"ttft_ms": "TTFT", "itl_ms": "ITL", "worst_gap_ms": "worst gap", "
 
 
 def verdict(context: Context) -> None:
-    page, diagnosis = context.page, context.diagnosis
+    show_diagnosis(
+        context.page, context.diagnosis, lambda culprit: request_link(_request_no(context, culprit), culprit)
+    )
+
+
+def show_diagnosis(page: Page, diagnosis: Diagnosis, link_to: Callable[[str], Markup] = Markup.escape) -> None:
     page.say(diagnosis.verdict, css_class="tk-verdict")
     if diagnosis.problems:
         page.add(element("div", element("b", "The trace is damaged"), bullets(diagnosis.problems), css_class="tk-card"))
     for finding in diagnosis.findings:
-        page.add(_card(context, finding))
+        page.add(_card(diagnosis, finding, link_to))
     metrics = diagnosis.metrics
     statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-    tiles = [_tile(f"{metrics['requests']:,}", f"requests: {statuses}")]
+    tiles = [] if metrics["requests"] is None else [_tile(f"{metrics['requests']:,}", f"requests: {statuses}")]
     for name, label in _LATENCIES.items():
         shown = " / ".join(duration(metrics[name][p] * 1e6) for p in ("p50", "p99")) if metrics[name] else "unknown"
+        if ranges := metrics.get("ranges", {}).get(name):
+            shown = " / ".join(within(*ranges[p]) for p in ("p50", "p99"))
         tiles.append(_tile(shown, f"{label}, p50 / p99"))
     if diagnosis.targets:
         missed = f"within target; {diagnosis.targets['violated']:,} missed"
@@ -66,11 +75,10 @@ def _tile(figure: str, caption: str) -> Markup:
     return element("div", element("b", figure), element("span", caption))
 
 
-def _card(context: Context, finding: Finding) -> Markup:
-    lines = [] if finding.summary in context.diagnosis.verdict else [("What", Markup.escape(finding.summary))]
+def _card(diagnosis: Diagnosis, finding: Finding, link_to: Callable[[str], Markup]) -> Markup:
+    lines = [] if finding.summary in diagnosis.verdict else [("What", Markup.escape(finding.summary))]
     if finding.culprits:
-        links = (request_link(_request_no(context, culprit), culprit) for culprit in finding.culprits)
-        lines.append(("Culprits", Markup(", ").join(links)))
+        lines.append(("Culprits", Markup(", ").join(map(link_to, finding.culprits))))
     lines += [("Next move", element("b", finding.advice)), ("Its price", Markup.escape(finding.trade_off))]
     replayed = []
     if advised := finding.recommendation:

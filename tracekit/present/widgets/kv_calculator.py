@@ -21,7 +21,7 @@ def build(model: str | None) -> ipywidgets.Widget:
     shape = {
         "num_hidden_layers": ipywidgets.IntSlider(32, 1, 128, description="layers", **layout),
         "num_key_value_heads": ipywidgets.IntSlider(8, 1, 128, description="KV heads", **layout),
-        "head_dim": ipywidgets.IntSlider(128, 32, 256, 32, description="head size", **layout),
+        "head_dim": ipywidgets.IntSlider(128, 16, 576, 1, description="head size", **layout),
     }
     config = read_model_config(model) if model else None
     context = ipywidgets.SelectionSlider(options=_CONTEXTS, value=4096, description="tokens a sequence", **layout)

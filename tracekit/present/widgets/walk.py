@@ -3,11 +3,13 @@
 import html
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets
 import pandas as pd
 
+from tracekit.analysis.moments import length_ms
 from tracekit.errors import TracekitError
 from tracekit.formats.spreadsheet import write_csv
 from tracekit.ledger.scope import find_requests
@@ -21,7 +23,7 @@ from tracekit.present.views.selection import Scope, Selection
 from tracekit.present.widgets.panel import Panel
 from tracekit.store.database import value
 
-_TARGET_LABELS = {"ttft_ms": "TTFT target (ms)", "tpot_ms": "TPOT", "itl_ms": "ITL"}
+_TARGET_LABELS = {"ttft_ms": "TTFT target", "tpot_ms": "TPOT", "itl_ms": "ITL"}
 
 
 class Walk:
@@ -105,8 +107,9 @@ class Walk:
         controls = []
         if name == "request":
             search = _control(ipywidgets.Text, "320px", description="Request id", continuous_update=False)
-            search.observe(lambda change: self._find(change["new"].strip()), "value")
-            controls.append(search)
+            complaint = _Complaint()
+            search.observe(lambda change: self._find(change["new"].strip(), complaint), "value")
+            controls += [search, complaint]
         if name == "cohorts":
             metric = _control(ipywidgets.Dropdown, "240px", description="Colour by", options=list(COHORT_METRICS))
             metric.observe(lambda change: self._set_cohort_metric(change["new"]), "value")
@@ -114,21 +117,27 @@ class Walk:
         return ipywidgets.VBox([self._panels[name], *controls])
 
     def _target_inputs(self) -> ipywidgets.Widget:
-        boxes = []
+        boxes, complaint = [], _Complaint()
         for name, label in _TARGET_LABELS.items():
             given = getattr(self._run.targets, name)
-            text = "" if given is None else f"{given:g}"
+            text = "" if given is None else f"{given:g} ms"
             box = _control(ipywidgets.Text, "auto", description=label, value=text, continuous_update=False)
-            box.placeholder, box.layout.width = "none", f"{80 + 7 * len(label)}px"
-            box.observe(lambda change, name=name: self._set_target(name, change["new"].strip()), "value")
+            box.placeholder, box.layout.width = "none", f"{100 + 7 * len(label)}px"
+            box.observe(partial(self._set_target, name, complaint), "value")
             boxes.append(box)
-        return ipywidgets.HBox(boxes)
+        return ipywidgets.HBox([*boxes, complaint], layout={"flex_flow": "row wrap"})
 
-    def _set_target(self, name: str, text: str) -> None:
+    def _set_target(self, name: str, complaint: "_Complaint", change: dict[str, Any]) -> None:
+        """What a box holds is always what is in force."""
+        text, in_force = change["new"].strip(), getattr(self._run.targets, name)
         try:
-            targets = replace(self._run.targets, **{name: float(text) if text else None})
-        except (ValueError, TracekitError):
-            self._say(f"A target is a number of milliseconds above 0, not {text!r}.")
+            targets = replace(self._run.targets, **{name: length_ms(text) if text else None})
+        except TracekitError:
+            change["owner"].value = "" if in_force is None else f"{in_force:g} ms"
+            complaint.say(f"{text!r} was not used. A target is a time above 0, such as 500 ms or 2 s.")
+            return
+        complaint.say("")
+        if targets == self._run.targets:
             return
         self._run.aim_at(targets)
         self._show_diagnosis()
@@ -138,12 +147,13 @@ class Walk:
         self._run.cohort_metric = metric
         self._select(self._selection)
 
-    def _find(self, request_id: str) -> None:
+    def _find(self, request_id: str, complaint: "_Complaint") -> None:
+        complaint.say("")
         try:
             if request_id:
                 self._act(f"request:{find_requests(self._run.db, request_id)[0]}")
         except TracekitError as error:
-            self._say(str(error))
+            complaint.say(str(error))
 
     def _act(self, action: str) -> None:
         selection = self._selection.after(action)
@@ -184,7 +194,7 @@ class Walk:
 
     def _show_diagnosis(self) -> None:
         if not self._only:
-            self._verdict.show(self._run.page(verdict.verdict, Selection()))
+            self._verdict.show(self._run.top_page())
         for index, name in enumerate(self._names):
             check = self._run.check(name)
             outcome = f" \u2003 {OUTCOME_WORDS[check.outcome]}" if check else ""
@@ -205,6 +215,14 @@ class Walk:
         if parts:
             return f"Charts show {'; '.join(parts)}. Findings cover the whole run."
         return "Charts show the whole run." + ("" if self._only else " Drag across the strip above to narrow them.")
+
+
+class _Complaint(ipywidgets.HTML):  # type: ignore[misc]
+    """What is wrong with an input, beside it."""
+
+    def say(self, text: str) -> None:
+        style = "color: var(--jp-error-color1, #b84a00)"
+        self.value = text and f'<span role="alert" style="{style}">{html.escape(text)}</span>'
 
 
 def _control(kind: Any, width: str, **options: Any) -> Any:
