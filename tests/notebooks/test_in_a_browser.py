@@ -1,6 +1,7 @@
 """Real JupyterLab, and the report, in headless Chromium."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,8 +29,7 @@ def lab_url(tmp_path):
         try:
             while server.poll() is None and not _is_listening(port):
                 time.sleep(0.2)
-            (notebook,) = (tmp_path / "tracekit-lab" / "notebooks").glob("diagnose-*.ipynb")
-            yield f"http://127.0.0.1:{port}/lab/tree/notebooks/{notebook.name}?token={TOKEN}"
+            yield f"http://127.0.0.1:{port}/?token={TOKEN}"
         finally:
             server.terminate()
 
@@ -69,11 +69,11 @@ def test_jupyterlab(lab_url, page):
     page.locator(".tk-verdict").scroll_into_view_if_needed()
     strip = page.locator(".tk-chart svg").first.bounding_box()
     middle = strip["y"] + strip["height"] / 2
-    page.mouse.move(strip["x"] + 0.11 * strip["width"], middle)
+    page.mouse.move(strip["x"] + 0.22 * strip["width"], middle)
     page.mouse.down()
-    page.mouse.move(strip["x"] + 0.16 * strip["width"], middle, steps=5)
+    page.mouse.move(strip["x"] + 0.27 * strip["width"], middle, steps=5)
     page.mouse.up()
-    expect(page.get_by_text("s. Findings cover the whole run.")).to_be_visible()
+    expect(page.get_by_text(re.compile(r"Charts show \d\d:\d\d:.* Findings cover the whole run"))).to_be_visible()
     expect(cells).not_to_have_count(num_cells)
     cells.first.click(position={"x": 6, "y": 6})
     expect(page.get_by_text("of the cohort's")).to_be_visible()
@@ -83,15 +83,38 @@ def test_jupyterlab(lab_url, page):
     expect(page.locator(".tk-card").filter(has_text="long_prompts")).to_be_visible()
 
 
-def test_the_report(page, cli, tmp_path):
-    assert cli("report", SAMPLE, "--out", tmp_path / "report.html").code == 0
-    page.goto((tmp_path / "report.html").as_uri())
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    tracekit.open(SAMPLE).report(path := tmp_path_factory.mktemp("report") / "report.html")
+    return path.as_uri()
+
+
+def test_the_report(page, report):
+    page.goto(report)
     num_charts = page.locator(".tk-chart").count()
     assert num_charts > 10
     expect(page.locator(".tk-chart svg")).to_have_count(num_charts)
     follow_the_stall_to_its_culprit(page.locator("#request"))
     page.locator('path[aria-label^="cohort of"]').first.click(position={"x": 6, "y": 6})
     expect(page.locator("#cohorts")).to_contain_text("of the cohort's")
+
+
+def test_the_report_fits_a_phone_and_its_charts_line_up(page, report):
+    page.goto(report)
+    for width in (1100, 390):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.wait_for_function(
+            """width => {
+                const charts = [...document.querySelectorAll(".tk-chart")];
+                const plots = charts.map(chart => chart.querySelector("svg .background")?.getBoundingClientRect());
+                return document.documentElement.scrollWidth <= width && plots.every(
+                    plot => plot && Math.abs(plot.left - plots[0].left) < 2 && plot.right <= width
+                ) && plots[0].width > width / 2;
+            }""",
+            arg=width,
+        )
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    expect(page.locator("#verdict").get_by_text("Worst hit")).to_be_visible()
 
 
 def test_text_from_a_trace_stays_text_in_the_report(page, tmp_path):

@@ -1,6 +1,7 @@
 """The views and their links, without a browser."""
 
 import csv
+import re
 
 import altair as alt
 import pytest
@@ -12,7 +13,10 @@ from tests.support.paper import Paper, copy_without, one_stall
 from tests.support.thorough import only_some
 from tests.support.walks import VIEW_NAMES, click, open_every_view, open_view
 from tests.test_properties import ledger_case
+from tracekit.diagnosis.causes import CAUSES
 from tracekit.experiments.traffic import Traffic, merged
+from tracekit.model.phases import PHASES
+from tracekit.present.terms import CAUSE_TERMS, PHASE_TERMS
 
 SAMPLES = ROOT / "sample_traces"
 
@@ -136,3 +140,26 @@ def test_the_worst_gap_leads_to_its_cause_when_that_is_no_prompt(sample, words):
     trace = tracekit.open(SAMPLES / f"{sample}.jsonl.gz")
     victim_no = trace.sql("FROM requests ORDER BY worst_gap_ns DESC").request_no[0]
     assert words in behind_the_worst_gap(trace, victim_no)
+
+
+def test_each_worker_is_drawn_apart_and_pools_are_not_proposed_to_pools():
+    walk = tracekit.open(SAMPLES / "pools" / "separate-1.6.jsonl.gz").walk()
+    streams, kv, pools = (open_view(walk, name) for name in ("streams", "kv", "pools"))
+    assert re.findall(r"The steps of the (\w+) worker", streams.words) == ["prefill", "decode"]
+    assert f"{kv.words} {kv.specs}".count("which has") == 2
+    assert (pools.specs, "already run on different workers" in pools.words) == ([], True)
+    culprit = next(mark["label"] for mark in streams.marks if mark.get("label", "").startswith("1. "))
+    assert culprit.split()[1] in walk.diagnosis.findings[0].culprits
+
+
+def test_a_report_says_what_was_left_out_and_metrics_get_one_too(stall_file, tmp_path, cli):
+    out = tmp_path / "report.html"
+    assert cli("report", stall_file, "--until", 0.01, "--no-test-advice", "--out", out).code == 0
+    assert "The rest of the trace is not judged." in out.read_text()
+    cli("report", SAMPLES / "monitoring" / "vllm-metrics.prom.gz", "--slo-ttft-ms", 2000, "--out", out)
+    assert all(words in out.read_text() for words in ("KV cache full", "✗ 10.0 s to 20.0 s", '"kv_share"'))
+    assert "not judged" not in out.read_text()
+
+
+def test_every_phase_and_cause_has_its_words():
+    assert (set(PHASE_TERMS), set(CAUSE_TERMS)) == (set(PHASES), {cause.name for cause in CAUSES})

@@ -15,7 +15,7 @@ MOST_INSTANCES_SHOWN = 12
 PACE_EXPLAINED = "Pace is an instance's time over its peers' time for the same work."
 
 
-def instance_rows(instances: list[Row]) -> Table:
+def instance_rows(instances: list[Row], cause_in_words: Callable[[str], str] = str) -> Table:
     def pace(one: Row) -> str | None:
         return one["pace"] and f"{'over ' if one['pace_is_lower_bound'] else '~'}{one['pace']:.2f}"
 
@@ -32,7 +32,7 @@ def instance_rows(instances: list[Row]) -> Table:
             "cache hits": lambda one: percent(one["cache_hit_share"]) if one["cache_hit_share"] else None,
             "pace": pace,
             "missed": lambda one: None if one["missed"] is None else f"{one['missed']:,}",
-            "lost": lambda one: f"~{duration(one['cost_ns'])} ({one['cause']})" if one["cause"] else "",
+            "lost": lambda one: f"~{duration(one['cost_ns'])} ({cause_in_words(one['cause'])})" if one["cause"] else "",
         },
     )
 

@@ -11,6 +11,7 @@ from tracekit.present.charts.style import (
     PHASE_COLOURS,
     WIDTH,
     Chart,
+    Domain,
     estimate_outline,
     number,
     run_time,
@@ -67,7 +68,7 @@ def budget_trade(curve: pd.DataFrame, targets_ms: dict[str, float | None], *, is
     return alt.hconcat(*panels)
 
 
-def capacity_board(windows: pd.DataFrame, measures: dict[str, tuple[str, str]], domain_s: tuple[float, float]) -> Chart:
+def capacity_board(windows: pd.DataFrame, measures: dict[str, tuple[str, str]], domain_s: Domain) -> Chart:
     """`measures` maps a column to its title and its colour."""
     panels = [
         alt.Chart(windows, title=title, width=HALF_WIDTH, height=80)
@@ -75,7 +76,7 @@ def capacity_board(windows: pd.DataFrame, measures: dict[str, tuple[str, str]], 
         .encode(
             x=run_time("start_s", domain_s),
             x2="end_s:Q",
-            y=alt.Y(f"{field}:Q", title=None, axis=alt.Axis(tickCount=3, minExtent=42)),
+            y=alt.Y(f"{field}:Q", title=None, axis=alt.Axis(tickCount=3)),
             y2=alt.datum(0),
             tooltip=[number("start_s", "from (s)"), number(field, title)],
         )
@@ -91,7 +92,7 @@ def headroom(shares: pd.DataFrame) -> Chart:
         .mark_bar()
         .encode(
             x=x,
-            y=alt.Y("label:N", sort=None, title=None, axis=alt.Axis(labelLimit=230)),
+            y=alt.Y("label:N", sort=None, title=None),
             color=alt.Color("colour:N", scale=None),
             tooltip=["label:N", number("share", "share", ".0%"), number("top_tokens_per_s", "top tokens/s")],
             **estimate_outline(),

@@ -7,11 +7,14 @@ from tracekit.present.charts.style import (
     INK,
     NEUTRAL,
     PHASE_COLOURS,
+    PHASE_TOOLTIP,
+    PHASE_WORDS,
     WIDTH,
     Chart,
     estimate_outline,
     number,
     phase_colour,
+    with_terms,
 )
 from tracekit.present.numbers import duration
 
@@ -23,14 +26,14 @@ def waterfall(segments: pd.DataFrame, gaps: pd.DataFrame, milestones: pd.DataFra
     x = alt.X("start_ms:Q", title="time since arrival (ms)", scale=scale)
     lanes = [phase for phase in PHASE_COLOURS if phase in set(segments.phase)]
     bars = (
-        alt.Chart(_wide_enough_to_see(segments, total_ms))
+        alt.Chart(with_terms(_wide_enough_to_see(segments, total_ms)))
         .mark_bar(cursor="pointer", height=15, x2Offset=-0.7)
         .encode(
             x=x,
             x2="end_ms:Q",
-            y=alt.Y("phase:N", sort=lanes, title=None),
+            y=alt.Y("phase:N", sort=lanes, title=None, axis=alt.Axis(labelExpr=PHASE_WORDS)),
             color=phase_colour(lanes, legend=False),
-            tooltip=["phase:N", number("ms", "ms"), "basis:N", number("pieces", "pieces merged", "d")],
+            tooltip=[*PHASE_TOOLTIP, number("ms", "ms"), "basis:N", number("pieces", "pieces merged", "d")],
             **estimate_outline(),
         )
     )
@@ -79,14 +82,14 @@ def phase_bars(bars: pd.DataFrame, title: str, unit: str) -> Chart:
     order = {phase: position for position, phase in enumerate(PHASE_COLOURS)}
     y = alt.Y("label:N", sort=list(totals.label), title=None)
     stacks = (
-        alt.Chart(bars.assign(position=bars.phase.map(order)))
+        alt.Chart(with_terms(bars.assign(position=bars.phase.map(order))))
         .mark_bar(cursor="pointer" if "action" in bars else "default")
         .encode(
             x=alt.X("ms:Q", title=unit),
             y=y,
             color=phase_colour(bars.phase),
             order="position:Q",
-            tooltip=["label:N", "phase:N", number("ms", unit)],
+            tooltip=["label:N", *PHASE_TOOLTIP, number("ms", unit)],
             **estimate_outline(),
         )
     )
@@ -128,19 +131,26 @@ def heat_map(cells: pd.DataFrame, metric: str) -> Chart:
     ink = alt.when(alt.datum.ms > 0.55 * top_ms).then(alt.value("white")).otherwise(alt.value("black"))
     values = base.mark_text(cursor="pointer", dy=-7, fontSize=13).encode(text="value:N", color=ink)
     counts = base.mark_text(cursor="pointer", dy=9).encode(text="count:N", color=ink)
-    return alt.layer(tiles, values, counts).properties(width=alt.Step(110), height=alt.Step(58))
+    return alt.layer(tiles, values, counts).properties(
+        width=min(WIDTH, 130 * cells.prompt.nunique()), height=alt.Step(58)
+    )
 
 
 def culprits(blame: pd.DataFrame) -> Chart:
     return (
-        alt.Chart(blame, title="Whose prompts cost others most: click one to open it", width=WIDTH - 60)
+        alt.Chart(with_terms(blame), title="Whose prompts cost others most: click one to open it", width=WIDTH - 60)
         .mark_bar(cursor="pointer")
         .encode(
             x=alt.X("seconds:Q", title="time that other requests lost (s)"),
-            y=alt.Y("label:N", sort=list(dict.fromkeys(blame.label)), title=None, axis=alt.Axis(labelLimit=230)),
+            y=alt.Y("label:N", sort=list(dict.fromkeys(blame.label)), title=None),
             color=phase_colour(blame.phase),
             order="phase:O",
-            tooltip=["label:N", "phase:N", number("seconds", "seconds", ",.3f")],
+            tooltip=[
+                "label:N",
+                number("input_tokens", "prompt tokens", ",d"),
+                *PHASE_TOOLTIP,
+                number("seconds", "seconds", ",.3f"),
+            ],
             **estimate_outline(),
         )
     )

@@ -3,11 +3,21 @@
 import altair as alt
 import pandas as pd
 
-from tracekit.present.charts.style import INK, NEUTRAL, PHASE_COLOURS, WIDTH, Chart, number, phase_colour, run_time
+from tracekit.present.charts.style import (
+    INK,
+    NEUTRAL,
+    PHASE_COLOURS,
+    WIDTH,
+    Chart,
+    Domain,
+    number,
+    phase_colour,
+    run_time,
+)
 
 BRUSH = "brush"
-Domain = tuple[float, float]
 
+_WORK_WORDS = "{'prefill': 'prompt tokens', 'decode': 'decoded tokens', 'host': 'engine paused'}[datum.value]"
 _POWERS_OF_FOUR = [0, *(4**power for power in range(1, 12))]
 
 
@@ -40,7 +50,7 @@ def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, d
         scale=alt.Scale(type="symlog", domain=[0, top], nice=False),
         axis=alt.Axis(values=ticks),
     )
-    colour = phase_colour(["prefill", "decode", *pauses.phase])
+    colour = phase_colour([*steps.phase, *pauses.phase]).legend(labelExpr=_WORK_WORDS)
     held_up = (
         alt.Chart(pauses)
         .mark_rect(clip=True)
@@ -117,10 +127,9 @@ def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, dom
     return alt.vconcat(top, ticks)
 
 
-def gauges(readings: pd.DataFrame, *, has_clock: bool) -> Chart:
-    """`at` is in milliseconds since the epoch, or else a reading's number."""
-    x = alt.X("at:T", title="time, in your browser's zone", axis=alt.Axis(format="%H:%M:%S", tickCount=8))
-    x = x if has_clock else alt.X("at:Q", title="reading")
+def gauges(readings: pd.DataFrame, domain_s: Domain | None) -> Chart:
+    """`at` is in seconds; or without a clock, a reading's number."""
+    x = run_time("at", domain_s) if domain_s else alt.X("at:Q", title="reading")
     colours = {"running": PHASE_COLOURS["decode"], "waiting": PHASE_COLOURS["queue"]}
     requests = (
         alt.Chart(readings.melt("at", list(colours), "state", "requests"), width=WIDTH, height=130)
@@ -161,5 +170,5 @@ def _limit(field: str, value: int | None, name: str) -> list[alt.Chart]:
     if value is None:
         return []
     line = alt.Chart(pd.DataFrame({field: [value], "label": [f"{name}: {value:,}"]})).encode(y=f"{field}:Q")
-    label = line.mark_text(align="right", baseline="bottom", dy=-3).encode(text="label:N", x=alt.value(WIDTH))
+    label = line.mark_text(align="right", baseline="top", dy=3).encode(text="label:N", x=alt.value("width"))
     return [line.mark_rule(color=INK, opacity=0.7), label]

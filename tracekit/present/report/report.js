@@ -25,3 +25,8 @@ for (const [name, specs] of Object.entries(pages.specs)) {
   const section = document.getElementById(name);
   showPanel(section, { html: section.innerHTML, specs }, vegaEmbed, (action) => follow(action, section));
 }
+
+// Evidence is printed, though it is folded on screen. Queries are not.
+addEventListener("beforeprint", () => {
+  for (const fold of document.querySelectorAll("details:not(:has(pre))")) fold.open = true;
+});

@@ -73,8 +73,8 @@ def streams(context: Context) -> None:
         )
         SELECT
             dense_rank() OVER (ORDER BY interference_ns + queue_delay_ns DESC, request_no) || '. ' || request_id
-                || ' (' || coalesce(input_tokens::VARCHAR, '?') || ' tokens)' AS label,
-            cost.*, is_estimate, 'request:' || request_no AS action
+                AS label,
+            input_tokens, cost.*, is_estimate, 'request:' || request_no AS action
         FROM worst JOIN _requests USING (request_no), (VALUES
             ('interference', interference_ns / 1e9), ('queue', queue_delay_ns / 1e9)
         ) AS cost(phase, seconds)

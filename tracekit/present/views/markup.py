@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from tracekit.present.charts.style import PHASE_COLOURS
 from tracekit.present.diagnosis import OUTCOME_WORDS
+from tracekit.present.terms import PHASE_TERMS, Term
 
 
 def element(name: str, *children: object, css_class: str = "") -> Markup:
@@ -22,7 +23,17 @@ def request_link(request_no: int, request_id: str) -> Markup:
 
 
 def phase_label(phase: str) -> Markup:
-    return Markup('<span class="tk-swatch" style="background:{}"></span>{}').format(PHASE_COLOURS[phase], phase)
+    return Markup('<span class="tk-swatch" style="background:{}"></span>').format(PHASE_COLOURS[phase]) + term(
+        PHASE_TERMS[phase]
+    )
+
+
+def term(named: Term) -> Markup:
+    return Markup('<abbr title="{}">{}</abbr>').format(named.meaning, named.words)
+
+
+def command(text: str) -> Markup:
+    return Markup('<div class="tk-command"><code>{}</code><button class="tk-copy">Copy</button></div>').format(text)
 
 
 def badge(outcome: str) -> Markup:
@@ -42,4 +53,5 @@ def table(headers: Sequence[str], body: Iterable[Sequence[object]], *, left: Seq
         aligned = (element(cell_name, c, css_class="tk-left" if i in left else "") for i, c in enumerate(cells))
         return element("tr", *aligned)
 
-    return element("table", line("th", headers), *(line("td", cells) for cells in body), css_class="tk-table")
+    lines = [line("th", headers)] * any(headers) + [line("td", cells) for cells in body]
+    return element("div", element("table", *lines, css_class="tk-table"), css_class="tk-scroll")

@@ -32,8 +32,13 @@ class Page:
         self.say(why, css_class="tk-empty")
 
     def draw(self, chart: Chart) -> None:
+        """Its title becomes text, which can wrap."""
+        self.specs.append(spec := to_spec(chart))
+        title = spec.pop("title", {})
+        title = {"text": title} if isinstance(title, str) else title
+        if title:
+            self.add(element("h5", title["text"], element("span", title.get("subtitle", ""))))
         self.add(Markup('<div class="tk-chart"></div>'))
-        self.specs.append(to_spec(chart))
 
     @property
     def sql(self) -> str:

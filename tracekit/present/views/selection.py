@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tracekit.present.charts.style import Domain
 from tracekit.store.database import Connection, row
 
 Window = tuple[float, float]
@@ -55,8 +56,8 @@ class Scope:
         return cls(selection, run["origin_ns"], since_ns, max(until_ns, since_ns + 1))
 
     @property
-    def domain_s(self) -> Window:
-        return (self.since_ns - self.origin_ns) / 1e9, (self.until_ns - self.origin_ns) / 1e9
+    def domain_s(self) -> Domain:
+        return Domain((self.since_ns - self.origin_ns) / 1e9, (self.until_ns - self.origin_ns) / 1e9, self.origin_ns)
 
     def seconds(self, column: str) -> str:
         return f"({column} - {self.origin_ns}) / 1e9"

@@ -13,6 +13,7 @@ from tracekit.analysis.moments import length_ms
 from tracekit.errors import TracekitError
 from tracekit.formats.spreadsheet import write_csv
 from tracekit.ledger.scope import find_requests
+from tracekit.present.clock import clock_range
 from tracekit.present.diagnosis import OUTCOME_WORDS
 from tracekit.present.results import Diagnosis
 from tracekit.present.views import verdict
@@ -51,7 +52,7 @@ class Walk:
             parts = [self._sections.children[0], self._detail, status]
         else:
             parts = [self._verdict, self._target_inputs(), self._overview, status, self._sections]
-        self.widget = ipywidgets.VBox(parts, layout={"max_width": "940px"})
+        self.widget = ipywidgets.VBox(parts, layout={"max_width": "1140px"})
         """The ipywidgets container, for use in a layout of your own."""
         self._show_diagnosis()
         self._reset()
@@ -209,7 +210,8 @@ class Walk:
             query = "SELECT request_id FROM _requests WHERE request_no = ?"
             parts.append(f"the life of request {value(self._run.db, query, selection.request_no)}")
         elif selection.window_s:
-            parts.append("{:.2f} to {:.2f} s".format(*selection.window_s))
+            scope = Scope.resolve(self._run.db, selection)
+            parts.append(clock_range(scope.since_ns, scope.until_ns))
         if selection.cohort:
             parts.append("prompts of {} and outputs of {} tokens".format(*map(band_name, selection.cohort)))
         if parts:

@@ -1,0 +1,106 @@
+"""The answer, which comes first: the verdict, a few figures against their targets, and a card for each finding."""
+
+from collections.abc import Callable
+from typing import Any
+
+from markupsafe import Markup
+
+from tracekit.diagnosis.facts import Fact, Group, first_few
+from tracekit.present.clock import clock_range
+from tracekit.present.diagnosis import attainment_in_words, before_and_after
+from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
+from tracekit.present.numbers import count, duration, percent, within
+from tracekit.present.results import Diagnosis, Finding
+from tracekit.present.sentences import word
+from tracekit.present.terms import METRIC_TERMS, cause_term
+from tracekit.present.views.markup import bullets, command, element, folded, table, term
+from tracekit.present.views.page import Page
+
+_MOST_GROUPS = 3
+
+
+def show_answer(page: Page, diagnosis: Diagnosis, link_to: Callable[[str], Markup] = Markup.escape) -> None:
+    page.say(diagnosis.verdict, css_class="tk-verdict")
+    page.add(element("div", *_figures(diagnosis), css_class="tk-tiles"))
+    if diagnosis.problems:
+        page.add(element("div", element("b", "The trace is damaged"), bullets(diagnosis.problems), css_class="tk-card"))
+    for finding in diagnosis.findings:
+        page.add(_card(diagnosis, finding, link_to))
+    if len(diagnosis.instances) > 1:
+        headers, body = instance_rows(diagnosis.instances, lambda cause: cause_term(cause).words)
+        hint = element("p", PACE_EXPLAINED * ("pace" in headers), css_class="tk-hint")
+        shown = table(headers, body, left=(0, len(headers) - 1)) + hint
+        page.add(shown if len(body) <= MOST_INSTANCES_SHOWN else folded(count(len(body), "instance"), shown))
+    page.say("A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint")
+    preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
+    if diagnosis.cannot_tell:
+        summary = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell"
+        page.add(folded(summary, bullets([*diagnosis.cannot_tell, *preliminaries])))
+
+
+def _figures(diagnosis: Diagnosis) -> list[Markup]:
+    metrics, met, tiles = diagnosis.metrics, diagnosis.targets, []
+    if met:
+        outcome = "found" if met["violated"] else "" if met["undecided"] else "clear"
+        tiles.append(_tile("Within target", attainment_in_words(met), f"{met['violated']:,} missed", outcome))
+    # A target on single gaps is one on each request's worst.
+    gaps = ("worst_gap", "itl") if metrics["worst_gap_ms"] else ("itl", "itl")
+    for name, target in (("ttft", "ttft"), ("tpot", "tpot"), gaps, ("e2e", "")):
+        tiles.append(_latency_tile(metrics, name, (met or {}).get(target)))
+    if metrics["requests"] is not None:
+        statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
+        tiles.append(_tile("Requests", f"{metrics['requests']:,}", statuses))
+    return tiles
+
+
+def _latency_tile(metrics: dict[str, Any], name: str, target: dict[str, Any] | None) -> Markup:
+    """It is coloured by its p99, if that is surely on one side of the target."""
+    if not (figures := metrics[f"{name}_ms"]):
+        return _tile(term(METRIC_TERMS[name]), "unknown", "not recorded")
+    ranges = metrics.get("ranges", {}).get(f"{name}_ms") or {p: (ms, ms) for p, ms in figures.items()}
+    caption, outcome, (low_ms, high_ms) = f"p50 {within(*ranges['p50'])}", "", ranges["p99"]
+    if target:
+        caption = Markup("target {}<br>{}").format(duration(target["target_ms"] * 1e6), caption)
+        is_within = high_ms is not None and high_ms <= target["target_ms"]
+        outcome = "clear" if is_within else "found" if low_ms >= target["target_ms"] else ""
+    return _tile(term(METRIC_TERMS[name]) + ", p99", within(low_ms, high_ms), caption, outcome)
+
+
+def _tile(title: str, figure: str, caption: str, outcome: str = "") -> Markup:
+    mark = {"found": "✗ ", "clear": "✓ "}.get(outcome, "")
+    parts = element("span", title), element("b", mark + figure), element("span", caption)
+    return element("div", *parts, css_class=f"tk-tile-{outcome}" if outcome else "")
+
+
+def _card(diagnosis: Diagnosis, finding: Finding, link_to: Callable[[str], Markup]) -> Markup:
+    names = {one["instance"]: one["name"] for one in diagnosis.instances}
+    places = word(Fact("{names}", names=first_few([names.get(one, one) for one in finding.instances])))
+    lines = {
+        "What": "" if finding.summary in diagnosis.verdict else finding.summary,
+        "Where": places * (len(names) > 1),
+        "When": finding.start_ns and finding.end_ns and clock_range(finding.start_ns, finding.end_ns),
+        "Caused by": Markup(", ").join([*_groups(finding.culprit_groups, "blame"), *map(link_to, finding.culprits)]),
+        "Hit hardest": ", ".join(_groups(finding.victim_groups, "loss")),
+        "Next move": element("b", finding.advice),
+        "Its price": finding.trade_off,
+    }
+    replayed = []
+    if advised := finding.recommendation:
+        replayed = [command(advised.flags), table(*before_and_after(advised), left=(0, 4)), bullets(advised.warnings)]
+    evidence = ((item.basis, item.text, ", ".join(item.span_ids[:2])) for item in finding.evidence)
+    cost = element("span", f"cost requests about {duration(finding.cost_ns)}", element("code", finding.cause))
+    return element(
+        "div",
+        element("h3", term(cause_term(finding.cause)), cost),
+        element("dl", *(element("dt", name) + element("dd", text) for name, text in lines.items() if text)),
+        *replayed,
+        folded("Evidence", table(["basis", "", "spans"], evidence, left=(0, 1, 2))),
+        css_class="tk-card",
+    )
+
+
+def _groups(groups: list[Group], of_what: str) -> list[str]:
+    def who(group: Group) -> str:
+        return f"no {group.attribute}" if group.value is None else f"{group.attribute}={group.value}"
+
+    return [f"{who(group)} ({percent(group.share)} of the {of_what})" for group in groups[:_MOST_GROUPS]]
