@@ -111,9 +111,9 @@ class Monitored:
         for name in self._counters:
             yield f"{name}_total", "", self._count(name, at_s)
         for name, (times_s, values, edges) in self._histograms.items():
-            so_far = np.sort(values[times_s <= at_s])
+            so_far = values[times_s <= at_s]
             for edge in (*edges, np.inf):
-                yield f"{name}_bucket", f',le="{edge}"'.replace("inf", "+Inf"), so_far.searchsorted(edge, "right")
+                yield f"{name}_bucket", f',le="{edge}"'.replace("inf", "+Inf"), int((so_far <= edge).sum())
             yield f"{name}_count", "", len(so_far)
             yield f"{name}_sum", "", so_far.sum()
 
@@ -125,4 +125,4 @@ class Monitored:
         """The gauges change only as a step ends."""
         ended = self._step_ends_s.searchsorted(at_s, "right")
         is_idle = not ended or self._queued_s.searchsorted(at_s, "right") == self._last_s.searchsorted(at_s, "right")
-        return Stepped(at_s, 0, 0, 0, 0) if is_idle else self.steps[ended - 1]
+        return Stepped(at_s, 0, 0, 0, 0) if is_idle else self.steps[int(ended) - 1]

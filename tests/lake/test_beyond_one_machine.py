@@ -17,6 +17,7 @@ from tests.support.servers import free_port, tracekit_process
 from tests.support.waiting import wait_until
 from tracekit.lake import tasks
 from tracekit.lake.place import Lake
+from tracekit.lake.rollup import KIND
 
 ON_LOOPBACK = ("--host", "127.0.0.1", "--protocol", "tcp", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -127,4 +128,4 @@ def test_collect_writes_to_a_lake_and_loses_nothing_when_killed(bucket, tmp_path
         send(collector, "after")
         assert collector.stop() == 0, collector.log.read_text()
     assert sorted(tracekit.open(lake).requests().instance) == ["after"] * 2 + ["before-the-kill"] * 2
-    assert list((tmp_path / "spool").glob("*.jsonl")) == [] and len(Lake.open(lake).files("cache/rollups-1")) == 2
+    assert list((tmp_path / "spool").glob("*.jsonl")) == [] and len(Lake.open(lake).files(f"cache/{KIND}")) == 2

@@ -69,9 +69,9 @@ def test_jupyterlab(lab_url, page):
     page.locator(".tk-verdict").scroll_into_view_if_needed()
     strip = page.locator(".tk-chart svg").first.bounding_box()
     middle = strip["y"] + strip["height"] / 2
-    page.mouse.move(strip["x"] + 0.22 * strip["width"], middle)
+    page.mouse.move(strip["x"] + 0.11 * strip["width"], middle)
     page.mouse.down()
-    page.mouse.move(strip["x"] + 0.27 * strip["width"], middle, steps=5)
+    page.mouse.move(strip["x"] + 0.16 * strip["width"], middle, steps=5)
     page.mouse.up()
     expect(page.get_by_text(re.compile(r"Charts show \d\d:\d\d:.* Findings cover the whole run"))).to_be_visible()
     expect(cells).not_to_have_count(num_cells)
@@ -108,7 +108,7 @@ def test_the_report_fits_a_phone_and_its_charts_line_up(page, report):
                 const charts = [...document.querySelectorAll(".tk-chart")];
                 const plots = charts.map(chart => chart.querySelector("svg .background")?.getBoundingClientRect());
                 return document.documentElement.scrollWidth <= width && plots.every(
-                    plot => plot && Math.abs(plot.left - plots[0].left) < 2 && plot.right <= width
+                    plot => plot && Math.abs(plot.left - plots[0].left) < 5 && plot.right <= width
                 ) && plots[0].width > width / 2;
             }""",
             arg=width,

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -22,15 +24,16 @@ def model(tmp_path_factory):
 
 
 def loaded(folder, model, slots):
-    """Runs `tracekit load` against a server, and returns the `spans` and the `log` that they left."""
+    """Runs `tracekit load` against a server, and returns the `spans`, `metrics` and `log` that they left."""
     rows = (
         {"timestamp": 0, "input_length": 12 + row % 20, "output_length": 40 + 7 * row % 50} for row in range(REQUESTS)
     )
     (workload := folder / "workload.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with serving_llamacpp(folder, model, slots) as server:
         flags = ("--url", server.url, "--workload", workload, "--concurrency", CLIENTS, "--out", folder / "load.jsonl")
-        subprocess.run([sys.executable, "-m", "tracekit", "load", *map(str, flags)], check=True)
-    return SimpleNamespace(spans=folder / "load.jsonl", log=server.log)
+        subprocess.run([sys.executable, "-m", "tracekit", "load", "--scrape", *map(str, flags)], check=True)
+    alone = shutil.copy(folder / "load.jsonl", folder / "alone.jsonl")
+    return SimpleNamespace(spans=alone, metrics=folder / "load.jsonl.prom", log=server.log, both=folder / "load.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -58,3 +61,11 @@ def test_too_few_slots_are_diagnosed_from_load(few_slots):
 
 def test_a_slot_for_each_client_is_no_limit(enough_slots):
     assert "queueing" not in [finding.cause for finding in tracekit.open(enough_slots.spans).diagnose().findings]
+
+
+@pytest.mark.parametrize("source", ["metrics", "log", "both"])
+def test_the_servers_own_records_say_the_same(few_slots, enough_slots, source):
+    first, *_ = tracekit.open(getattr(few_slots, source)).diagnose().findings
+    assert first.cause == "queueing"
+    assert re.search(rf"--parallel(, which seems to be| from) {FEW_SLOTS}\b", first.advice)
+    assert "queueing" not in [one.cause for one in tracekit.open(getattr(enough_slots, source)).diagnose().findings]

@@ -45,6 +45,14 @@ def test_our_own_server_s_metrics_are_read_with_its_settings(server, cli, tmp_pa
     assert KEY not in out.read_text()
 
 
+def test_a_load_test_can_bring_the_server_s_metrics_with_it(server, cli, tmp_path):
+    (workload := tmp_path / "load.csv").write_text("timestamp,input_length,output_length\n0,9,4\n0,9,4\n")
+    flags = ("--url", f"{server.url}/v1", "--api-key", KEY, "--workload", workload, "--out", tmp_path / "client.jsonl")
+    assert tracekit.open(cli("load", *flags, "--scrape", "--json").json["metrics"]).diagnose().metrics["requests"] == 2
+    checks = {check.name: check for check in tracekit.open(tmp_path / "client.jsonl").diagnose().checks}
+    assert "Preemptions: 0" in checks["KV pressure"].summary
+
+
 def test_a_url_is_scraped_for_a_while_and_diagnosed(busy, cli, monkeypatch):
     monkeypatch.setattr(live_metrics, "SCRAPE_S", 0.5)
     monkeypatch.setattr(live_metrics, "_EVERY_S", 0.05)

@@ -75,7 +75,7 @@ def test_every_command_tells_what_the_client_saw(cli, tmp_path):
     assert cli("requests", path, "--json").json[0]["phases_ns"]["decode"] is None
     assert "5 requests over 195 ms" in cli("capacity", path).words
     assert "TTFT p50 30.0 ms 30.0 ms" in cli("compare", path, path).words
-    assert "cannot show who is to blame" in cli("blame", path).err
+    assert [culprit["request_id"] for culprit in cli("blame", path, "--json").json] == ["long"]
     assert exported_slices(cli, path) == {"token": 4 * 40 + 1, "long": 1, **{f"chat-{n}": 1 for n in range(4)}}
     assert cli("report", path, "--out", tmp_path / "r.html").code == 0
     assert "froze 4 streams" in (tmp_path / "r.html").read_text()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -45,8 +46,8 @@ WRAPPERS = {
     "containerd": (lambda s, text: f"{iso(s)} stdout F {text}", "server"),
     "docker": (lambda s, text: json.dumps({"log": f"{text}\n", "stream": "stdout", "time": iso(s)}), "server"),
     "compose": (lambda s, text: f"vllm-1  | {iso(s)} {text}", "vllm-1"),
-    "journald": (lambda s, text: f"{moment(s):%b %d %H:%M:%S} gpu3 vllm[77]: {text}", "gpu3/vllm"),
-    "journald iso": (lambda s, text: f"{iso(s)[:19]}+0000 gpu3 vllm[77]: {text}", "gpu3/vllm"),
+    "journald": (lambda s, text: f"{moment(s):%b %d %H:%M:%S} gpu3 vllm[77]: {text}", "gpu3"),
+    "journald iso": (lambda s, text: f"{iso(s)[:19]}+0000 gpu3 vllm[77]: {text}", "gpu3"),
     "journald json": (
         lambda s, text: json.dumps(
             {"MESSAGE": list(text.encode()), "__REALTIME_TIMESTAMP": f"{START_S + s}000000", "_HOSTNAME": "gpu3"}
@@ -167,3 +168,40 @@ def test_one_client_that_keeps_one_slot_busy_does_not_wait(tmp_path, accepted):
 def test_a_log_without_statistics_says_what_is_missing(tmp_path, cli):
     assert "no statistics" in cli("diagnose", write_log(tmp_path / "idle.log", [vllm_lines()[0][1]])).err
     assert "no line of statistics from vLLM" in cli("diagnose", write_log(tmp_path / "nginx.log", ["GET / 200"])).err
+
+
+def test_pods_in_one_stream_are_told_apart_and_lines_saved_twice_count_once(tmp_path):
+    busy, other = ([text for _, text in vllm_lines(slots)] for slots in (8, 16))
+    assert len(tracekit.open(write_log(tmp_path / "pods.log", busy + other)).diagnose().instances) == 2
+    (finding,) = tracekit.open(write_log(tmp_path / "twice.log", busy + busy[2:])).diagnose().findings
+    assert (finding.instances, finding.cost_ns) == (["twice"], 800 * 10**9)
+    mixed = sorted(line for since_s in (0, 2, 4) for line in vllm_lines(since_s=since_s))
+    assert (
+        "mix several servers"
+        in tracekit.open(write_log(tmp_path / "f.log", [t for _, t in mixed])).diagnose().problems[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "layout", ["%Y-%m-%d %H:%M:%S,000 INFO {}", '{{"asctime": "%Y-%m-%dT%H:%M:%S", "message": "{}"}}']
+)
+def test_a_log_may_have_times_in_a_layout_of_its_own(tmp_path, layout):
+    lines = [moment(s).strftime(layout).format(text.partition("] ")[2]) for s, text in vllm_lines()]
+    (finding,) = tracekit.open(write_log(tmp_path / "server.log", lines)).diagnose().findings
+    assert (finding.start_ns, finding.cost_ns) == (START_S * 10**9, 800 * 10**9)
+
+
+def test_one_free_slot_in_three_is_still_a_limit_and_one_that_was_raised_is_not_advised(tmp_path):
+    lines = [text.replace("Running: 3", "Running: 2") for _, text in vllm_lines(3)]
+    assert "--max-num-seqs is 3" in tracekit.open(write_log(tmp_path / "a.log", lines)).diagnose().verdict
+    lines += [text.replace("Waiting: 20", "Waiting: 0") for _, text in vllm_lines(64, since_s=300)]
+    assert (
+        "since been raised to 64" in tracekit.open(write_log(tmp_path / "b.log", lines)).diagnose().findings[0].advice
+    )
+
+
+def test_older_llama_cpp_prints_a_request_s_timings_after_it_has_left(tmp_path):
+    trace, _ = llama_log(path := tmp_path / "new.log", list(range(0, 400, 10)), has_uptime=False)
+    old = re.sub(r"(slot print_timing.*\n.*\n.*\n)(.*\n)", r"\2\1", path.read_text())
+    assert old != path.read_text()
+    assert tracekit.open(write_log(tmp_path / "old.log", [old])).diagnose().metrics == trace.diagnose().metrics

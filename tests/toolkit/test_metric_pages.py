@@ -147,3 +147,33 @@ def test_what_needs_spans_says_so_and_how_to_get_them(tmp_path, cli):
     assert "has no instance, pod or host 'x'; it has pages" in cli("diagnose", folder, "--instance", "x").err
     (tmp_path / "node.prom").write_text("# TYPE node_load1 gauge\nnode_load1 0.5\n")
     assert "has no metric of vLLM, SGLang, llama.cpp or tracekit" in cli("diagnose", tmp_path / "node.prom").err
+
+
+def test_pages_of_several_servers_are_never_subtracted(tmp_path, cli):
+    def bare(tokens, **labels):
+        return page(tokens, **labels).partition("process")[0]
+
+    assert gains(write_pages(tmp_path / "pods", {"pod-a": bare(10), "pod-b": bare(30)})) == {
+        "pod-a": [10],
+        "pod-b": [30],
+    }
+    balanced = write_pages(tmp_path / "lb", {str(n): bare(n + 1000 * (n % 2)) for n in range(10)})
+    assert "through a load balancer" in cli("diagnose", balanced).err
+    for name in "ab":
+        write_pages(tmp_path / "fleet" / name / "metrics", {"1": bare(1), "2": bare(3)})
+    assert gains(tmp_path / "fleet" / "*" / "metrics" / "*") == {"a-metrics": [2], "b-metrics": [2]}
+    jobs = {f"{job}{n}": bare(n, labels=f'instance="x",job="{job}"') for job in "ab" for n in (1, 5)}
+    assert gains(write_pages(tmp_path / "jobs", jobs)) == {"x": [4]}
+    assert "Several jobs scrape one server" in problems(tmp_path / "jobs")
+
+
+def test_each_of_sglang_s_data_parallel_ranks_is_an_instance(tmp_path):
+    def sglang(tokens):
+        running = (
+            f'sglang:num_running_reqs{{dp_rank="{tp // 2}",tp_rank="{tp}"}} {30 if tp < 2 else 10}\n' for tp in range(4)
+        )
+        return "".join(running) + f"sglang:generation_tokens_total {tokens}\n"
+
+    trace = tracekit.open(write_pages(tmp_path / "s", {"1": sglang(0), "2": sglang(400)}))
+    table = trace.sql("SELECT instance, running, round(output_tokens) FROM series ORDER BY 1")
+    assert table.values.tolist() == [["s/0", 30, 300], ["s/1", 10, 100]]

@@ -218,3 +218,18 @@ def test_recordings_from_real_gpus(shared_data, cli, path, first, never, words):
     assert never not in found
     assert first is None or found[0] == first
     assert words in cli("diagnose", shared_data / "gpu" / path).words
+
+
+def test_the_reading_after_a_break_in_scraping_does_not_stand_for_the_break(tmp_path):
+    fleet = Fleet(slots=4).run(traffic(3, 900) + [Sent(799_900) for _ in range(12)])
+    (engine,), path = monitored(fleet), tmp_path / "twice.prom"
+    path.write_text("".join(engine.page(at_s, is_stamped=True) for at_s in (*range(30), *range(800, 830))))
+    assert tracekit.open(path).sql("SELECT max(waiting) FROM series").values.item() >= 8
+    assert causes(diagnosis_of(path)) == []
+
+
+def test_steps_that_grow_only_past_some_batch_size_are_no_slow_period(tmp_path):
+    fleet = Fleet(slots=300, step_ms=lambda _replica, _s, batch, _ms: max(20, batch / 2))
+    waves = [(0, 20, 500), (10.5, 40, 1500), (41, 100, 500), (67, 200, 300)]
+    sent = [Sent(1000 * s, prompt=10, output=output) for s, clients, output in waves for _ in range(clients)]
+    assert causes(diagnosis_of(write_scrapes(tmp_path / "knee.prom", monitored(fleet.run(sent)), 2))) == []

@@ -55,7 +55,7 @@ class SeriesRecording:
                 raise no_such_place(title_of(self.runs(scope)), place, [one.name for one in self._series])
         if unknown := sorted(set(scope.labels) - (labels := {name for one in self._series for name in one.labels})):
             raise TracekitError(
-                f"no instance has the label {unknown[0]!r}; there are {', '.join(['instance', *sorted(labels)])}"
+                f"no instance has the label {unknown[0]!r}; there are {', '.join(sorted({'instance', *labels}))}"
             )
         fleet = Fleet([Account(one, _selected(one, scope)) for one in self._series], targets, baseline)
         if not fleet.accounts:

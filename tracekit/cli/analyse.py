@@ -180,6 +180,6 @@ def _with_stories(db: Connection, order: str) -> Rows:
 
 
 def _culprits(db: Connection) -> Rows:
-    if viewpoint(db) == "client":
-        raise TracekitError(f"client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
-    return rows(db, "FROM blame")
+    if not (found := rows(db, "FROM blame")) and viewpoint(db) == "client":
+        raise TracekitError(f"these client spans alone cannot show who is to blame. {word(GET_SERVER_SPANS)}")
+    return found

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,6 +20,7 @@ from tracekit.cli.options import AsJson, Headers
 from tracekit.cli.run import INTERRUPTED, as_flags, show_outcome
 from tracekit.cli.terminal import say, show_json, warn
 from tracekit.errors import TracekitError
+from tracekit.sources.series.reading import metrics_beside
 
 if TYPE_CHECKING:
     import aiohttp
@@ -35,6 +36,9 @@ def load(
     api_key: Annotated[str | None, option("API", "A bearer token.", envvar="TRACEKIT_API_KEY")] = None,
     header: Headers = None,
     timeout_s: Annotated[float, option("API", "Give a request up after this long.", min=0.001, max=1e6)] = 600,
+    scrape: Annotated[
+        bool, option("API", "Read the server's /metrics each second, into a .prom file beside --out.", "--scrape")
+    ] = False,
     scenario: load_flags.ScenarioName = None,
     workload: load_flags.WorkloadFile = None,
     concurrency: Annotated[int | None, option("Load", "Ignore arrival times, and keep this many open.", min=1)] = None,
@@ -61,6 +65,7 @@ def load(
     from tracekit.experiments.api_client import Api
     from tracekit.experiments.load import LoadRun
     from tracekit.experiments.remote_calibration import calibrate
+    from tracekit.transport.scrape import scraping_meanwhile
 
     if concurrency and max_in_flight:
         raise TracekitError("give --concurrency or --max-in-flight, not both")
@@ -71,7 +76,7 @@ def load(
     trace, backend = ie.TraceConfig(out, run_name), OtlpSettings.from_environment()
     headers = parse_headers([*(header or ()), *([f"authorization=Bearer {api_key}"] if api_key else ())])
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    interrupted, undelivered = True, None
+    interrupted, undelivered, metrics = True, None, metrics_beside(out) if scrape else None
     with asyncio.Runner() as runner, _session(runner, headers, timeout_s) as session:
         api = runner.run(Api.discover(session, url, model, use_chat=chat, send_text=text))
         api = replace(api, may_ignore_eos=ignore_eos)
@@ -79,7 +84,8 @@ def load(
         if plan.settings:
             warn(f"The scenario is meant for a server started with: {as_flags(plan.settings)}")
         facts = {"gen_ai.request.model": api.model, "tracekit.client.planned_requests": len(plan.workload)}
-        with claimed(out) as path, showing_progress(len(plan.workload)) as progress:
+        reading = scraping_meanwhile(url, metrics, headers) if metrics else nullcontext()
+        with reading as scraper, claimed(out) as path, showing_progress(len(plan.workload)) as progress:
             destinations = Destinations(path, backend, describe_process("tracekit-load", trace, facts))
             sending = LoadRun(api, destinations, progress)
             with suppress(KeyboardInterrupt):
@@ -95,10 +101,15 @@ def load(
         raise TracekitError(f"no request succeeded; for the first, {first_error}")
     if first_error:
         warn(f"warning: {statuses.total() - statuses['ok']:,} did not succeed; for the first, {first_error}")
+    if scraper and scraper.trouble:
+        warn(f"warning: {scraper.trouble}")
     if as_json:
-        show_json({"trace": str(out), "statuses": statuses, "interrupted": interrupted, "targets": plan.targets_ms})
+        files = {"trace": str(out), "metrics": metrics and str(metrics)}
+        show_json({**files, "statuses": statuses, "interrupted": interrupted, "targets": plan.targets_ms})
     else:
         show_outcome(statuses, interrupted, out, plan.targets_ms)
+        if metrics:
+            say(f"The server's metrics are in {metrics}, and are read with it.")
         say(f"To join the server's spans, put them in a folder with {shlex.quote(out.name)}, and diagnose the folder.")
     if undelivered:
         raise TracekitError(f"spans are missing: {undelivered}")

@@ -30,8 +30,8 @@ def scrape(
         raise TracekitError("--for-s and --every-s take a number of seconds")
     with scraping(urls, out) as scraper, working(f"Reading /metrics for {for_s:g} s"), suppress(KeyboardInterrupt):
         scraper.run(Event(), every_s, for_s)
-    if scraper.failures:
-        warn(f"warning: {count(len(scraper.failures), 'reading')} failed. The last: {scraper.failures[-1]}")
+    if scraper.trouble:
+        warn(f"warning: {scraper.trouble}")
     if as_json:
         show_json({"file": str(out), "samples": scraper.samples})
         return

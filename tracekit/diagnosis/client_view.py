@@ -13,7 +13,7 @@ from tracekit.diagnosis.case import (
 from tracekit.diagnosis.facts import Advice, Blame, Explanation, Fact, Observation, paragraph
 from tracekit.store.database import Connection, value
 
-SEE_METRICS = Fact("The server's /metrics or its log would tell: see how many ran, and how full the KV pool was.")
+SEE_METRICS = Fact("The server's /metrics or its log would tell: put them beside these spans, or use load --scrape.")
 
 _SLOT_FLAGS = (
     "--max-num-seqs in vLLM, --max-running-requests in SGLang, --parallel in llama.cpp, --max-seqs in tracekit"

@@ -3,10 +3,12 @@
 import atexit
 import functools
 import glob
+import itertools
 import logging
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from tracekit.errors import TracekitError
@@ -46,6 +48,14 @@ def named_files(path: Path) -> list[SniffedFile]:
     else:
         raise TracekitError(f"{path} does not exist")
     return [sniff(file) for file in sorted(files) if file.is_file()]
+
+
+def folder_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """For each file: its folder's name, or if another's has that too, as much of its path as tells them apart."""
+    folders = {path: path.resolve().parent.parts for path in paths}
+    distinct = set(folders.values())
+    depth = next(n for n in itertools.count(1) if len({parts[-n:] for parts in distinct}) == len(distinct))
+    return {path: "-".join(parts[-depth:]) for path, parts in folders.items()}
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from tracekit.lake.place import Lake
 from tracekit.lake.survey import Survey
 
 # Raise the number whenever a rollup would come out otherwise, as when a cause changes.
-KIND = "rollups-1"
+KIND = "rollups-2"
 
 QUANTILES = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.995, 1)
 

@@ -12,7 +12,7 @@ from tracekit.model.step_cost import Floats
 
 FULL_POOL_SHARE, _TIGHT_POOL_SHARE = 0.9, 0.5
 # Fewer readings than this say what was so at those moments, and nothing of the time between.
-_LEAST_READINGS, _LONGEST_INTERVAL_S = 3, 300
+_LEAST_READINGS, _LONGEST_INTERVAL_S, _UNWATCHED_INTERVALS = 3, 300, 5
 # A few slots are always between one request and the next, and more when many end at once.
 _NEARLY_FULL_SHARE = 0.75
 _OFTEN_SHARE, _PILED_SHARE = 0.25, 0.7
@@ -65,11 +65,18 @@ class Books:
         return series[Count.STEPS] * ratio(series[Count.GAP_S], series[Count.GAPS])
 
     @cached_property
+    def is_unwatched(self) -> Mask:
+        """As between two scrapes of a few minutes each. The reading at its end says nothing of it."""
+        return np.asarray(self.length_s > _UNWATCHED_INTERVALS * np.median(self.length_s))
+
+    @cached_property
     def running_s(self) -> Floats:
-        if self.is_sampled and total(by_gauge := self.series[Gauge.RUNNING] * self.length_s) > 0:
-            counted_s = total(self._served_s)
-            return np.nan_to_num(by_gauge) * (max(counted_s / total(by_gauge), 1) if counted_s > 0 else 1)
-        return np.nan_to_num(np.where(np.isnan(self._served_s), self.series[Count.E2E_S], self._served_s))
+        counted_s = np.nan_to_num(np.where(np.isnan(self._served_s), self.series[Count.E2E_S], self._served_s))
+        by_gauge = np.nan_to_num(self.series[Gauge.RUNNING] * self.length_s) * ~self.is_unwatched
+        if not (self.is_sampled and by_gauge.any()):
+            return counted_s
+        missed = max(np.nansum(self._served_s[~self.is_unwatched]) / by_gauge.sum(), 1)
+        return np.where(self.is_unwatched, counted_s, by_gauge * missed)
 
     @cached_property
     def waiting_s(self) -> Floats:
@@ -77,13 +84,13 @@ class Books:
         counted_s = np.nan_to_num(self.series[Count.QUEUE_S])
         if not self.is_sampled:
             return counted_s
-        waiting = np.nan_to_num(self.series[Gauge.WAITING])
-        by_gauge = np.nan_to_num(waiting * self.length_s)
-        if by_gauge.sum() <= counted_s.sum() / 2 or waiting.sum() < _LEAST_SEEN_WAITING:
+        waiting = np.nan_to_num(self.series[Gauge.WAITING]) * ~self.is_unwatched
+        by_gauge, watched_s = np.nan_to_num(waiting * self.length_s), counted_s[~self.is_unwatched].sum()
+        if by_gauge.sum() <= watched_s / 2 or waiting.sum() < _LEAST_SEEN_WAITING:
             return counted_s
         # The counter lacks the waits that are not over, and those of preempted requests.
-        is_whole = counted_s.any() and not waiting[-1] and not total(self.series[Count.PREEMPTIONS]) > 0
-        return by_gauge * counted_s.sum() / by_gauge.sum() if is_whole else by_gauge
+        is_whole = watched_s and not waiting[-1] and not total(self.series[Count.PREEMPTIONS]) > 0
+        return np.where(self.is_unwatched, counted_s, by_gauge * (watched_s / by_gauge.sum() if is_whole else 1))
 
     @cached_property
     def backlog_s(self) -> Floats:
@@ -126,9 +133,10 @@ class Books:
         if self.waits_only_for_slots:
             ordinary_s = 0
         excess_s = self.waiting_s * max(1 - ordinary_s / max(self.waiting_s.sum(), 1e-9), 0)
-        seen, worked_out = self._reasons_seen, self._reasons_seen if self.is_sampled else self._reasons_worked_out
+        seen, is_watched = self._reasons_seen, self.is_sampled & ~self.is_unwatched
+        worked_out = np.where(is_watched, seen, self._reasons_worked_out)
         held = np.clip(np.nan_to_num(ratio(self.series[Gauge.HELD], self.series[Gauge.WAITING])), 0, 1)
-        held_counted = held if self.is_sampled else 0
+        held_counted = held * is_watched
         waits = {
             reason: excess_s * (worked_out == reason) * (1 - held_counted)
             + self.backlog_s * (seen == reason) * (1 - held)
@@ -202,7 +210,7 @@ class Books:
         return np.select(
             [
                 self.is_pool_full & ~(running >= series[Gauge.MAX_SEQS]),
-                running >= _NEARLY_FULL_SHARE * self.slots,
+                running >= np.maximum(np.minimum(_NEARLY_FULL_SHARE * self.slots, self.slots - 1), 1),
                 has_room & does_not_fit & (kv_share >= _TIGHT_POOL_SHARE),
                 has_room & np.isfinite(kv_share),
             ],

@@ -133,6 +133,8 @@ class Series:
     """Since the epoch. None if nothing says when the readings were taken."""
     has_zone: bool = True
     """Otherwise its times were taken to be in the local one."""
+    is_a_part: bool = False
+    """Whether it is one of a server's data-parallel engines."""
     is_since_start: bool = False
     """Whether its one interval is the server's whole life."""
     values: Mapping[Gauge | Count, Floats]

@@ -24,5 +24,5 @@ def read_server(url: str) -> Found:
             _logger.warning("reading /metrics for %d s. For longer, or to keep it, use `tracekit scrape`", SCRAPE_S)
             scraper.run(Event(), _EVERY_S, SCRAPE_S)
         found = read_series(out)
-    found.problems += [f"{len(scraper.failures):,} readings failed. The last: {last}" for last in scraper.failures[-1:]]
+    found.problems += filter(None, [scraper.trouble])
     return found

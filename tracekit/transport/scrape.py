@@ -8,8 +8,11 @@ from pathlib import Path
 from threading import Event
 from typing import IO
 
+from instrumented_engine.telemetry.appending import packed_for
 from tracekit.errors import TracekitError
 from tracekit.formats.metric_pages import labels_of, plain_name, sample_key
+from tracekit.formats.sniffing import sniff
+from tracekit.formats.text_lines import text_lines
 from tracekit.sources.series import METRIC_NAMES, PAGE_SIGN, SERIES_SOURCES
 from tracekit.transport.pull.client import Client, Refusal
 
@@ -20,9 +23,9 @@ _HOW = " ".join(source.get_metrics for source in SERIES_SOURCES if source.get_me
 class Scraper:
     """It reads each server once as it is made, so that a wrong address fails at once. Later failures are counted."""
 
-    def __init__(self, clients: Sequence[Client], file: IO[str]) -> None:
-        self._clients, self._file = clients, file
-        self.samples, self.failures = 0, list[str]()
+    def __init__(self, clients: Sequence[Client], file: IO[bytes], file_name: str) -> None:
+        self._clients, self._file, self._file_name = clients, file, file_name.lower()
+        self.samples, self._failures = 0, list[str]()
         for client in clients:
             self._write(_first_page(client))
 
@@ -37,15 +40,23 @@ class Scraper:
                 for lines in pool.map(self._next_page, self._clients):
                     self._write(lines)
 
+    @property
+    def trouble(self) -> str | None:
+        return (
+            f"{len(self._failures):,} readings of /metrics failed. The last: {self._failures[-1]}"
+            if self._failures
+            else None
+        )
+
     def _next_page(self, client: Client) -> list[str]:
         try:
             return _page(client)
         except TracekitError as error:
-            self.failures.append(str(error))
+            self._failures.append(str(error))
             return []
 
     def _write(self, lines: list[str]) -> None:
-        self._file.write("".join(lines))
+        self._file.write(packed_for(self._file_name, "".join(lines).encode()))
         self._file.flush()
         self.samples += len(lines)
 
@@ -60,7 +71,7 @@ def scraping(urls: Sequence[str], out: Path, headers: Mapping[str, str] | None =
         clients = [stack.enter_context(closing(Client(_server(url), 0, headers))) for url in dict.fromkeys(urls)]
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            yield Scraper(clients, stack.enter_context(out.open("a", encoding="utf-8")))
+            yield Scraper(clients, stack.enter_context(out.open("ab")), out.name)
         except OSError as error:
             raise TracekitError(f"cannot write {out}: {error.strerror}") from error
         finally:
@@ -68,13 +79,25 @@ def scraping(urls: Sequence[str], out: Path, headers: Mapping[str, str] | None =
                 out.unlink()
 
 
+@contextmanager
+def scraping_meanwhile(url: str, out: Path, headers: Mapping[str, str]) -> Iterator[Scraper]:
+    stop = Event()
+    with scraping([url], out, headers) as scraper, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(scraper.run, stop, 1)
+        try:
+            yield scraper
+        finally:
+            stop.set()
+        running.result()
+
+
 def _server(url: str) -> str:
-    return url.strip().rstrip("/").removesuffix(_PATH).removesuffix("/v1")
+    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    return url.rstrip("/").removesuffix(_PATH).removesuffix("/v1")
 
 
 def _is_scraped(path: Path) -> bool:
-    with path.open(errors="replace") as file:
-        sample = labels_of(file.readline(2**16))
+    sample = labels_of(next(text_lines(sniff(path), []), ""))
     return sample is not None and "instance" in sample[1]
 
 

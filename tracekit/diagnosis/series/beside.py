@@ -25,7 +25,8 @@ _LACKING = """
     WHERE NOT list_contains(abilities, 'kv_use')
 """
 _WHOLE = """
-    SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns, coalesce(sum(output_tokens), 0) AS tokens
+    SELECT min(start_ns) AS start_ns, max(end_ns) AS end_ns, coalesce(sum(output_tokens), 0) AS tokens,
+        sum(first_token_ns - start_ns) AS ttft_ns
     FROM _all_requests
 """
 
@@ -118,15 +119,16 @@ def _other_load(db: Connection, series: list[Series]) -> Fact | None:
         zone = "" if all(one.has_zone for one in series) else " If the log is in another time zone, set TZ to that."
         template = "The metrics or logs beside the spans are not used: none is from the spans' time, {period}." + zone
         return Fact(template, period=Period(spans["start_ns"], spans["end_ns"]))
-    tokens = np.nansum([total(one[Count.OUTPUT_TOKENS]) for one in series])
-    if min(tokens, spans["tokens"]) >= _ALIKE_SHARE * max(tokens, spans["tokens"]):
-        return None
-    return Fact(
-        "The metrics or logs beside the spans are not used: they have no times, and count {counted:,.0f} output tokens "
-        "where the spans have {tokens:,}.",
-        counted=tokens,
-        tokens=spans["tokens"],
-    )
+    tokens, ttft_s = (np.nansum([total(one[count]) for one in series]) for count in (Count.OUTPUT_TOKENS, Count.TTFT_S))
+    unused = "The metrics or logs beside the spans are not used: they have no times, and "
+    if min(tokens, spans["tokens"]) < _ALIKE_SHARE * max(tokens, spans["tokens"]):
+        template = unused + "count {counted:,.0f} output tokens where the spans have {tokens:,}."
+        return Fact(template, counted=tokens, tokens=spans["tokens"])
+    # The runs of a sweep have the same tokens. A client may see more than the server, but not less.
+    if spans["ttft_ns"] and _ALIKE_SHARE * 1e9 * ttft_s > spans["ttft_ns"]:
+        template = unused + "their TTFTs sum to {counted_ns} where those of the spans sum to {ttft_ns}."
+        return Fact(template, counted_ns=1e9 * ttft_s, ttft_ns=spans["ttft_ns"])
+    return None
 
 
 def _insert_waits(db: Connection, series: Series, owner: str | None) -> None:

@@ -74,6 +74,8 @@ class SeriesCause:
     claim: Callable[[Account, Fleet], Floats]
     """Its cost in each interval, selected or not. It takes from the account the waiting that it explains."""
     explain: Callable[[SeriesCase], Explanation]
+    is_a_root: bool = False
+    """Whether the waiting that it takes would otherwise be another cause's."""
     is_a_wait: bool = False
     """Whether its cost falls before the first token."""
     is_plain: Callable[[SeriesCase], bool] = lambda case: False

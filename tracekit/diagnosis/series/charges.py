@@ -1,6 +1,6 @@
 """Charges each cause, decides which cost enough to report, and finds when they did."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +38,18 @@ class Spell(NamedTuple):
 
 
 def charge(fleet: Fleet) -> list[Charged]:
-    """Those that are to be reported, costliest first. It uses up the accounts' waiting."""
+    """Those that are to be reported, costliest first."""
+    found = _significant(fleet, SERIES_CAUSES)
+    # A root that is not reported must give back the waiting that it took.
+    kept = [cause for cause in SERIES_CAUSES if not cause.is_a_root or any(one.cause is cause for one in found)]
+    return found if len(kept) == len(SERIES_CAUSES) else _significant(fleet, kept)
+
+
+def _significant(fleet: Fleet, causes: Sequence[SeriesCause]) -> list[Charged]:
+    for account in fleet.accounts:
+        account.unclaimed = dict(account.books.waits)
     charged = []
-    for cause in SERIES_CAUSES:
+    for cause in causes:
         costs = {one: np.maximum(cause.claim(one, fleet), 0) * one.selected for one in fleet.accounts}
         if (case := SeriesCase(fleet, costs)).cost_ns:
             charged.append(Charged(cause, case))
@@ -53,7 +62,7 @@ def grave_spells(case: SeriesCase) -> Iterator[Spell]:
         books, series = account.books, account.series
         if not books.is_sampled:
             continue
-        for spell in series.spells((costs_s > 0) & (costs_s >= _GRAVE_SHARE * books.request_s)):
+        for spell in series.spells((costs_s > 0) & (costs_s >= _GRAVE_SHARE * books.request_s) & ~books.is_unwatched):
             is_long = len(costs_s[spell]) >= _LEAST_SPELL_INTERVALS and books.length_s[spell].sum() >= _LEAST_SPELL_S
             ended, open_ = total(series[Count.REQUESTS][spell]), series[Gauge.RUNNING] + series[Gauge.WAITING]
             is_crowd = np.fmax(ended, np.fmax.reduce(open_[spell])) >= _LEAST_HURT
@@ -115,6 +124,9 @@ def _has_a_backlog(case: SeriesCase) -> bool:
 
     def is_backlog(account: Account, costs_s: Floats) -> bool:
         waiting, running = account.series[Gauge.WAITING][-1], account.series[Gauge.RUNNING][-1]
-        return bool(costs_s[-1] >= account.books.backlog_s[-1] / 2 > 0 and waiting >= max(_LEAST_BACKLOG, running / 2))
+        return bool(
+            costs_s[-1] >= account.books.backlog_s[-1] / 2 > 0
+            and waiting >= max(_LEAST_BACKLOG, running / 2, min(running, _LEAST_HURT))
+        )
 
     return any(is_backlog(*pair) for pair in case.costs.items())

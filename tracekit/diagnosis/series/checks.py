@@ -11,6 +11,7 @@ from tracekit.model.series import Count, Gauge, Spread, ratio
 _NEEDS_SPANS = Answer("cannot_tell", Fact("That needs spans."))
 _UNDER_LOAD = {"queueing", "uneven_routing", "held_back", "slow_instance", "slow_period"}
 _IN_STREAMS = {"prefill_interference", "slow_decode", "unknown"}
+_WIDE_TAIL = 3
 _IN_THE_POOL = {"kv_pressure", "prefix_cache_miss"}
 
 
@@ -30,7 +31,7 @@ def caching_off(fleet: Fleet) -> Fact | None:
         return None
     share = float(ratio(fleet.total(Count.PREFILL_S), fleet.total(Count.TTFT_S)))
     return paragraph(
-        Fact("Prefix caching is off, so every prompt was computed in full."),
+        Fact("Prefix caching is off, so prompts that share their start reuse nothing on the device."),
         Fact("Prefill is {share} of all time to first token.", share=min(share, 1)) if np.isfinite(share) else None,
     )
 
@@ -86,7 +87,17 @@ def _streams(fleet: Fleet, causes: set[str]) -> Answer:
         else Fact("Single gaps are not recorded."),
         Fact("Of drafted tokens, {share} were accepted; whether that pays takes spans.", share=accepted),
     )
-    return Answer("found" if causes & _IN_STREAMS else "clear" if gaps else "cannot_tell", paragraph(*seen))
+    if causes & _IN_STREAMS or not gaps:
+        return Answer("found" if causes & _IN_STREAMS else "cannot_tell", paragraph(*seen))
+    itl = fleet.buckets(Spread.ITL)
+    if (tail := itl.quantile(0.9).low) >= _WIDE_TAIL * (usual := itl.quantile(0.5).high):
+        wide = Fact(
+            "But a tenth took over {tail_ns}, where half took under {usual_ns}.",
+            tail_ns=1e9 * tail,
+            usual_ns=1e9 * usual,
+        )
+        return Answer("cannot_tell", paragraph(*seen, wide))
+    return Answer("clear", paragraph(*seen))
 
 
 def _known(*facts: Fact) -> list[Fact]:

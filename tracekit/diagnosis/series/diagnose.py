@@ -9,6 +9,7 @@ from tracekit.diagnosis.series.charges import Charged, charge, periods, whole_pe
 from tracekit.diagnosis.series.checks import caching_off, checks
 from tracekit.diagnosis.series.fleet import Fleet
 from tracekit.diagnosis.series.limits import cannot_tell
+from tracekit.model.series import Count
 
 _ORIGINS = {"metrics": "From metrics, so times are estimates.", "log": "From a log, so times are estimates."}
 
@@ -58,7 +59,7 @@ def _finding(charged: Charged) -> FoundCause:
 
 def _without_a_cause(fleet: Fleet, met: dict[str, int] | None) -> Fact:
     what = "these metrics" if fleet.origin == "metrics" else "this log"
-    if not fleet.total(lambda account: account.books.request_s) > 0:
+    if not (fleet.total(lambda account: account.books.request_s) > 0 or fleet.total(Count.OUTPUT_TOKENS) > 0):
         return Fact("No request shows in {what}, so there is nothing to judge.", what=what)
     if met and met["violated"]:
         return Fact(

@@ -25,7 +25,7 @@ class Account:
         self.series, self.selected = series, selected
         self.source: SeriesSource = series_source(series.engine)
         self.books = Books(series, self.source.waits_only_for_slots)
-        self.unclaimed = {reason: waits_s.copy() for reason, waits_s in self.books.waits.items()}
+        self.unclaimed: dict[Reason, Floats] = {}
 
     def take_waits(self, share: Floats | Mask | float = 1, reasons: Iterable[Reason] = Reason) -> Floats:
         """That share of what is left in each interval."""

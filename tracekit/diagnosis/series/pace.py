@@ -13,7 +13,7 @@ _LEAST_REFERENCES, _LEAST_TOKENS, _LEAST_RUNNING = 6, 100, 8
 # Batches of one size cannot tell a step's fixed cost from what each request adds.
 _LEAST_SPREAD, _MOST_ERROR = 1.5, 0.1
 # Step time is no straight line, so the fit holds only near the tokens a second and the contexts that it saw.
-_MOST_BEYOND = 1.4
+_MOST_BEYOND, _HEADROOM, _STEADY_OVER_S = 1.4, 1.15, 10
 # Where tokens are counted only as requests end, a short interval's rates are chance.
 _SMOOTHED_OVER_S = 30
 
@@ -46,7 +46,15 @@ def slowdowns(account: Account, references: Sequence[tuple[Account, Mask]]) -> F
     if np.median(abs(shares @ costs_s - 1)) > _MOST_ERROR:
         return unknown
     is_beyond = (np.array(own[1:]) > _MOST_BEYOND * np.fmax.reduce(seen[1:], axis=1)[:, None]).any(axis=0)
-    return np.where(is_beyond, np.nan, ratio(own.gap_s, own.work @ costs_s))
+    # Larger batches at no more tokens a second may be a full device, unless it has been seen to make more.
+    may_be_full = _HEADROOM * _smoothed(own.output_per_s, account) > seen.output_per_s.max()
+    is_beyond |= may_be_full & (own.work[:, 1] > seen.work[:, 1].max())
+    return np.where(is_beyond, np.nan, ratio(own.gap_s, np.maximum(own.work @ costs_s, seen.gap_s.min())))
+
+
+def _smoothed(values: Floats, account: Account, over_s: float = _STEADY_OVER_S) -> Floats:
+    width = int(np.clip(np.nan_to_num(ratio(over_s, np.median(account.books.length_s)), nan=1), 1, len(values)))
+    return ratio(*(np.convolve(part, np.ones(width), "same") for part in (np.nan_to_num(values), np.isfinite(values))))
 
 
 def _load(account: Account) -> _Load:
@@ -54,14 +62,14 @@ def _load(account: Account) -> _Load:
     output = series[Count.OUTPUT_TOKENS]
     counts = [series.computed_tokens, output, books.length_s]
     if not account.source.counts_tokens_live:
-        width = int(np.clip(np.nan_to_num(ratio(_SMOOTHED_OVER_S, np.median(books.length_s)), nan=1), 1, len(series)))
-        counts = [np.convolve(values, np.ones(width), "same") for values in counts]
+        counts = [_smoothed(values, account, _SMOOTHED_OVER_S) for values in counts]
     # Without a count of gaps, theirs is worked out from the number running, which in a small batch is mostly chance.
     is_told = (
         (output >= _LEAST_TOKENS)
         & (books.gap_s > 0)
         & (series.has(Count.GAP_S) | (series[Gauge.RUNNING] >= _LEAST_RUNNING))
     )
+    is_told &= ~books.is_unwatched
     prompt_per_s, output_per_s = (ratio(tokens, counts[2]) for tokens in counts[:2])
     return _Load(
         np.where(is_told, books.gap_s, np.nan),

@@ -10,7 +10,7 @@ PROCESS_START = "process_start_time_seconds"
 
 METRIC_NAMES = frozenset(
     {PROCESS_START}
-    | {pick.name for source in SERIES_SOURCES for picks in source.metrics.values() for pick in picks}
+    | {name for one in SERIES_SOURCES for picks in one.metrics.values() for p in picks for name in (p.name, *p.plus)}
     | {f"{name}_bucket" for source in SERIES_SOURCES for names in source.histograms.values() for name in names}
 )
 """All that are read."""

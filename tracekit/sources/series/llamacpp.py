@@ -7,7 +7,6 @@ step. So the id, set against the steps that earlier requests are known to have r
 import re
 from bisect import bisect_left
 from dataclasses import dataclass
-from datetime import datetime
 from math import inf, isnan, nan
 
 import numpy as np
@@ -45,13 +44,17 @@ class _Server:
         self.slots, self.now_s, self.tasks = slots, now_s, list[_Task]()
         self._open: dict[int, _Task] = {}
         self._timed: _Task | None = None
+        self._leaving: _Task | None = None
+        self._is_timed = False
         self._ticks, self._ticks_s = [0.0], [now_s]
         self._handed_over_by_s = -1.0
 
     def read(self, text: str, at_s: float | None) -> None:
-        self.now_s = max(at_s or 0, self.now_s)
         named = _TASK.search(text)
         task = self._open.get(int(named[1])) if named else self._timed
+        if named and task is not self._leaving:
+            self.settle()
+        self.now_s, self._is_timed = max(at_s or 0, self.now_s), self._is_timed or at_s is not None
         if timing := _TIMING.search(text):
             if task and timing[1]:
                 task.prefill_s, task.input_tokens = float(timing[2]) / 1000, int(timing[3])
@@ -60,26 +63,30 @@ class _Server:
         elif "draft acceptance" in text and task:
             task.accepted_tokens, task.drafted_tokens = find(r"(\d+) accepted", text), find(r"(\d+) generated", text)
         elif named and "processing task" in text:
-            self._launch(int(named[1]), is_timed=at_s is not None)
+            self._launch(int(named[1]))
         elif task and "stop processing" in text:
-            self._release(task, is_timed=at_s is not None)
+            self._leaving = task
         elif named:
             self._timed = task
 
-    def _launch(self, task_id: int, *, is_timed: bool) -> None:
+    def _launch(self, task_id: int) -> None:
         tick, arrival_s = self._ticks[-1], self.now_s
         took_the_last_slot = len(self._open) + 1 >= self.slots or isnan(self.slots)
         if took_the_last_slot and task_id < tick:
             arrival_s = self._ticks_s[min(bisect_left(self._ticks, task_id), len(self._ticks) - 1)]
         # Other calls draw ids too, so a long backlog seems to shrink. One that took a slot as it was freed had waited.
-        if took_the_last_slot and is_timed and self._open and self.now_s < self._handed_over_by_s:
+        if took_the_last_slot and self._is_timed and self._open and self.now_s < self._handed_over_by_s:
             arrival_s = min(arrival_s, (self.tasks[-1].launch_s + self.now_s) / 2)
         self._tick(max(tick, task_id) + 1)
         self.tasks.append(_Task(task_id, self._ticks[-1], self.now_s, arrival_s))
         self._open[task_id] = self.tasks[-1]
 
-    def _release(self, task: _Task, *, is_timed: bool) -> None:
-        if not is_timed:
+    def settle(self) -> None:
+        """Ends the task that has left its slot. Older builds print its timings only after that."""
+        task, self._leaving = self._leaving, None
+        if task is None:
+            return
+        if not self._is_timed:
             self.now_s = max(self.now_s, task.launch_s + task.prefill_s + task.decode_s)
         task.end_s, steps = self.now_s, max(task.output_tokens - task.accepted_tokens, 1)
         self._handed_over_by_s = self.now_s + task.decode_s / steps / 4
@@ -91,16 +98,18 @@ class _Server:
         self._ticks_s.append(self.now_s)
 
 
-def _read_log(lines: list[LogLine], _: datetime) -> list[Reading]:
+def _read_log(lines: list[LogLine]) -> list[Reading]:
     servers, origin_s = [_Server(next((line.at_s for line in lines if line.at_s), 0), nan)], 0.0
     for text, at_s, *_wrapping in lines:
         if not isnan(slots := find(r"n_slots = (\d+)", text)):
+            servers[-1].settle()
             origin_s = servers[-1].now_s
             servers.append(_Server(at_s or origin_s, slots))
         if at_s is None and (uptime := _UPTIME.match(text)):
             minutes, seconds, milli, micro = map(int, uptime.groups())
             at_s = origin_s + 60 * minutes + seconds + milli / 1e3 + micro / 1e6
         servers[-1].read(text, at_s)
+    servers[-1].settle()
     return [reading for server in servers if server.tasks for reading in _readings(server)]
 
 

@@ -1,17 +1,18 @@
 """Some log files as series: one for each server, or for each engine of a server that has several."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import groupby
-from math import isnan
+from math import inf, isnan
 
 import numpy as np
 
 from tracekit.formats.log_lines import LogLine, has_sign, log_lines
 from tracekit.formats.sniffing import SniffedFile
+from tracekit.formats.sources import folder_names
 from tracekit.formats.text_lines import text_lines
 from tracekit.model.series import SETTINGS, Buckets, Count, Gauge, Series, Spread
 from tracekit.model.step_cost import Floats
@@ -20,53 +21,80 @@ from tracekit.sources.series.source import Reading, SeriesSource, Values
 
 # Readings closer together than this make one interval.
 _LEAST_INTERVAL_S = 4
-_LEAST_EPOCH_S = 10**9
+_LEAST_EPOCH_S, _OUT_OF_ORDER_S = 10**9, 5
 # A longer silence, in usual intervals, is idleness.
 _LONGEST_INTERVALS = 3
 
 
-@dataclass
-class _Log:
-    written: datetime
-    files: list[list[LogLine]] = field(default_factory=list)
+Lines = list[LogLine]
 
 
 def series_in_logs(files: Iterable[SniffedFile], problems: list[str]) -> Iterator[Series]:
     """A server is named by the wrapper of its lines, or else by its file. Rotated files are one log."""
-    logs: dict[tuple[str, str], _Log] = {}
+    logs = defaultdict[tuple[str, str], list[Lines]](list)
     files = sorted(files, key=lambda file: file.path.stat().st_mtime)
-    are_in_folders = len({file.path.parent for file in files}) > 1
+    folders = folder_names(file.path for file in files)
     for file in files:
         written = datetime.fromtimestamp(file.path.stat().st_mtime)  # Logs mostly name no zone.
-        stem = f"{file.path.parent.name}/" * are_in_folders + file.path.name.partition(".log")[0].removesuffix(".gz")
-        found = defaultdict[tuple[str, str], list[LogLine]](list)
+        stem = f"{folders[file.path]}:" * (len(set(folders.values())) > 1) + file.path.name.partition(".log")[0]
+        last_s: dict[tuple[str, str], float] = {}
         for line in log_lines(filter(partial(has_sign, LOG_SIGN), text_lines(file, problems)), written):
             if source := next((one for one in SERIES_SOURCES if one.log and one.log.sign.search(line.text)), None):
-                found[line.writer or stem, source.engine.name].append(line)
-        for key, lines in found.items():
-            logs.setdefault(key, _Log(written)).files.append(lines)
-            logs[key].written = written
-    for (name, engine), log in logs.items():
-        yield from _of_server(name, series_source(engine), log)
+                key = line.writer or stem.removesuffix(".gz"), source.engine.name
+                if key not in last_s or (line.at_s or inf) < last_s[key] - _OUT_OF_ORDER_S:
+                    logs[key].append([])
+                logs[key][-1].append(line)
+                last_s[key] = line.at_s or last_s.get(key, 0)
+    places = Counter(name.partition("/")[0] for name, _ in logs)
+    for (writer, engine), stretches in logs.items():
+        name, source = place if places[place := writer.partition("/")[0]] == 1 else writer, series_source(engine)
+        servers = _by_server(source, stretches)
+        for number, lines in enumerate(servers, 1):
+            yield from _of_server(f"{name}#{number}" if len(servers) > 1 else name, source, lines, problems)
 
 
-def _of_server(name: str, source: SeriesSource, log: _Log) -> Iterator[Series]:
+def _by_server(source: SeriesSource, stretches: list[Lines]) -> list[Lines]:
+    """Stretches that cover the same time were saved twice; or, as from `kubectl logs -l`, are several pods'."""
+    if len(stretches) == 1 or not all(any(line.at_s for line in lines) for lines in stretches):
+        return [[line for lines in stretches for line in lines]]
     assert source.log
-    lines = [line for own in log.files for line in own]
-    parts, settings = defaultdict[str, list[Reading]](list), Values()
-    for reading in source.log.read(lines, log.written):
+    servers: list[Lines] = [[]]
+    ends_s, seen = [-inf], set[LogLine]()
+    for lines in sorted(stretches, key=lambda lines: next(line.at_s or 0 for line in lines if line.at_s)):
+        fresh = [line for line in lines if line not in seen or line.at_s is None]
+        seen.update(lines)
+        times_s = [one.at_s for one in source.log.read(fresh) if Gauge.RUNNING in one.values and one.at_s] or [inf]
+        number = next((n for n, end_s in enumerate(ends_s) if end_s <= times_s[0] + _OUT_OF_ORDER_S), len(servers))
+        if number == len(servers):
+            servers, ends_s = [*servers, []], [*ends_s, -inf]
+        servers[number] += fresh
+        ends_s[number] = times_s[-1] if times_s[-1] < inf else ends_s[number]
+    return servers
+
+
+def _of_server(name: str, source: SeriesSource, lines: Lines, problems: list[str]) -> Iterator[Series]:
+    assert source.log
+    parts, settings, num_untimed = defaultdict[str, list[Reading]](list), Values(), 0
+    for reading in source.log.read(lines):
         if set(reading.values) <= set(SETTINGS):
             settings = settings | reading.values
-        elif reading.at_s is not None:
+        elif reading.at_s is None:
+            num_untimed += 1
+        else:
             reading.values |= settings
             parts[reading.part].append(reading)
+    if num_untimed:
+        problems.append(f"In the log of {name}, {num_untimed:,} lines of statistics have no time that can be read.")
     for part, readings in parts.items():
-        if any(Gauge.RUNNING in reading.values for reading in readings):
-            own_name = f"{name}/{part}" if part and len(parts) > 1 else name
-            yield _series(own_name, source, readings, has_zone=any(line.has_zone for line in lines))
+        times_s = sorted(reading.at_s or 0 for reading in readings if Gauge.RUNNING in reading.values)
+        if len(times_s) > 2 and np.median(np.diff(times_s)) < source.log.least_period_s:
+            problems.append(f"The log of {name} seems to mix several servers. Save it with --prefix, or one to a file.")
+        if times_s:
+            series = _series(f"{name}/{part}" if part and len(parts) > 1 else name, source, readings)
+            yield replace(series, has_zone=any(line.has_zone for line in lines), is_a_part=len(parts) > 1)
 
 
-def _series(name: str, source: SeriesSource, readings: list[Reading], *, has_zone: bool) -> Series:
+def _series(name: str, source: SeriesSource, readings: list[Reading]) -> Series:
     assert source.log
     intervals = _intervals(sorted(readings, key=lambda reading: reading.at_s or 0))
     end_s = np.array([own[-1].at_s for own in intervals])
@@ -78,7 +106,6 @@ def _series(name: str, source: SeriesSource, readings: list[Reading], *, has_zon
         origin="log",
         length_s=_lengths_s(intervals, end_s),
         end_ns=(end_s * 1e6).round().astype(np.int64) * 1000 if end_s[0] > _LEAST_EPOCH_S else None,
-        has_zone=has_zone,
         values={quantity: np.array([_value(quantity, own) for own in intervals]) for quantity in quantities},
         spreads={spread: _buckets(spread, intervals) for spread in Spread},
         estimated=source.log.estimated,

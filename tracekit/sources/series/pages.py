@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracekit.errors import TracekitError
 from tracekit.formats.metric_pages import Metric
 from tracekit.model.series import SETTINGS, Buckets, Count, Gauge, Mask, Series
 from tracekit.model.step_cost import Floats
@@ -15,7 +16,8 @@ from tracekit.sources.series.source import Labels, Pick, SeriesSource
 from tracekit.sources.series.targets import Page
 
 _COUNTER_ENDINGS = ("_total", "_count", "_sum", "_bucket")
-_MOST_RESTARTS_TOLD = 3
+_ROUNDING = 1e-6
+_MOST_RESTARTS_TOLD, _TOO_MANY_RESTARTS_SHARE = 3, 0.2
 
 
 class _Row(NamedTuple):
@@ -42,7 +44,7 @@ def series_of(target: str, pages: list[Page], problems: list[str]) -> Iterator[S
         length_s = end_ns / 1e9 - start_s
     parts = sorted({row.labels.get(source.part_label or "", "") for own in rows.values() for row in own} - {""})
     for part in parts if len(parts) > 1 else [None]:
-        own = {name: [row for row in some if _is_of(source, part, row)] for name, some in rows.items()}
+        own = rows if part is None else _of_part(source, rows, part)
         labels, suffix = _shared_labels(source, own), "" if part is None else f"/{part}"
         values = {quantity: _value(source, own, quantity, len(length_s)) for quantity in source.metrics}
         spreads = {spread: _buckets(own, names) for spread, names in source.histograms.items()}
@@ -53,10 +55,12 @@ def series_of(target: str, pages: list[Page], problems: list[str]) -> Iterator[S
             origin="metrics",
             length_s=length_s,
             end_ns=end_ns,
+            is_a_part=part is not None,
             is_since_start=len(pages) == 1,
             values={quantity: found for quantity, found in values.items() if found is not None},
             spreads=spreads,
             labels=labels,
+            estimated=frozenset() if part is None else _shared_counts(source, rows),
         )
 
 
@@ -75,12 +79,20 @@ def _rows(source: SeriesSource, target: str, pages: list[Page], problems: list[s
         starts_s = [table[row] for metric, row in numbers.items() if metric.name == PROCESS_START]
         has_moved = np.abs(np.diff(starts_s[0])) > 1 if starts_s else np.zeros(len(pages) - 1, bool)
         table[is_counter, 1:], restarts = _gains(counters, has_moved)
+        if restarts.sum() >= max(_MOST_RESTARTS_TOLD, _TOO_MANY_RESTARTS_SHARE * len(restarts)):
+            raise TracekitError(
+                f"the counters of {target} fall between {restarts.sum():,} of {len(pages):,} pages, so they are "
+                "several servers', as through a load balancer. Read each at its own address, or into its own folder"
+            )
         problems += _restarts_in_words(target, pages, restarts, has_moved if starts_s else restarts)
         problems += _cut_pages(source, pages)
         table = table[:, 1:]
-    rows = defaultdict(list)
+    rows, ranks = defaultdict(list), dict[object, list[str]]()
     for metric, row in numbers.items():
-        if not source.is_a_copy(labels := dict(metric.labels), not is_counter[row]):
+        labels = dict(metric.labels)
+        rank = [labels.pop(name, "") for name in source.rank_labels]
+        is_first_rank = ranks.setdefault((metric.name, *labels.items()), rank) == rank
+        if is_first_rank and (is_counter[row] or not labels.get(source.breakdown_label or "")):
             rows[metric.name].append(_Row(labels, table[row]))
     return dict(rows)
 
@@ -125,8 +137,24 @@ def _cut_pages(source: SeriesSource, pages: list[Page]) -> list[str]:
     return [f"{cut[0]} lacks metrics that other pages have{others}: is it cut off?"] if cut else []
 
 
-def _is_of(source: SeriesSource, part: str | None, row: _Row) -> bool:
-    return part is None or row.labels.get(source.part_label or "", part) == part
+def _of_part(source: SeriesSource, rows: Rows, part: str) -> Rows:
+    """What is counted only for the whole server is shared out as the running requests are."""
+    label, running = source.part_label or "", rows.get(source.metrics[Gauge.RUNNING][0].name, [])
+    weights = {row.labels.get(label): np.nan_to_num(row.values) + 1e-9 for row in running}
+    share = weights[part] / sum(weights.values()) if part in weights else 0
+
+    def own(name: str, row: _Row) -> _Row:
+        is_shared = label not in row.labels and name.endswith(_COUNTER_ENDINGS)
+        return row._replace(values=row.values * share) if is_shared else row
+
+    return {
+        name: [own(name, row) for row in some if row.labels.get(label, part) == part] for name, some in rows.items()
+    }
+
+
+def _shared_counts(source: SeriesSource, rows: Rows) -> frozenset[Gauge | Count]:
+    first_rows = {quantity: rows.get(picks[0].name, [])[:1] for quantity, picks in source.metrics.items()}
+    return frozenset(one for one, own in first_rows.items() for row in own if source.part_label not in row.labels)
 
 
 def _shared_labels(source: SeriesSource, rows: Rows) -> dict[str, str]:
@@ -138,7 +166,8 @@ def _shared_labels(source: SeriesSource, rows: Rows) -> dict[str, str]:
 def _value(source: SeriesSource, rows: Rows, quantity: Gauge | Count, size: int) -> Floats | None:
     for pick in source.metrics[quantity]:
         if pick.name in rows:
-            return _combined(quantity, [_picked(pick, row) for row in rows[pick.name] if _matches(pick, row)], size)
+            own = [row for name in (pick.name, *pick.plus) for row in rows.get(name, [])]
+            return _combined(quantity, [_picked(pick, row) for row in own if _matches(pick, row)], size)
     return np.zeros(size) if isinstance(quantity, Count) and not source.lists_zeros else None
 
 
@@ -169,5 +198,5 @@ def _buckets(rows: Rows, names: tuple[str, ...]) -> Buckets:
     so_far = np.array([_combined(Count.REQUESTS, at_most[edge], 0) for edge in edges[1:]])
     numbers = np.diff(so_far, axis=0, prepend=0)
     # Where a bucket is missing or wrong, so is the whole interval's histogram.
-    bucket, interval = np.nonzero((numbers > 0) & (numbers >= 0).all(axis=0) & (edges[-1] == np.inf))
+    bucket, interval = np.nonzero((numbers > _ROUNDING) & (numbers >= -_ROUNDING).all(axis=0) & (edges[-1] == np.inf))
     return Buckets(edges[bucket], edges[bucket + 1], numbers[bucket, interval], interval)

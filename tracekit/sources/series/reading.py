@@ -1,5 +1,6 @@
 """Finds the pages and logs among what a user names, and reads them."""
 
+import logging
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,8 @@ _LINES_SEARCHED = 5000
 _FOLDERS_BESIDE_SPANS = ("metrics", "logs")
 _ENGINES = ", ".join(source.engine.title for source in SERIES_SOURCES[:-1]) + f" or {SERIES_SOURCES[-1].engine.title}"
 
+_logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Found:
@@ -43,6 +46,8 @@ def read_series(trace: Path) -> Found:
     files = list(named := named_files(trace))
     is_alone = len(files) == 1 and not trace.is_dir()
     found = Found(has_spans=any(file.holds_spans for file in files))
+    if is_alone and found.has_spans and metrics_beside(trace).is_file():
+        files.append(sniff(metrics_beside(trace)))
     for folder in sorted(trace.iterdir()) if trace.is_dir() else ():
         if folder.is_dir() and (folder.name in _FOLDERS_BESIDE_SPANS or not found.has_spans) and folder.name[0] != ".":
             files += [sniff(path) for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."]
@@ -55,13 +60,26 @@ def read_series(trace: Path) -> Found:
         logged = list(series_in_logs([file for file, kind in kinds.items() if kind == "log"], found.problems))
     found.series = [_with_settings(one, logged) for one in scraped] or logged
     if any(kinds.values()) and not found.series and not found.has_spans:
+        why = (
+            "They are logged only while requests run, vLLM's --disable-log-stats turns them off, and llama.cpp's "
+            "from before late 2024 have another form"
+        )
         raise TracekitError(
-            f"{trace} has start-up lines of an engine, but no statistics. They are logged only while requests run, "
-            "and vLLM's --disable-log-stats turns them off"
+            f"{trace} has lines of an engine, but no statistics that can be read. {' '.join(found.problems) or why}"
+        )
+    if scraped and logged:
+        _logger.warning(
+            "there are metrics, so only settings are taken from the log of %s",
+            ", ".join(one.name for one in logged[:5]),
         )
     if is_alone and not (found.has_spans or found.series):
         _refuse_other_text(files[0])
     return found
+
+
+def metrics_beside(spans: Path) -> Path:
+    """Where `load --scrape` keeps the server's. They are read whenever that file of spans is."""
+    return spans.with_name(f"{spans.name}.prom")
 
 
 def refuse_series(trace: Path) -> None:

@@ -2,15 +2,14 @@
 
 import re
 from collections import defaultdict
-from datetime import datetime
 from math import isnan, nan
 
-from tracekit.formats.log_lines import LogLine, iso_s
+from tracekit.formats.log_lines import LogLine
 from tracekit.model.series import Count, Gauge, Spread
 from tracekit.sources import engine_named
-from tracekit.sources.series.source import Labels, LogFormat, Reading, SeriesSource, Values, find, picks
+from tracekit.sources.series.source import LogFormat, Pick, Reading, SeriesSource, Values, find, picks
 
-_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)([^\]]*)\]")
+_STAMP = re.compile(r"\[[\d-]* ?\d\d:\d\d:\d\d([^\]]*)\]")
 _USAGE = re.compile(r"(?:token|mamba) usage: (\d+(?:\.\d+)?)")
 _SETTINGS = {
     Gauge.MAX_SEQS: r"\bmax_running_requests'?[:=] ?(\d+)",
@@ -46,14 +45,14 @@ class _Scheduler:
         return {Count.OUTPUT_TOKENS: tokens} | drafts | _gauges(text, 0)
 
 
-def _read_log(lines: list[LogLine], _: datetime) -> list[Reading]:
+def _read_log(lines: list[LogLine]) -> list[Reading]:
     readings, schedulers, token_budget = [], defaultdict[str, _Scheduler](_Scheduler), nan
     for text, at_s, *_wrapping in lines:
         stamp = _STAMP.search(text)
-        ranks = dict(re.findall(r"\b(DP|PP)(\d+)", stamp[2] if stamp else ""))
+        ranks = dict(re.findall(r"\b(DP|PP)(\d+)", stamp[1] if stamp else ""))
         if ranks.get("PP", "0") != "0":
             continue
-        at_s, part = at_s or (iso_s(stamp[1]) if stamp else None), ranks.get("DP", "")
+        part = ranks.get("DP", "")
         if "Prefill batch" in text:
             readings.append(Reading(at_s, schedulers[part].prefill(text, token_budget), part=part))
         elif "Decode batch" in text:
@@ -69,7 +68,8 @@ def _read_log(lines: list[LogLine], _: datetime) -> list[Reading]:
 def _gauges(text: str, joining: float) -> Values:
     return {
         Gauge.RUNNING: find(r"#running-req: (\d+)", text) + joining,
-        Gauge.WAITING: find(r"#queue-req: (\d+)", text),
+        # On a decode worker, requests wait for KV before they join the queue.
+        Gauge.WAITING: find(r"#queue-req: (\d+)", text) + find(r"#prealloc-req: (\d+)", text, 0),
         Gauge.KV_SHARE: max(map(float, _USAGE.findall(text)), default=nan),  # The fullest of its pools.
         Count.PREEMPTIONS: 0,  # They have lines of their own.
     }
@@ -81,20 +81,12 @@ def _settings(text: str) -> Values:
     return {setting: value for setting, value in found.items() if "server_args=" in text or not isnan(value)}
 
 
-def _is_a_copy(labels: Labels, is_gauge: bool) -> bool:
-    """Each rank can report the same batch, and a gauge's total is followed by its parts for each priority."""
-    is_another_rank = labels.get("pp_rank", "0") != "0" or (
-        labels.get("tp_rank", "0") != "0" and "dp_rank" not in labels
-    )
-    return is_another_rank or (is_gauge and bool(labels.get("priority")))
-
-
 SOURCE = SeriesSource(
     engine=engine_named("sglang"),
     prefix="sglang_",
     metrics={
         Gauge.RUNNING: picks("sglang_num_running_reqs"),
-        Gauge.WAITING: picks("sglang_num_queue_reqs"),
+        Gauge.WAITING: (Pick("sglang_num_queue_reqs", plus=("sglang_num_decode_prealloc_queue_reqs",)),),
         Gauge.KV_SHARE: picks("sglang_token_usage"),
         Gauge.KV_TOKENS: picks("sglang_max_total_num_tokens"),
         Count.REQUESTS: picks("sglang_num_requests_total"),
@@ -115,7 +107,9 @@ SOURCE = SeriesSource(
         Spread.TPOT: ("sglang_request_time_per_output_token_seconds",),
         Spread.E2E: ("sglang_e2e_request_latency_seconds",),
     },
-    is_a_copy=_is_a_copy,
+    rank_labels=("tp_rank", "pp_rank", "moe_ep_rank"),
+    breakdown_label="priority",
+    part_label="dp_rank",
     lists_zeros=False,
     log=LogFormat(
         sign=re.compile(

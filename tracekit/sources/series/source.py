@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from math import nan
 
 from tracekit.formats.log_lines import LogLine
 from tracekit.model.series import Count, Gauge, Spread
@@ -21,6 +21,8 @@ class Pick:
     where: Labels = field(default_factory=dict)
     value: Callable[[Labels], float] | None = None
     """For a setting, which is in the labels."""
+    plus: tuple[str, ...] = ()
+    """Other metrics to add, if the page has them."""
 
 
 @dataclass
@@ -41,9 +43,11 @@ class Reading:
 class LogFormat:
     sign: re.Pattern[str]
     """Found in every line that is worth reading."""
-    read: Callable[[list[LogLine], datetime], list[Reading]]
-    """From one server's lines, and when its file was written. Times before 2001 are taken to count from its start."""
+    read: Callable[[list[LogLine]], list[Reading]]
+    """From one server's lines. Times before 2001 are taken to count from its start."""
     estimated: frozenset[Gauge | Count] = frozenset()
+    least_period_s: float = 0
+    """If readings usually come more often than this, they are several servers'."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +58,10 @@ class SeriesSource:
     metrics: Mapping[Gauge | Count, tuple[Pick, ...]]
     """The first that a page has is used. Names have underscores for colons."""
     histograms: Mapping[Spread, tuple[str, ...]] = field(default_factory=dict)
-    is_a_copy: Callable[[Labels, bool], bool] = lambda labels, is_gauge: False
-    """For samples that repeat others."""
+    rank_labels: tuple[str, ...] = ()
+    """Samples that differ only in these are copies."""
+    breakdown_label: str | None = None
+    """A gauge with a value for it is part of one without."""
     part_label: str | None = None
     """Tells the engines of one server apart."""
     lists_zeros: bool = True
@@ -77,9 +83,9 @@ def number(text: str | None) -> float:
     """A setting as it is printed. NaN for `None` and the like."""
     text = (text or "").replace(",", "").lower()
     text = {"true": "1", "false": "0"}.get(text, text)
-    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else float("nan")
+    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else nan
 
 
-def find(pattern: str, text: str) -> float:
+def find(pattern: str, text: str, otherwise: float = nan) -> float:
     found = re.search(pattern, text)
-    return number(found[1] if found else None)
+    return number(found[1]) if found else otherwise

@@ -2,18 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
 from tracekit.formats.metric_pages import Metric, samples, time_in_name
 from tracekit.formats.sniffing import SniffedFile
+from tracekit.formats.sources import folder_names
 from tracekit.formats.text_lines import text_lines
 from tracekit.sources.series import METRIC_NAMES, PROCESS_START
 
 _WORDS = re.compile(r"\d+|[^\W\d_]+")
 # Names such as these are in order of time, though not of the alphabet.
-_ORDER_WORDS = {"before": "", "start": "", "pre": "", "after": "~", "end": "~", "post": "~"}
+_ORDER_WORDS = {"before": "", "start": "", "pre": "", "during": "m", "mid": "m", "after": "~", "end": "~", "post": "~"}
+
+_Key = tuple[str, int | None, int]
+"""A target, a time, and a page within a file."""
 
 
 @dataclass
@@ -30,12 +34,15 @@ class Page:
         return next((value for metric, value in self.values.items() if metric.name == PROCESS_START), None)
 
 
-def pages_by_target(files: Iterable[SniffedFile], problems: list[str]) -> dict[str, list[Page]]:
+def pages_by_target(files: Sequence[SniffedFile], problems: list[str]) -> dict[str, list[Page]]:
     """A target is named by its `instance` label, or else by its pages' folder."""
-    found = defaultdict[tuple[str, bool], list[Page]](list)
+    found, folders = defaultdict[tuple[str, bool], list[Page]](list), folder_names(file.path for file in files)
+    jobs: dict[str, list[str]] = {}
     for file in sorted(files, key=lambda file: _in_natural_order(file.path.name)):
-        for (label, *_), page in _pages_in(file, problems).items():
-            found[label or file.path.resolve().parent.name, bool(label)].append(page)
+        for (label, *_), page in _pages_in(file, jobs, problems).items():
+            found[label or folders[file.path], bool(label)].append(page)
+    if twice := [f"{target} ({', '.join(own)})" for target, own in jobs.items() if len(own) > 1]:
+        problems.append(f"Several jobs scrape one server, and only the first is read: {'; '.join(twice[:3])}.")
     targets: dict[str, list[Page]] = {}
     for (name, is_labelled), pages in found.items():
         if all(page.at_ns for page in pages):
@@ -44,18 +51,24 @@ def pages_by_target(files: Iterable[SniffedFile], problems: list[str]) -> dict[s
     return targets
 
 
-def _pages_in(file: SniffedFile, problems: list[str]) -> dict[tuple[str, int | None, int], Page]:
+def _pages_in(file: SniffedFile, jobs: dict[str, list[str]], problems: list[str]) -> dict[_Key, Page]:
+    """`jobs` gathers, for each target, those that scrape it."""
     named_ns, rest = time_in_name(file.path.name)
     words, faults, pages = (
         _WORDS.findall(rest.partition(".")[0]),
         list[int](),
-        dict[tuple[str, int | None, int], Page](),
+        dict[_Key, Page](),
     )
-    targets: dict[Metric, str] = {}
+    targets: dict[Metric, str | None] = {}
     for metric, value, at_ns, number in samples(text_lines(file, problems), METRIC_NAMES.__contains__, faults.append):
-        if (target := targets.get(metric)) is None:
+        if metric not in targets:
             labels = dict(metric.labels)
-            target = targets[metric] = labels.get("instance") or labels.get("pod", "")
+            name, job = labels.get("instance") or labels.get("pod", ""), labels.get("job", "")
+            own = jobs.setdefault(name, [])
+            own += [job] * bool(name and job and job not in own)
+            targets[metric] = None if job in own[1:] else name
+        if (target := targets[metric]) is None:
+            continue
         if (key := (target, at_ns, number)) not in pages:
             title = file.path.name + (f", page {len(pages) + 1}" if pages and not at_ns else "")
             pages[key] = Page(title, words, at_ns or (None if number else named_ns))
@@ -77,6 +90,10 @@ def _merged(pages: list[Page]) -> list[Page]:
 def _servers(folder: str, pages: list[Page]) -> Iterator[tuple[str, list[Page]]]:
     """Processes in one folder are one server that restarted, unless they took turns or their files are named apart."""
     starts_s = [page.process_start_s for page in pages]
+    called = ["-".join(w for w in page.words if not w.isdecimal() and w.lower() not in _ORDER_WORDS) for page in pages]
+    if len(set(called) - {""}) == len(pages) > 1 and (None in starts_s or len(set(starts_s)) == len(pages)):
+        yield from (("-".join(page.words), [page]) for page in pages)
+        return
     processes = defaultdict[float | None, list[Page]](list)
     for start_s, page in zip(starts_s, pages, strict=True):
         processes[start_s].append(page)

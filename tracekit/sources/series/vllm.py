@@ -2,18 +2,16 @@
 
 import re
 from collections import defaultdict
-from datetime import datetime
 from itertools import pairwise
 from math import isnan, nan
 from statistics import median_low
 
-from tracekit.formats.log_lines import LogLine, without_a_year
+from tracekit.formats.log_lines import LogLine
 from tracekit.model.series import SETTINGS, Count, Gauge, Spread
 from tracekit.sources import engine_named
 from tracekit.sources.series.source import Labels, LogFormat, Pick, Reading, SeriesSource, Values, find, number, picks
 
 _USUAL_PERIOD_S = 10
-_STAMP = re.compile(r"\b[A-Z]{4,8} (\d\d-\d\d \d\d:\d\d:\d\d)")
 _ENGINE = re.compile(r"Engine (\d+): ")
 _STARTS = ("non-default args:", "args: Namespace(")
 _SETTINGS = {
@@ -25,11 +23,10 @@ _SETTINGS = {
 }
 
 
-def _read_log(lines: list[LogLine], written: datetime) -> list[Reading]:
-    readings, rates = [], defaultdict[str, list[Reading]](list)
+def _read_log(lines: list[LogLine]) -> list[Reading]:
+    readings, rates, preemptions = [], defaultdict[str, list[Reading]](list), 0.0
     for line in lines:
-        stamp = _STAMP.search(line.text)
-        at_s = line.at_s or (without_a_year(stamp[1], "%m-%d %H:%M:%S", written) if stamp else None)
+        at_s = line.at_s
         if "Avg prompt throughput" in line.text:
             engine = _ENGINE.search(line.text)
             readings.append(Reading(at_s, _statistics(line.text), part=str(int(engine[1])) if engine else ""))
@@ -38,7 +35,9 @@ def _read_log(lines: list[LogLine], written: datetime) -> list[Reading]:
             readings[-1].values[Count.ACCEPTED_TOKENS] = find(r"Accepted: (\d+)", line.text)
             readings[-1].values[Count.DRAFTED_TOKENS] = find(r"Drafted: (\d+)", line.text)
         elif "is preempted by" in line.text:
-            readings.append(Reading(at_s, {Count.PREEMPTIONS: 1}))
+            # V0 logs every fiftieth, with their number so far.
+            before, preemptions = preemptions, find(r"cumulative_preemption=(\d+)", line.text, preemptions + 1)
+            readings.append(Reading(at_s, {Count.PREEMPTIONS: preemptions - before if 0 < before < preemptions else 1}))
         else:
             readings.append(Reading(at_s, _settings(line.text)))
     for own in rates.values():
@@ -47,13 +46,13 @@ def _read_log(lines: list[LogLine], written: datetime) -> list[Reading]:
 
 
 def _statistics(text: str) -> Values:
-    held, hit_share = find(r"Deferred: (\d+)", text), find(r", Prefix cache hit rate: ([\d.]+)%", text) / 100
+    hit_share = find(r", Prefix cache hit rate: ([\d.]+)%", text) / 100
     computed = find(r"prompt throughput: ([\d.]+)", text)
     cached = computed * hit_share / (1 - hit_share) if hit_share < 1 else nan
     return {
         Gauge.RUNNING: find(r"Running: (\d+)", text),
-        Gauge.WAITING: find(r"(?:Waiting|Pending): (\d+)", text),
-        Gauge.HELD: 0 if isnan(held) else held,
+        Gauge.WAITING: find(r"(?:Waiting|Pending): (\d+)", text) + find(r"Swapped: (\d+)", text, 0),
+        Gauge.HELD: find(r"Deferred: (\d+)", text, 0),
         Gauge.KV_SHARE: find(r"KV cache usage: ([\d.]+)%", text) / 100,
         Count.INPUT_TOKENS: computed if isnan(cached) else computed + cached,
         Count.CACHED_TOKENS: cached,
@@ -64,13 +63,15 @@ def _statistics(text: str) -> Values:
 
 
 def _count_tokens(rates: list[Reading]) -> None:
-    """A rate covers one period, even if the lines before it were left out while the engine was idle."""
-    times_s = sorted({one.at_s for one in rates if one.at_s})
-    period_s = median_low([b - a for a, b in pairwise(times_s) if b - a < 6 * _USUAL_PERIOD_S] or [_USUAL_PERIOD_S])
-    for one in rates:
-        one.length_s = period_s
+    """A rate covers the time since the line before, unless lines were left out while the engine was idle."""
+    timed = [one for one in rates if one.at_s is not None]
+    times_s = [one.at_s or 0 for one in timed]
+    since_last_s = [b - a for a, b in pairwise(times_s[:1] + times_s)]
+    period_s = median_low([s for s in since_last_s if 0 < s < 6 * _USUAL_PERIOD_S] or [_USUAL_PERIOD_S])
+    for one, length_s in zip(timed, since_last_s, strict=True):
+        one.length_s = length_s if 0 < length_s <= 1.5 * max(period_s, _USUAL_PERIOD_S) else period_s
         for tokens in (Count.INPUT_TOKENS, Count.CACHED_TOKENS, Count.OUTPUT_TOKENS):
-            one.values[tokens] *= period_s
+            one.values[tokens] *= one.length_s
 
 
 def _settings(text: str) -> Values:
@@ -96,7 +97,7 @@ SOURCE = SeriesSource(
     prefix="vllm_",
     metrics={
         Gauge.RUNNING: picks("vllm_num_requests_running"),
-        Gauge.WAITING: picks("vllm_num_requests_waiting"),
+        Gauge.WAITING: (Pick("vllm_num_requests_waiting", plus=("vllm_num_requests_swapped",)),),
         Gauge.HELD: (Pick("vllm_num_requests_waiting_by_reason", {"reason": "deferred"}),),
         Gauge.KV_SHARE: picks("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc"),
         Gauge.KV_TOKENS: (Pick("vllm_cache_config_info", value=_kv_tokens),),
@@ -139,6 +140,7 @@ SOURCE = SeriesSource(
             r"|KV cache size: [\d,]+ tokens|LLM engine [(]v.*with config|Chunked prefill is enabled with"
         ),
         read=_read_log,
+        least_period_s=4,
         estimated=frozenset({Count.INPUT_TOKENS, Count.CACHED_TOKENS}),
     ),
     get_spans="Start vLLM with --scheduler-cls instrumented_engine.vllm_plugin.TracedScheduler, and diagnose the "

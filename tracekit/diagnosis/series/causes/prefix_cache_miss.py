@@ -64,4 +64,4 @@ def _explain(case: SeriesCase) -> Explanation:
     return Explanation(said, case.seen(computed, Count.INPUT_TOKENS), [], advice)
 
 
-CAUSE = SeriesCause(name="prefix_cache_miss", claim=_claim, explain=_explain, is_a_wait=True)
+CAUSE = SeriesCause(name="prefix_cache_miss", claim=_claim, explain=_explain, is_a_root=True, is_a_wait=True)

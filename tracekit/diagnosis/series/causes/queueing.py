@@ -33,9 +33,9 @@ def queue_evidence(case: SeriesCase) -> list[Observation]:
         mean_ns=float(1e9 * ratio(queue_s, case.total(Count.REQUESTS))),
     )
     read = Fact(
-        "Typically {waiting:,.0f} were waiting, and at most {most:,.0f}, while {running:,.0f} ran."
+        "The queue typically held {waiting:,.0f}, and at most {most:,.0f}, while {running:,.0f} ran."
         if case.then.sum() > 1
-        else "At that reading, {waiting:,.0f} were waiting while {running:,.0f} ran.",
+        else "At that reading, the queue held {waiting:,.0f} while {running:,.0f} ran.",
         waiting=case.typical(Gauge.WAITING),
         running=case.typical(Gauge.RUNNING),
         most=case.most(Gauge.WAITING),
@@ -48,7 +48,13 @@ def _for_slots(case: SeriesCase) -> tuple[Fact, list[Observation], Advice]:
     setting, slots = case.typical(Gauge.MAX_SEQS), case.typical(books.slots)
     waited = Fact("Requests waited {cost_ns} in all for a free slot", cost_ns=case.cost_ns)
     evidence, now = [], ""
-    if np.isfinite(setting):
+    if case.worst.series.is_a_part and np.isfinite(slots):
+        summary = "{waited}: this engine of the server runs {slots:,.0f} at a time."
+    elif np.isfinite(setting) and (later := case.worst.series[Gauge.MAX_SEQS][-1]) > setting:
+        was = Fact("{waited}: {flag} was {slots:,.0f} then.", waited=waited, flag=flag, slots=setting)
+        move = Fact("It has since been raised to {later:,.0f}. Judge the time after that, with --since.", later=later)
+        return was, _kv_use(case)[1], Advice(move, Fact("Nothing."))
+    elif np.isfinite(setting):
         summary, now = "{waited}: {flag} is {slots:,.0f}.", " from {slots:,.0f}"
     elif np.isfinite(slots):
         summary, now = "{waited}: never more than {slots:,.0f} ran at a time.", ", which seems to be {slots:,.0f}"

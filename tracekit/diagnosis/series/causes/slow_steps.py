@@ -87,6 +87,8 @@ def _explain_period(case: SeriesCase) -> Explanation:
 
 
 SLOW_INSTANCE = SeriesCause(
-    name="slow_instance", claim=_claim_instance, explain=_explain_instance, is_plain=lambda _: True
+    name="slow_instance", claim=_claim_instance, explain=_explain_instance, is_a_root=True, is_plain=lambda _: True
 )
-SLOW_PERIOD = SeriesCause(name="slow_period", claim=_claim_period, explain=_explain_period, is_plain=lambda _: True)
+SLOW_PERIOD = SeriesCause(
+    name="slow_period", claim=_claim_period, explain=_explain_period, is_a_root=True, is_plain=lambda _: True
+)

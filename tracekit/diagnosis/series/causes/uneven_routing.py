@@ -72,4 +72,4 @@ def _explain(case: SeriesCase) -> Explanation:
     return Explanation(summary, case.seen(seen) if seen.values["own"] else queue_evidence(case), [], advice)
 
 
-CAUSE = SeriesCause(name="uneven_routing", claim=_claim, explain=_explain, is_a_wait=True)
+CAUSE = SeriesCause(name="uneven_routing", claim=_claim, explain=_explain, is_a_root=True, is_a_wait=True)

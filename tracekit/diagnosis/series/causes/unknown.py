@@ -53,4 +53,4 @@ def _is_plain(case: SeriesCase) -> bool:
     return freezes_many(other_gaps, case) or bool((standstills(case.worst) & case.worst.selected).any())
 
 
-CAUSE = SeriesCause(name="unknown", claim=_claim, explain=_explain, is_plain=_is_plain)
+CAUSE = SeriesCause(name="unknown", claim=_claim, explain=_explain, is_a_root=True, is_plain=_is_plain)
