@@ -46,7 +46,7 @@ def test_our_own_server_s_metrics_are_read_with_its_settings(server, cli, tmp_pa
 
 
 def test_a_load_test_can_bring_the_server_s_metrics_with_it(server, cli, tmp_path):
-    (workload := tmp_path / "load.csv").write_text("timestamp,input_length,output_length\n0,9,4\n0,9,4\n")
+    (workload := tmp_path / "load.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 4}\n' * 2)
     flags = ("--url", f"{server.url}/v1", "--api-key", KEY, "--workload", workload, "--out", tmp_path / "client.jsonl")
     assert tracekit.open(cli("load", *flags, "--scrape", "--json").json["metrics"]).diagnose().metrics["requests"] == 2
     checks = {check.name: check for check in tracekit.open(tmp_path / "client.jsonl").diagnose().checks}

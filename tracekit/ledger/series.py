@@ -129,10 +129,8 @@ class Books:
     @cached_property
     def waits(self) -> dict[Reason, Floats]:
         """Less the step that was running, which every request waits for."""
-        ordinary_s = np.nan_to_num(total(self.series[Count.REQUESTS]) * self.step_s)
-        if self.waits_only_for_slots:
-            ordinary_s = 0
-        excess_s = self.waiting_s * max(1 - ordinary_s / max(self.waiting_s.sum(), 1e-9), 0)
+        ordinary_s = np.nan_to_num(self.series[Count.REQUESTS] * self.step_s) * (not self.waits_only_for_slots)
+        excess_s = np.maximum(self.waiting_s - ordinary_s, 0)
         seen, is_watched = self._reasons_seen, self.is_sampled & ~self.is_unwatched
         worked_out = np.where(is_watched, seen, self._reasons_worked_out)
         held = np.clip(np.nan_to_num(ratio(self.series[Gauge.HELD], self.series[Gauge.WAITING])), 0, 1)
