@@ -1,11 +1,8 @@
-"""`tracekit.open` and `tracekit.ingest`, and the one object that opening returns."""
+"""The one object that `tracekit.open` returns."""
 
-import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,7 +14,7 @@ from tracekit.analysis.differences import MIN_CHANGE
 from tracekit.analysis.incident_search import IncidentSearch
 from tracekit.analysis.listing import flattened, groups
 from tracekit.analysis.moments import Moment
-from tracekit.analysis.recording import Answer, Recording, WholeRecording
+from tracekit.analysis.recording import Answer, Recording
 from tracekit.analysis.selecting import Where, bound_ns, describe, narrowed
 from tracekit.analysis.series import SeriesRecording
 from tracekit.diagnosis import incidents
@@ -28,11 +25,6 @@ from tracekit.diagnosis.series.fleet import Fleet
 from tracekit.diagnosis.story import tell
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
-from tracekit.formats.sources import STANDARD_INPUT, span_files
-from tracekit.lake.filling import fill, load_lake
-from tracekit.lake.place import Lake, is_lake, without_secrets
-from tracekit.lake.recording import LakeRecording
-from tracekit.lake.tasks import runner_for
 from tracekit.ledger.build import require_ledger
 from tracekit.ledger.scope import Scope
 from tracekit.model.step_fits import fit_instances
@@ -46,12 +38,10 @@ from tracekit.prediction.whatif import Prediction, Predictor
 from tracekit.present.diagnosis import worded
 from tracekit.present.results import Diagnosis
 from tracekit.present.sentences import word_each
-from tracekit.sources.runs import RunChoice, title_of
-from tracekit.sources.series.reading import read_series, refuse_series
+from tracekit.sources.runs import title_of
 from tracekit.store.database import Connection, explaining_shortage, value
-from tracekit.store.files import PathLike, add_to_store
+from tracekit.store.files import PathLike
 from tracekit.store.progress import working
-from tracekit.transport.live_metrics import is_server, read_server
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,67 +49,6 @@ if TYPE_CHECKING:
 
     from tracekit.present.views.catalog import DiagnosedRun
     from tracekit.present.widgets.walk import Walk
-
-
-_logger = logging.getLogger(__name__)
-
-
-def open(
-    trace: PathLike, *, run: str | Sequence[str] | None = None, all_runs: bool = False, cluster: str | None = None
-) -> "Trace":
-    """Open a span file, a folder of them, a store or a lake; or an engine's log, its /metrics pages, or its URL.
-
-    If it holds several runs, `run` names one, or a list to read as one service; or `all_runs` takes them all.
-    Runs that nobody named, from servers of one model, are read together without either.
-    `cluster` is the address of a Dask scheduler, whose workers then read and analyse a lake.
-    """
-    names = () if run is None else (run,) if isinstance(run, str) else tuple(run)
-    if names and all_runs:
-        raise TracekitError("give either run names or all runs, not both")
-    choice = RunChoice(names, takes_all=all_runs, takes_fleet=not names)
-    return Trace(_recording_of(os.fspath(trace), choice, cluster), Scope(), is_root=True)
-
-
-def _recording_of(place: str, choice: RunChoice, cluster: str | None) -> Recording:
-    if is_server(place):
-        return SeriesRecording(without_secrets(place), read_server(place), partial(read_server, place), choice)
-    if is_lake(place):
-        return LakeRecording(Lake.open(place), choice, runner_for(cluster))
-    if cluster is not None:
-        _logger.warning("%s is read on this machine: a cluster reads only lakes, which `ingest --lake` makes", place)
-    if (found := read_series(path := Path(place))).series and not found.has_spans:
-        return SeriesRecording(
-            place, found, partial(read_series, path if path == STANDARD_INPUT else path.absolute()), choice
-        )
-    return WholeRecording(path, choice, found)
-
-
-def ingest(
-    *traces: PathLike, db: PathLike | None = None, lake: PathLike | None = None, cluster: str | None = None
-) -> int:
-    """Add span files, folders, stores or lakes to the store `db` or to `lake`, creating it if need be.
-
-    Spans already there are skipped, and so are damaged records, with a warning. After an error a store is as it was,
-    and a lake may have some of the spans. Returns the number of distinct spans now in it.
-    """
-    if not traces:
-        raise TracekitError("nothing to ingest: name at least one trace")
-    if (db is None) == (lake is None):
-        raise TracekitError(
-            "give either --db, for a store in one file, or --lake, for a folder or URL of Parquet files"
-        )
-    if db is not None and cluster is not None:
-        raise TracekitError("a store has one writer, so --cluster needs --lake")
-    places = [os.fspath(trace) for trace in traces]
-    for place in filterfalse(is_lake, places):
-        refuse_series(Path(place))
-    files = [file for place in places if not is_lake(place) for file in span_files(Path(place))]
-    lakes = [Lake.open(place) for place in places if is_lake(place)]
-    if lake is not None:
-        runner = runner_for(cluster)
-        return fill(Lake.open_or_create(os.fspath(lake)), files, lakes, runner)
-    assert db is not None
-    return add_to_store(Path(db), files, [partial(load_lake, lake=one) for one in lakes])
 
 
 class Trace:
@@ -344,7 +273,7 @@ class Trace:
             models = {account.series.labels.get("model_name") for account in self._as_series().accounts}
         else:
             models = set(value(self._db, "SELECT list(model) FROM _selected_instances"))
-        other = baseline and f"{baseline.run} {describe(baseline._scope)}".strip()
+        other = f"{baseline.run} {describe(baseline._scope)}".strip() if baseline else None
         selection = describe(self._scope)
         return heading(diagnosis, targets, models=sorted(filter(None, models)), selection=selection, baseline=other)
 

@@ -13,7 +13,7 @@ from tracekit.errors import TracekitError
 from tracekit.present.diagnosis import worded, worded_check
 from tracekit.present.results import Check, Diagnosis
 from tracekit.present.sentences import word
-from tracekit.present.views import baseline, engine, latency, request, sizing, verdict
+from tracekit.present.views import baseline, kv, latency, pools, request, sizing, streams, verdict
 from tracekit.present.views.markup import badge, element
 from tracekit.present.views.page import Context, Page
 from tracekit.present.views.selection import Scope, Selection
@@ -49,19 +49,19 @@ VIEWS = {
     "streams": View(
         "4. Uneven streams",
         "A wide, tall prefill bar is a step that every stream had to wait out.",
-        engine.streams,
+        streams.streams,
         CheckId.STREAMS,
     ),
     "kv": View(
         "5. KV pressure",
         "When use touches the pool's size, requests are refused blocks or preempted, and must compute again.",
-        engine.kv_cache,
+        kv.kv_cache,
         CheckId.KV,
     ),
     "pools": View(
         "6. Separate pools?",
         "If some budget puts both curves under their targets, chunking is enough and pools are not needed.",
-        engine.pools,
+        pools.pools,
         CheckId.POOLS,
     ),
     "time": View(

@@ -21,7 +21,7 @@ def series_page(heading: Markup, fleet: Fleet, diagnosis: Diagnosis) -> Page:
     page = Page([heading])
     show_answer(page, diagnosis)
     period = whole_period(fleet)
-    domain = period and Domain(0, (period.end_ns - period.start_ns) / 1e9, period.start_ns)
+    domain = Domain(0, (period.end_ns - period.start_ns) / 1e9, period.start_ns) if period else None
     accounts = {account.series.instance: account for account in fleet.accounts}
     for instance in diagnosis.instances[:_MOST_INSTANCES]:
         page.add(element("h4", f"Readings of {instance['name']}"))
