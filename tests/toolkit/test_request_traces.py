@@ -10,6 +10,7 @@ from tests.support.pulled import write_run
 from tests.support.thorough import only_some
 from tests.support.traces import as_read
 from tests.support.walks import open_every_view
+from tracekit.lake.excerpt import Excerpt
 
 MEASURED = """
     SELECT span_id, ttft_ns, worst_gap_ns, round(tpot_ns), frontend_ns, queue_ns, preempted_ns, kv_transfer_ns,
@@ -82,6 +83,30 @@ def test_a_queue_is_put_down_to_slots_only_if_the_traces_fill_them(tmp_path):
         trace = tracekit.open(backends.write(tmp_path / f"{cause}.jsonl", without_steps(spans, keeps)))
         assert [one.cause for one in trace.diagnose().findings] == [cause]
     open_every_view(trace.walk())
+
+
+@pytest.mark.parametrize("name", only_some(["one", "kv_pressure", "kv_transfer"]))
+def test_a_lake_answers_as_the_file_does(tmp_path, name):
+    file = lone_request().write(tmp_path / "t.jsonl")
+    if name != "one":  # Of two pools, only one loses its steps.
+        spans = backends.read(ROOT / "sample_traces" / f"{name}.jsonl.gz")
+        loser = min(one.resource["service.instance.id"] for one in spans if one.span["name"] == "engine_step")
+        kept = [o for o in spans if (o.span["name"], o.resource["service.instance.id"]) != ("engine_step", loser)]
+        backends.write(file, kept)
+    tracekit.ingest(file, lake=tmp_path / "lake")
+    lake, whole = tracekit.open(tmp_path / "lake"), tracekit.open(file)
+    assert lake.requests().equals(whole.requests()) and lake.requests().decode_ns.sum() > 0
+    assert len(lake.sql("FROM spans")) == len(backends.read(file))
+    if name != "one":
+        assert lake.diagnose() == whole.diagnose() and lake.incidents().equals(whole.incidents())
+
+
+@pytest.mark.thorough
+def test_a_lake_that_has_its_steps_gathers_no_token_spans(tmp_path, monkeypatch):
+    write_run("full", tmp_path / "t.jsonl")
+    tracekit.ingest(tmp_path / "t.jsonl", lake=tmp_path / "lake")
+    monkeypatch.setattr(Excerpt, "_load", lambda *_: pytest.fail("it read the spans again"))
+    assert tracekit.open(tmp_path / "lake").requests().decode_ns.sum() > 0
 
 
 @pytest.mark.thorough

@@ -13,9 +13,10 @@ from tracekit.lake.place import Lake
 from tracekit.lake.problems import load_problems
 from tracekit.lake.tasks import Runner
 from tracekit.sources.reading import read_run
+from tracekit.sources.request_traces import LACKING_PROCESSES
 from tracekit.sources.runs import RunChoice
 from tracekit.store import digest
-from tracekit.store.database import Connection, connect, explaining_shortage
+from tracekit.store.database import Connection, connect, explaining_shortage, value
 from tracekit.store.files import attach_empty_store, drop_repeats
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Tables = dict[str, "pa.Table"]
 
 _TIMELINE = "name IN ('engine_step', 'host_pause')"
-# No analysis reads these but through the digest. Other engines use some of the same names.
+# Analyses read these through the digest, but for `_standing_in`. Other engines use some of the same names.
 _DIGESTED = """(
     resource_id IN (SELECT resource_id FROM store.resources WHERE attributes['tracekit.schema.version'] IS NOT NULL)
     AND name IN (
@@ -32,6 +33,16 @@ _DIGESTED = """(
         'engine_step', 'host_pause'
     )
 )"""
+# If one pool lacks steps, all are read without them.
+_UNTIMED_RESOURCES = f"""
+    SELECT list(resource_id) FROM (
+        SELECT
+            resource_id,
+            writer_id IN (SELECT writer_id FROM _digest_processes WHERE process_id IN ({LACKING_PROCESSES})) AS lacks,
+            if(_text(attributes, 'tracekit.engine.role') IN ('prefill', 'decode'), NULL, writer_id) AS kin
+        FROM _writers QUALIFY bool_or(lacks) OVER (PARTITION BY kin)
+    )
+"""
 # Steps that list only their changes cannot be read until the next full list.
 _LEAD_IN_NS = 5 * SECOND_NS
 _FEW_SPANS = 1_000_000
@@ -87,6 +98,8 @@ class Excerpt:
         try:
             for tables in digests:
                 _append(db, tables)
+            if standing_in := _standing_in(db):
+                self._load(db, standing_in)
             load_problems(db, self.lake)
             self._describe(db)
             read_run(db, self.lake.name, self.choice)
@@ -98,8 +111,11 @@ class Excerpt:
     @explaining_shortage()
     def load_digested_spans(self, db: Connection) -> None:
         """For those who want the spans themselves."""
+        self._load(db, f"{_DIGESTED} AND NOT ({_standing_in(db) or 'false'})")
+
+    def _load(self, db: Connection, condition: str) -> None:
         for one in self.slices:
-            load_partitions(db, self.lake, one.partitions, *_edges(self.period), _DIGESTED)
+            load_partitions(db, self.lake, one.partitions, *_edges(self.period), condition)
 
     def _describe(self, db: Connection) -> None:
         if self.is_whole:
@@ -131,6 +147,13 @@ def _digest(lake: Lake, period: Period, own: Slice) -> Tables:
         queries = {f"_digest_{table}": f"FROM store.digest.{table}" for table in digest.TABLES}
         queries |= {"store.resources": "FROM store.resources", "store.spans": f"FROM store.spans WHERE NOT {_DIGESTED}"}
         return {name: db.sql(query).to_arrow_table() for name, query in queries.items()}
+
+
+def _standing_in(db: Connection) -> str | None:
+    """A condition for the chunk and decode spans that stand in for missing steps. None if no steps are missing."""
+    if not (value(db, "SELECT 1 FROM _digest_token_spans LIMIT 1") and (ids := value(db, _UNTIMED_RESOURCES))):
+        return None
+    return f"name IN ('prefill_chunk', 'decode_step') AND resource_id IN ({', '.join(map(str, ids))})"
 
 
 def _empty_store(spans: float) -> Connection:

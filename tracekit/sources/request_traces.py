@@ -26,16 +26,16 @@ _OVERLAPS_ANOTHER = """
 """
 # With less than this share of their requests' steps, the requests' own spans tell more than the steps that are left.
 _LEAST_SHARE = 0.8
-# By the digest alone, so that a whole trace costs no pass over its spans.
-_MAY_LACK_STEPS = f"""
-    SELECT bool_or(coalesce(recorded, 0) < {_LEAST_SHARE} * own)
-    FROM (SELECT process_id, sum(spans) AS own FROM _digest_token_spans GROUP BY ALL)
-    SEMI JOIN _processes USING (process_id)
+LACKING_PROCESSES = f"""
+    SELECT process_id FROM (SELECT process_id, sum(spans) AS own FROM _digest_token_spans GROUP BY ALL)
     LEFT JOIN (
         SELECT process_id, sum(last_position - first_position + 1) AS recorded FROM _digest_stretches
         SEMI JOIN _digest_requests USING (process_id, key) GROUP BY ALL
     ) USING (process_id)
+    WHERE coalesce(recorded, 0) < {_LEAST_SHARE} * own
 """
+"""Those that may lack steps. By the digest alone, so that a whole trace costs no pass over its spans."""
+_MAY_LACK_STEPS = f"SELECT count(*) FROM ({LACKING_PROCESSES}) SEMI JOIN _processes USING (process_id)"
 # Pools pass requests to each other, so they are read alike. What was not read of a lake or a backend is not missed.
 _FIND_UNTIMED = f"""
     CREATE TEMP TABLE untimed_instances AS
