@@ -16,6 +16,7 @@ from tests.support.servers import free_port, http_stand_in
 from tests.support.thorough import only_some
 from tests.support.traces import as_read
 from tracekit.formats import flat_spans
+from tracekit.transport.pull.client import Client
 from tracekit.transport.pull.searching import Found, Searcher
 from tracekit.transport.pull.window import SECOND_NS, Window, window_of
 
@@ -247,6 +248,53 @@ def test_credentials_reach_the_backend_and_nothing_else(pull, out, stall, monkey
     assert other.requests == [] and f"redirects to {other.url}/login," in results[-1].err
     said = out.read_text() + "".join(result.out + result.err for result in results)
     assert SECRET not in said and sent.split()[-1] not in said
+
+
+@pytest.mark.parametrize(
+    ("header", "repeated"),
+    [
+        (f"Authorization=ApiKey%20{SECRET}", SECRET),
+        (f"Cookie=theme=dark;session={SECRET}", SECRET),
+        ("Authorization=Basic%20" + base64.b64encode(f"me:{SECRET}".encode()).decode(), SECRET),
+        (f"X-Key={SECRET}/+", f"{SECRET}%2F%2B"),
+    ],
+)
+def test_a_part_of_a_credential_is_blanked_too(pull, monkeypatch, header, repeated):
+    monkeypatch.setenv("TRACEKIT_PULL_HEADERS", header)
+    result = pull(lambda _: (401, {}, f"bad key {repeated}".encode()), "--since", "5m", "--backend", "tempo")
+    assert "bad key ***)" in result.err
+
+
+def test_a_password_with_a_slash_is_not_taken_for_a_port_and_a_path():
+    with pytest.raises(tracekit.TracekitError, match="no user, password or query"):
+        Client(f"http://localhost:12/{SECRET}@127.0.0.1")
+
+
+def test_errors_beside_jaegers_results_are_not_searched_around(pull, stall):
+    def with_error(**error):
+        def answer(request):
+            status, headers, body = Jaeger(stall)(request)
+            errors = [{"msg": "shard failed", **error}] * ("operation" in asked(request)[1])
+            return status, headers, json.dumps(json.loads(body) | {"errors": errors}).encode()
+
+        return pull(answer, *around(stall))
+
+    failed, partial = with_error(), with_error(traceID="1")
+    assert failed.code == 2 and "shard failed" in failed.err
+    assert partial.json["shortfalls"] == [f"The backend gave only part or none of 1 trace, such as {1:032}."]
+
+
+def test_traces_that_are_found_but_not_given_are_not_said_to_be_absent(pull, stall):
+    result = pull(
+        lambda request: (404, {}, b"") if "/traces/" in request.path else Tempo(stall)(request), *around(stall)
+    )
+    assert result.code == 2 and "but may have some. The backend gave only part or none of" in result.err
+
+
+def test_a_filter_that_leaves_out_a_traces_own_steps_is_refused(pull, out, stall):
+    trace_id = next(one.span["traceId"] for one in stall if one.span["name"] == "request")
+    result = pull(Jaeger(stall), "--trace-id", trace_id, "--resource", "k8s.pod.name=other")
+    assert result.code == 2 and "has no request with k8s.pod.name=other" in result.err and not out.exists()
 
 
 def test_a_failure_is_retried_and_then_leaves_the_earlier_file(pull, out, stall):

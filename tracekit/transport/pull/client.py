@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import SplitResult, unquote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 import requests
 
@@ -123,7 +123,7 @@ def _base_url(url: str) -> str:
     """Errors do not quote it, since it may hold a password."""
     with suppress(ValueError):
         parts = urlsplit(url.strip())
-        if "@" in parts.netloc or parts.query:
+        if "@" in url or parts.query:
             raise TracekitError(f"the URL may hold no user, password or query. Credentials go in {_CREDENTIALS}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return _without_secrets(parts).rstrip("/")
@@ -155,7 +155,16 @@ def _credentials(given_headers: Mapping[str, str]) -> tuple[dict[str, str], list
         listed["authorization"] = f"Basic {base64.b64encode(os.fsencode(f'{user}:{password}')).decode()}"
     listed |= {name.lower(): text for name, text in given_headers.items()}
     # A tenant's number is no secret, and hiding each 1 would garble a message.
-    texts = (re.sub(r"^(Bearer|Basic) +", "", text) for text in listed.values() if len(text) > 2)
-    secrets = {password, *texts} - {""}
-    secrets |= {json.dumps(secret)[1:-1] for secret in secrets}
+    secrets = {password, *(part for text in listed.values() for part in _parts_of(text) if len(part) > 2)} - {""}
+    secrets |= {form for one in secrets for form in (json.dumps(one)[1:-1], quote(os.fsencode(one), safe=""))}
     return listed, sorted(secrets, key=len, reverse=True)
+
+
+def _parts_of(header_value: str) -> list[str]:
+    """A server may repeat only what follows a scheme such as ApiKey, or one cookie, or the password that it decoded."""
+    scheme, _, rest = header_value.partition(" ")
+    parts = [header_value, rest.strip(), *re.findall(r'=\s*"?([^\s;,"=][^\s;,"]*)', header_value)]
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            parts.append(os.fsdecode(base64.b64decode(rest)).partition(":")[2])
+    return parts

@@ -53,8 +53,7 @@ class _Jaeger(SpanStore):
     def _operations(self, service: str) -> list[str]: ...
 
     @abstractmethod
-    def _search(self, query: _Query, window: Window, limit: int) -> tuple[dict[str, Trace], bool]:
-        """Also whether it reported an error beside them."""
+    def _search(self, query: _Query, window: Window, limit: int) -> dict[str, Trace]: ...
 
     def traces(self, window: Window, wanted: Wanted, known_ids: Container[str]) -> Iterator[Trace]:
         choices = (dict(zip(wanted.resource, values, strict=True)) for values in product(*wanted.resource.values()))
@@ -76,9 +75,9 @@ class _Jaeger(SpanStore):
         return (trace for _, trace in self.searcher.all_in(window, partial(self._found, query)))
 
     def _found(self, query: _Query, window: Window, limit: int) -> Found[Trace]:
-        traces, has_errors = self._search(query, window, limit)
+        traces = self._search(query, window, limit)
         spans = (span for trace in traces.values() for span in trace if query.operation in (None, span.name))
-        return Found(traces, [span.start_ns for span in spans], has_errors)
+        return Found(traces, [span.start_ns for span in spans])
 
     def _llm_services(self, wanted: Wanted) -> list[str]:
         known = sorted(self._services())
@@ -116,15 +115,15 @@ class _Jaeger(SpanStore):
 class _V1(_Jaeger):
     def trace(self, trace_id: str) -> Trace:
         answers = self._if_found(f"/api/traces/{trace_id}", {"raw": "true"})
-        return traces_in([answer["data"] or [] for answer in answers]).get(trace_id, [])
+        return traces_in([self._data(answer) for answer in answers]).get(trace_id, [])
 
     def _services(self) -> list[str]:
-        return self.client.json("/api/services")["data"] or []
+        return self._data(self.client.json("/api/services"))
 
     def _operations(self, service: str) -> list[str]:
-        return [one["name"] for one in self.client.json("/api/operations", {"service": service})["data"] or ()]
+        return [one["name"] for one in self._data(self.client.json("/api/operations", {"service": service}))]
 
-    def _search(self, query: _Query, window: Window, limit: int) -> tuple[dict[str, Trace], bool]:
+    def _search(self, query: _Query, window: Window, limit: int) -> dict[str, Trace]:
         parameters = {
             "service": query.service,
             "operation": query.operation,
@@ -136,7 +135,15 @@ class _V1(_Jaeger):
             "limit": limit,
         }
         answer = self.client.json("/api/traces", {name: one for name, one in parameters.items() if one})
-        return traces_in(answer["data"] or []), bool(answer.get("errors"))
+        return traces_in(self._data(answer))
+
+    def _data(self, answer: dict[str, Any]) -> list[Any]:
+        """Errors may come beside it, with the status 200. A shorter search would only meet them again."""
+        for error in answer.get("errors") or ():
+            if not (trace_id := error.get("traceID")):
+                raise TracekitError(f"{self.client.name} reported an error: {self.client.quoted(json.dumps(error))}")
+            self.partial_ids.add(trace_id.zfill(32))
+        return answer["data"] or []
 
 
 class _V3(_Jaeger):
@@ -154,7 +161,7 @@ class _V3(_Jaeger):
         answer = self.client.json("/api/v3/operations", {"service": service})
         return [one["name"] for one in answer.get("operations") or ()]
 
-    def _search(self, query: _Query, window: Window, limit: int) -> tuple[dict[str, Trace], bool]:
+    def _search(self, query: _Query, window: Window, limit: int) -> dict[str, Trace]:
         # Releases spell these differently, and each ignores the names that it does not know.
         spellings = {
             ("serviceName", "service_name"): query.service,
@@ -167,7 +174,7 @@ class _V3(_Jaeger):
             ("rawTraces", "raw_traces"): "true",
         }
         parameters = {f"query.{name}": one for names, one in spellings.items() for name in names if one}
-        return self._get("/api/v3/traces", parameters), False
+        return self._get("/api/v3/traces", parameters)
 
 
 def _rfc_3339(at_ns: int) -> str:

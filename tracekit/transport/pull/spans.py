@@ -93,7 +93,7 @@ class _Pull:
         read = Window(max(window.since_ns - _LEAD_IN_NS, EARLIEST_NS), window.until_ns + _LEAD_OUT_NS)
         self._keep(store.traces(read, wanted, self._ids), read, wanted)
         if not self._last_end_ns:
-            raise _no_requests(store, wanted, window)
+            raise _no_requests(store, wanted, window, list(self._shortfalls()))
         self._keep(store.open_at(read.since_ns, wanted, self._ids), read, wanted)
         if (rest := Window(read.until_ns, self._last_end_ns + _LEAD_OUT_NS)).until_ns > rest.since_ns:
             read = Window(read.since_ns, rest.until_ns)
@@ -107,6 +107,10 @@ class _Pull:
         if not (requests := [span for span in trace if span.is_request]):
             held = f"has {count(len(trace), 'span')} of that id, but no LLM request" if trace else "has no such trace"
             raise TracekitError(f"{self._store.client.name} {held}: {trace_id}")
+        if not any(_is_from(span.resource, wanted) for span in requests):
+            raise TracekitError(
+                f"trace {trace_id} has no request{_filters(wanted)}, so its steps would be left out: drop that filter"
+            )
         self._add(trace)
         self._last_end_ns = max(span.end_ns for span in trace)
         window = Window(min(span.start_ns for span in requests), self._last_end_ns + 1)
@@ -188,8 +192,13 @@ def _is_from(resource: list[dict[str, object]], wanted: Wanted) -> bool:
     return all(text_of(resource, name) in values for name, values in asked.items())
 
 
-def _no_requests(store: SpanStore, wanted: Wanted, window: Window) -> TracekitError:
+def _no_requests(store: SpanStore, wanted: Wanted, window: Window, shortfalls: list[str]) -> TracekitError:
+    asked = f"no LLM request{_filters(wanted)} that arrived from {clock_range(*window, with_date=True)}"
+    if shortfalls:
+        return TracekitError(f"{store.client.name} gave {asked}, but may have some. {' '.join(shortfalls)}")
+    return TracekitError(f"{store.client.name} has {asked}")
+
+
+def _filters(wanted: Wanted) -> str:
     filters = [f" in the service {' or '.join(wanted.services)}"] * bool(wanted.services)
-    filters += [f" with {name}={' or '.join(values)}" for name, values in wanted.resource.items()]
-    period = clock_range(*window, with_date=True)
-    return TracekitError(f"{store.client.name} has no LLM request{''.join(filters)} that arrived from {period}")
+    return "".join(filters + [f" with {name}={' or '.join(values)}" for name, values in wanted.resource.items()])
