@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import tracekit
@@ -10,6 +11,8 @@ from benchmarks.reference import SHARED, generator
 from tests.support.paper import MS, Paper
 from tests.support.served import Call, arrivals, closed_loop, serve, write_clients
 from tests.toolkit.conftest import check_named
+from tracekit.ledger.client.sightings import Sightings
+from tracekit.ledger.client.slots import find_slot_limit
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference data")
 thorough = pytest.mark.thorough
@@ -133,6 +136,40 @@ def test_what_only_looks_like_a_limit_or_a_culprit_gets_no_cause(clients, name):
     trace = clients(calls, **seeing)
     assert len(trace.sql("FROM queue_reasons WHERE reason = 'max_seqs'")) == 0
     assert set(causes(trace)) <= {"unknown"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "serving", "limit"),
+    [
+        (2000, 50, {}, None),
+        (8000, 10, {}, None),
+        (2000, 50, {"slots": 16}, None),
+        (2000, 600, {"slots": 16}, 16),
+        (2000, 600, {"slots": 16, "pauses": [(1000, 5000)]}, 16),
+        (2000, 50, {"slots": 1}, 1),
+    ],
+)
+def test_like_prompts_that_queue_for_the_token_budget_are_no_limit_on_slots(prompt, output, serving, limit):
+    """They enter and leave at an even pace, so a fixed number stream."""
+    calls = serve([Call(0 if n < 32 else None, prompt, output) for n in range(100)], budget=512, **serving)
+    rows = [(0, one.sent, one.tokens[0], *one.tokens[:2], one.tokens[-1], prompt, prompt + output) for one in calls]
+    step = np.median([np.diff(one.tokens) for one in calls])
+    found = find_slot_limit(Sightings(*np.array(rows, float).T), step)
+    assert (found and found.slots) == limit
+
+
+@pytest.mark.parametrize(
+    ("sent", "ended", "words"),
+    [(300, 500, "The test ended with 1 request still open"), pytest.param(0, 500, "never served", marks=thorough)],
+)
+def test_what_a_tests_end_cuts_off_is_not_called_unserved(tmp_path, sent, ended, words):
+    paper = Paper(run="client", instance="client")
+    for at in (0, 100, 200):
+        paper.add("client_request", at, at + 290, {"tracekit.client.token_offsets_ns": [90 * MS, 190 * MS, 290 * MS]})
+    paper.add("client_request", sent, ended, {"tracekit.request.status": "aborted"})
+    diagnosis = tracekit.open(paper.write(tmp_path / "t.jsonl")).diagnose()
+    assert words in diagnosis.verdict and ("never served" in diagnosis.verdict) != ("still open" in diagnosis.verdict)
+    assert check_named(diagnosis, "Inside the engine").summary == "No delay in sending is recorded."
 
 
 @thorough

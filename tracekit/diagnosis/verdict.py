@@ -19,6 +19,16 @@ _UNACCOUNTED = """
         (SELECT count(DISTINCT (stretch.instance, key)) AS strangers
          FROM _stretches AS stretch JOIN _met_steps ON step_no = first_step_no WHERE request_no IS NULL)
 """
+# A test with a time limit drops what is open, all at once, while others are still being completed.
+_DROPPED_AT_THE_END = """
+    WITH run AS (
+        SELECT max(end_ns) AS last_ns, max(end_ns) FILTER (status = 'ok') AS last_ok_ns,
+            max(e2e_ns) FILTER (status = 'ok') AS longest_ns, median(e2e_ns) FILTER (status = 'ok') AS usual_ns
+        FROM _requests
+    )
+    SELECT bool_and(end_ns >= last_ns - usual_ns / 10 AND e2e_ns <= longest_ns AND last_ns - last_ok_ns <= usual_ns)
+    FROM _selected, run WHERE status = 'aborted'
+"""
 _GAPS = {
     "stepless": "{stepless:request} ran where no steps were recorded ({names})",
     "unserved": "{unserved:request} that clients sent left no span on any server",
@@ -59,10 +69,16 @@ def _unserved(db: Connection, figures: dict[str, Any]) -> Fact | None:
     """They cost no time, so no cause would ever show them."""
     statuses = figures["statuses"]
     # An engine's abort is its caller's choice. A client's own is a timeout.
-    kinds = ("refused", "failed", "aborted") if figures["source"] == "client" else ("refused", "failed")
+    is_client = figures["source"] == "client"
+    dropped = None
+    if is_client and "aborted" in statuses and value(db, _DROPPED_AT_THE_END):
+        dropped = Fact(
+            "The test ended with {number:request} still open, counted as aborted.", number=statuses["aborted"]
+        )
+    kinds = ("refused", "failed", "aborted") if is_client and not dropped else ("refused", "failed")
     lost = [Fact("{number:,} {status}", number=statuses[kind], status=kind) for kind in kinds if kind in statuses]
     if not lost:
-        return None
+        return dropped
     query = """
         SELECT list(DISTINCT name ORDER BY name) AS names, min(end_ns) AS start_ns, max(end_ns) AS end_ns
         FROM requests JOIN _instance_names USING (instance) WHERE list_contains(?, status)
@@ -70,7 +86,8 @@ def _unserved(db: Connection, figures: dict[str, Any]) -> Fact | None:
     names, *edges_ns = row(db, query, list(kinds)).values()
     where = ", on {names}." if len(names) < value(db, "SELECT count(*) FROM instances") else "."
     template = "Of {total:request}, some were never served: {lost}. That was from {period}" + where
-    return Fact(template, total=figures["requests"], lost=lost, period=Period(*edges_ns), names=first_few(names))
+    never = Fact(template, total=figures["requests"], lost=lost, period=Period(*edges_ns), names=first_few(names))
+    return paragraph(never, dropped)
 
 
 def _hung_up(db: Connection, causes: list[FoundCause]) -> Fact | None:

@@ -29,6 +29,7 @@ _WORST_GAP = """
     FROM _unexplained_gaps AS gap JOIN requests AS request USING (request_no) JOIN _steps USING (step_no)
     ORDER BY stall_ns DESC, request_no LIMIT 1
 """
+_NO_SENDING = "Without the times of sending, the reason cannot be told."
 
 
 def slow_streams(db: Connection) -> Fact | None:
@@ -100,10 +101,10 @@ def _late_first_tokens(case: Case) -> Explanation:
         FROM _client_long_waits SEMI JOIN requests USING (request_no)
     """)
     why = (
-        ", and no fixed number of slots shows. KV pressure does that, and so do a spent token budget and other "
-        "clients' requests. A client cannot tell which."
+        ", and no fixed number of slots shows. KV pressure does that, and so do a spent token budget, other "
+        "clients' requests, a pause and reasoning that is not streamed. A client cannot tell which."
     )
-    why = why if _knows_when(case) else ". Without the times of sending, the reason cannot be told."
+    why = why if _knows_when(case) else f". {_NO_SENDING}"
     summary = Fact("Requests lost {cost_ns} waiting for their first token" + why, cost_ns=case.cost_ns)
     seen = Fact("{late:request} waited a median {wait_ns}, where a prompt as long could start in {best_ns}.", **waits)
     advice = Advice(SEE_METRICS, Fact("Nothing."))
@@ -124,7 +125,8 @@ def _inside_the_server(case: Case) -> Explanation:
                 who=with_length(starter),
             )
             evidence.append(Observation(seen, [freeze["span_id"]], "estimated"))
-    summary = "Requests lost {cost_ns} to stalls, timeouts or missed targets. No client can see why."
+    summary = "Requests lost {cost_ns} to stalls, timeouts or missed targets. "
+    summary += "No client can see why." if _knows_when(case) else _NO_SENDING
     advice = Advice(GET_SERVER_SPANS, Fact("The server must be one that emits spans."))
     return Explanation(Fact(summary, cost_ns=case.cost_ns), evidence, [], advice)
 

@@ -40,12 +40,14 @@ def _from_the_client(inquiry: Inquiry) -> Answer:
         inquiry.db,
         """
         SELECT
-            median(send_delay_ns) AS send_delay_ns,
+            median(send_delay_ns) AS send_delay_ns, max(send_delay_ns) AS most_delay_ns,
             median(CASE WHEN queued_ns IS NOT NULL THEN queued_ns - sent_ns + buffered_ns END) AS outside_ns
         FROM _client_requests SEMI JOIN requests USING (request_no)
         """,
     )
     template = "Sending was a median {send_delay_ns} late."
+    if not seen["most_delay_ns"]:
+        template = "No delay in sending is recorded."
     if seen["outside_ns"] is not None:
         template += " The server's own timings leave a median {outside_ns} of TTFT for the network and its frontend."
     return Answer("found" if "outside_engine" in inquiry.causes else "cannot_tell", Fact(template, **seen))

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracekit.ledger.client.sightings import Sightings
 from tracekit.model.step_cost import Floats
+
+Flags = NDArray[np.bool_]
 
 # A wait counts if it is this many steps, and this many times what a first token takes without one.
 _LONG_STEPS, _LONG_TIMES_UNHELD = 10, 2
@@ -20,6 +23,12 @@ _NEARLY = 0.96
 _FULL_SHARE, _BRIEFLY_FULL_SHARE, _TIMED_FULL_SHARE = 1 / 3, 0.6, 0.75
 # A client that reads its sockets late can see a new stream start before the old one has ended.
 _STRAY_SHARE = 0.02
+# Two paces within this ratio are the same. Steps grow a little as a batch fills.
+_SAME_PACE_RATIO = 4 / 3
+# First tokens this many times further apart than usual had more than a prompt between them.
+_LULL_RATIO = 4
+# With so few slots, too few prompts come in a row to show their pace, and each one's own TTFT must do.
+_FEW_SLOTS = 4
 
 
 class SlotLimit(NamedTuple):
@@ -59,6 +68,8 @@ def _as_a_limit(seen: Sightings, slots: int, strays: int, step_ns: float) -> Slo
     wait_ns, stream_ns = np.median(waits_ns[is_held]), np.median(seen.left_ns - seen.first_ns)
     if is_held.sum() < slots and wait_ns < _LASTING_SHARE * stream_ns:
         return None
+    if _is_paced_by_prompts(seen, slots, waits_ns <= 0, is_held, step_ns):
+        return None
     edges_ns = np.unique(np.concatenate([seen.sent_ns, seen.admitted_ns, seen.left_ns]))
     is_full = open_at(edges_ns, seen.admitted_ns, seen.left_ns) >= _NEARLY * slots
     is_awaited = open_at(edges_ns, seen.sent_ns[is_held], seen.admitted_ns[is_held]) > 0
@@ -71,6 +82,24 @@ def _as_a_limit(seen: Sightings, slots: int, strays: int, step_ns: float) -> Slo
     needed_share = float(np.median(tokens) * (1 + 1 / slots) / tokens.max()) if is_sized else None
     is_passing = bool(is_held.mean() < 0.5 and waits_ns.max() < stream_ns)
     return SlotLimit(slots, freed_ns, full_share, strays, needed_share, is_passing)
+
+
+def _is_paced_by_prompts(seen: Sightings, slots: int, had_room: Flags, is_held: Flags, step_ns: float) -> bool:
+    """Whether waiting prompts got through no faster while there was room.
+
+    A spent token budget lets like requests in at an even pace. They leave at that pace too, so a fixed number stream.
+    """
+    before_ns = np.concatenate([[-np.inf], seen.first_ns[:-1]])
+    turns_ns, ttfts_ns = seen.first_ns - np.maximum(before_ns, seen.sent_ns), seen.first_ns - seen.sent_ns
+    tokens = np.ones(len(turns_ns)) if np.isnan(seen.fresh_tokens).any() else np.maximum(seen.fresh_tokens, 1)
+    if slots > _FEW_SLOTS:
+        had_room = had_room & (seen.sent_ns < before_ns) & (ttfts_ns >= _LONG_TIMES_UNHELD * ttfts_ns.min())
+        if len(taken_ns := turns_ns[had_room & (turns_ns > step_ns / 2)]):
+            had_room &= turns_ns <= _LULL_RATIO * np.median(taken_ns)
+        if had_room.sum() < _FEW_SLOTS:
+            return False
+    free_ns, held_ns = (turns_ns[some].sum() / tokens[some].sum() for some in (had_room, is_held))
+    return bool(held_ns / _SAME_PACE_RATIO <= free_ns <= held_ns * _SAME_PACE_RATIO)
 
 
 def open_at(times_ns: Floats, starts_ns: Floats, ends_ns: Floats, weights: Floats | None = None) -> Floats:
