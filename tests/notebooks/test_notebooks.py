@@ -1,4 +1,5 @@
 import json
+import shutil
 from contextlib import contextmanager
 
 import nbformat
@@ -11,6 +12,7 @@ from tracekit.cli.viewing import prepare_lab
 
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 NEEDS_THE_ENGINE = "6-run-the-engine.ipynb"
+FOR_VLLM = "7-diagnose-your-vllm.ipynb"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -50,6 +52,32 @@ def test_a_notebook_runs_and_shows_a_widget(name, run_without_torch):
 def test_the_engines_notebook_runs_and_shows_a_widget(default_model, tmp_path):
     with kernel_in(tmp_path) as run:
         assert WIDGET in run(NEEDS_THE_ENGINE)
+
+
+def run_here(name, **settings):
+    """Runs a notebook's code in this process, with other values in the cells that set one. Returns its names."""
+    names = {}
+    for cell in nbformat.read(ROOT / "notebooks" / name, as_version=4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+            names |= settings
+    return names
+
+
+def test_the_vllm_notebook_needs_only_vllms_own_spans(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Where no sample is within reach.
+    shutil.copy(ROOT / "sample_traces" / "vllm" / "own-spans.jsonl.gz", "mine.jsonl.gz")
+    names = run_here(FOR_VLLM, SPANS="mine.jsonl.gz")
+    assert names["own"].blame().interference_ns.max() > 0
+    assert "full" not in names
+
+
+@pytest.mark.thorough
+def test_the_vllm_notebook_sets_step_spans_beside_the_estimates(monkeypatch):
+    monkeypatch.chdir(ROOT / "notebooks")
+    seconds = run_here(FOR_VLLM, STEPS="../sample_traces/vllm/plug-in.jsonl.gz")["seconds"]
+    assert seconds.shape == (5, 2)
+    assert seconds.iloc[0].min() > 0
 
 
 def test_lab_works_on_copies_and_keeps_edits(tmp_path, stall_file):
