@@ -6,6 +6,7 @@ import tracekit
 from tests.support.paper import MS, Paper, decode, one_stall, prefill
 from tests.support.walks import open_every_view
 from tests.toolkit.conftest import check_named, exported_slices
+from tracekit.diagnosis.checks.one_request import worst_request_query
 
 
 def add_client(paper, name, start, token_times, *, delay=0, status="ok", prompt=10, tokens=None):
@@ -53,6 +54,20 @@ def test_a_stall_is_not_blamed_on_a_prompt_too_short_for_it(tmp_path):
     assert "held up 4 streams" in finding.evidence[0].text
     assert finding.evidence[1].basis == "estimated"
     assert "long (10 prompt tokens)" in finding.evidence[1].text
+
+
+@pytest.mark.parametrize("token_times", [[30, 40, 3000], []], ids=["frozen", "unanswered"])
+def test_the_request_that_is_named_is_the_one_that_is_drawn(tmp_path, token_times):
+    paper = streams()
+    add_client(paper, "slow-start", 0, [45, 55])
+    seen = {"gen_ai.response.id": "worst", "tracekit.client.token_offsets_ns": [ms * MS for ms in token_times]}
+    paper.add("client_request", 0, 3000, seen | {"tracekit.request.status": "aborted"})
+    trace = tracekit.open(paper.write(tmp_path / "t.jsonl"))
+    summary = check_named(trace.diagnose(), "One request").summary
+    drawn = trace.sql(f"FROM requests WHERE request_no = ({worst_request_query('requests')})").request_id[0]
+    assert drawn == "worst"
+    assert summary.startswith("The worst served is worst")
+    assert "slow-start" not in summary
 
 
 def test_a_missed_target_is_not_put_down_to_prompts_or_decoding(tmp_path):

@@ -1,9 +1,10 @@
 """Step 1: where the worst served request's time went."""
 
+from tracekit.diagnosis.case import Row
 from tracekit.diagnosis.checks.inquiry import NOTABLE_STEPS, Inquiry
 from tracekit.diagnosis.facts import Answer, Fact, paragraph
 from tracekit.diagnosis.story import breakdown
-from tracekit.store.database import row, value
+from tracekit.store.database import Connection, row, value
 
 
 def worst_request_query(requests: str) -> str:
@@ -19,11 +20,11 @@ def worst_request_query(requests: str) -> str:
 
 
 def check(inquiry: Inquiry) -> Answer:
-    if inquiry.is_client_only and not inquiry.causes - {"outside_engine", "unknown"}:
-        return _from_the_client(inquiry)
     db = inquiry.db
-    request_no = value(db, worst_request_query("requests"))
-    request = row(db, "FROM requests WHERE request_no = ?", request_no)
+    # Chosen once for every source, since the views draw this request under these words.
+    request = row(db, "FROM requests WHERE request_no = ?", value(db, worst_request_query("requests")))
+    if inquiry.is_client_only and not inquiry.causes - {"outside_engine", "unknown"}:
+        return _from_the_client(db, request)
     template = "The worst served is {request_id}. "
     if request["ttft_ns"] is not None:
         template += "TTFT {ttft_ns}: {waiting}."
@@ -35,31 +36,34 @@ def check(inquiry: Inquiry) -> Answer:
         template += " Its worst gap was {worst_gap_ns}."
     elif request["tpot_ns"] is not None:
         template += " Its stream: {streaming}."
+    request_no = request["request_no"]
     stages = {"waiting": breakdown(db, request_no, "ttft"), "streaming": breakdown(db, request_no, "stream")}
     return Answer("found" if inquiry.causes - {"outside_engine"} else "clear", Fact(template, **request, **stages))
 
 
-def _from_the_client(inquiry: Inquiry) -> Answer:
+def _from_the_client(db: Connection, request: Row) -> Answer:
     seen = row(
-        inquiry.db,
+        db,
         """
         SELECT
-            arg_max(request_id, ttft_ns) AS slowest_id, max(ttft_ns) AS worst_ns, median(ttft_ns) AS median_ns,
-            arg_max(request_no, ttft_ns) AS slowest_no,
+            median(ttft_ns) AS median_ns,
             count(*) FILTER (ttft_ns IS NULL AND status != 'refused') AS unanswered,
             max(e2e_ns) FILTER (ttft_ns IS NULL) AS unanswered_ns
         FROM requests
         """,
     )
-    slowest = Fact(
-        "Of those that got a first token, {slowest_id} waited longest, {worst_ns}; the median is {median_ns}.",
-        **seen,
-    )
-    if seen["worst_ns"] is not None:
-        phases = Fact("Its wait: {phases}.", phases=breakdown(inquiry.db, seen["slowest_no"], "ttft"))
-        query = "SELECT bool_or(phase != 'unexplained') FROM _ledger WHERE request_no = ? AND stage = 'ttft'"
-        is_known = value(inquiry.db, query, seen["slowest_no"])
-        slowest = paragraph(slowest, phases if is_known else Fact("Where that time went is not known."))
     unanswered = Fact("{unanswered:request} got no token in up to {unanswered_ns}.", **seen)
-    answered = Fact("No token arrived.") if seen["worst_ns"] is None else slowest
-    return Answer("cannot_tell", paragraph(answered, unanswered if seen["unanswered"] else None))
+    worst = Fact("No token arrived.") if seen["median_ns"] is None else _as_seen(db, request, seen["median_ns"])
+    return Answer("cannot_tell", paragraph(worst, unanswered if seen["unanswered"] else None))
+
+
+def _as_seen(db: Connection, request: Row, median_ns: float) -> Fact:
+    if request["ttft_ns"] is None:
+        return Fact("The worst served is {request_id}, which had no first token in {e2e_ns}.", **request)
+    template = "The worst served is {request_id}. TTFT {ttft_ns}, where the median is {median_ns}. "
+    query = "SELECT bool_or(phase != 'unexplained') FROM _ledger WHERE request_no = ? AND stage = 'ttft'"
+    is_known = value(db, query, request["request_no"])
+    template += "Its wait: {phases}." if is_known else "Where that time went is not known."
+    if request["worst_gap_ns"] is not None:
+        template += " Its worst gap was {worst_gap_ns}."
+    return Fact(template, **request, median_ns=median_ns, phases=breakdown(db, request["request_no"], "ttft"))
