@@ -14,7 +14,7 @@ from benchmarks.monitoring import Monitored, Served, Stepped
 from benchmarks.reference import generator, require_shared
 from benchmarks.reporting import markdown_table
 
-_SEEDS = range(701, 704)
+_SEEDS = range(711, 714)
 _VIEWS = {"a page every 2 s": 2, "a page every 15 s": 15, "two pages": None, "the log": 0}
 _OUTCOMES = ("right", "symptom", "none", "wrong")
 # Named without a false reason, these are true of the fault and lead on to it.
