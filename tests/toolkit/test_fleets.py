@@ -7,6 +7,7 @@ from benchmarks.simulation import Simulation, make_limits
 from instrumented_engine import TraceConfig
 from instrumented_engine.config import ServerTrace
 from instrumented_engine.telemetry.resource import describe_run
+from tests.support.fleets import Fleet, traffic
 from tests.support.paper import MS, Paper, decode, one_stall, prefill
 from tests.toolkit.conftest import check_named
 from tests.toolkit.test_client_spans import add_client
@@ -117,6 +118,18 @@ def simulated(path, arrivals_s):
 
 
 @pytest.mark.usefixtures("open_once")
+def test_gaps_and_members_counted_by_step_are_those_of_a_row_per_token_in_a_window_of_two_replicas(tmp_path):
+    trace = tracekit.open(Fleet(replicas=2).run(traffic(6, 6)).write(tmp_path / "t.jsonl")).select(since_s=3)
+    by_step = trace.sql("SELECT step_no, gap_ns, sum(number)::INT AS n FROM _gaps GROUP BY ALL ORDER BY ALL")
+    by_token = (
+        "SELECT step_no, gap_ns, count(*)::INT AS n FROM tokens WHERE gap_ns IS NOT NULL GROUP BY ALL ORDER BY ALL"
+    )
+    assert by_step.equals(trace.sql(by_token))
+    some = "WITH some_few AS (FROM requests WHERE request_no % 3 = 0) SELECT DISTINCT step_no FROM {} ORDER BY 1"
+    expected = trace.sql(some.format("members SEMI JOIN some_few USING (request_no)")).step_no.tolist()
+    assert trace.sql(some.format("_steps_of('some_few')")).step_no.tolist() == expected != []
+
+
 def test_a_stray_request_stretches_no_rate_and_the_period_is_said(cli, tmp_path):
     busy_s = [400 + n / 20 for n in range(100)]
     alone, with_stray = simulated(tmp_path / "a.jsonl", busy_s), simulated(tmp_path / "b.jsonl", [0, *busy_s])

@@ -17,19 +17,38 @@ SELECT
     CASE WHEN nth = 0 THEN run.gap_ns WHEN steps_on = 0 THEN 0 ELSE step.gap_ns END AS gap_ns
 FROM expanded AS run LEFT JOIN _steps AS step ON step.step_no = run.step_no + steps_on;
 
--- All the streams that decode in a step and the one before it have the same gap. `number` counts them.
-CREATE TEMP TABLE _gaps AS
-WITH
-    runs AS (SELECT run.*, method FROM _token_runs AS run JOIN _selected USING (request_no)),
-    changes AS (
-        SELECT step_no + if(sign = 1, 1, num_tokens) AS step_no, sum(sign) AS change
-        FROM runs, (VALUES (1), (-1)) AS signs(sign)
-        WHERE num_tokens > 1
-        GROUP BY 1
-    )
-SELECT 'steps' AS method, step_no, end_ns AS time_ns, gap_ns, (sum(change) OVER (ORDER BY step_no))::BIGINT AS number
+-- How many of ranges(first_step_no, last_step_no) hold each step, without pairing them.
+-- A range is closed at its own last step, since a selection may leave out the next.
+CREATE TEMP MACRO _covered_steps(ranges) AS TABLE
+WITH changes AS (
+    SELECT if(opens, first_step_no, last_step_no) AS step_no, count_if(opens) AS opened, count_if(NOT opens) AS closed
+    FROM query_table(ranges), (VALUES (true), (false)) AS edges(opens)
+    GROUP BY 1
+)
+SELECT
+    step_no, end_ns AS time_ns, gap_ns,
+    (sum(opened - closed) OVER (ORDER BY step_no) + coalesce(closed, 0))::BIGINT AS number
 FROM _steps LEFT JOIN changes USING (step_no)
-QUALIFY number > 0
+QUALIFY number > 0;
+
+-- The steps that had one of those requests as a member.
+CREATE TEMP MACRO _steps_of(some_requests) AS TABLE
+WITH their_stretches AS (FROM _stretches SEMI JOIN query_table(some_requests) AS request USING (request_no))
+SELECT step_no FROM _covered_steps('their_stretches');
+
+-- Those requests' tokens that are not the first of a run.
+-- All the streams that decode in a step and the one before it have the same gap. `number` counts them.
+CREATE TEMP MACRO _later_tokens(some_requests) AS TABLE
+WITH rests AS (
+    SELECT step_no + 1 AS first_step_no, step_no + num_tokens - 1 AS last_step_no
+    FROM _token_runs SEMI JOIN query_table(some_requests) AS request USING (request_no)
+    WHERE num_tokens > 1
+)
+FROM _covered_steps('rests');
+
+CREATE TEMP TABLE _gaps AS
+WITH runs AS (SELECT run.*, method FROM _token_runs AS run JOIN _selected USING (request_no))
+SELECT 'steps' AS method, * FROM _later_tokens('_selected')
 UNION ALL
 SELECT method, step_no, time_ns, gap_ns, 1 FROM runs WHERE gap_ns IS NOT NULL AND method != 'steps'
 UNION ALL
