@@ -100,7 +100,7 @@ def test_every_view_draws_what_the_client_saw_or_says_why_not(tmp_path):
     trace = tracekit.open(streams(stall_ms=500).write(tmp_path / "t.jsonl"))
     views = open_every_view(trace.walk(baseline=trace))
     undrawn = [name for name, view in views.items() if not view.marks]
-    assert undrawn == ["streams", "kv", "pools", "roofline"]
+    assert undrawn == ["kv", "pools", "roofline"]
     assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
     assert "500 ms of it was the prompt of long" in views["request"].words
     assert "the worst 510 ms" in views["streams"].words

@@ -214,7 +214,7 @@ def test_every_command_tells_what_the_simulation_did(engine, traced, cli, tmp_pa
 @pytest.mark.parametrize(
     ("engine", "undrawn", "of_streams"),
     [
-        ("vllm-v1", ["streams", "kv", "pools", "roofline"], "Single gaps are not recorded"),
+        ("vllm-v1", ["kv", "pools", "roofline"], "Single gaps are not recorded"),
         ("sglang-3", ["kv", "pools", "roofline"], "the worst 60.9 ms"),
     ],
 )

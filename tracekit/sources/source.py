@@ -20,6 +20,8 @@ class Engine:
     """Where else it shows KV use and preemptions."""
     see_more: str = ""
     """How to record the steps and token times that its own spans leave out."""
+    has_plug_in: bool = False
+    """Whether `see_more` gets all that our own spans hold."""
     budget_covers_slots: bool = False
     """Whether it refuses to start with a token budget below its limit on sequences."""
 

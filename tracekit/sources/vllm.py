@@ -54,6 +54,7 @@ SOURCE = Source(
         budget_covers_slots=True,
         kv_gauges="vllm:kv_cache_usage_perc and vllm:num_preemptions_total on its /metrics",
         see_more="Start vLLM with --scheduler-cls instrumented_engine.vllm_plugin.TracedScheduler to record them.",
+        has_plug_in=True,
     ),
     request_span=RequestSpan(name="name = 'llm_request'", condition="_is_about_llm(attributes)"),
     sql=_SQL,

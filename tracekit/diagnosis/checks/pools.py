@@ -50,7 +50,7 @@ def _prompts_share(db: Connection) -> float:
 
 def _from_steps(inquiry: Inquiry) -> Answer:
     db, target_ns = inquiry.db, inquiry.targets.stream_ns
-    if value(db, "SELECT bool_or(role = 'decode') FROM instances"):
+    if value(db, "SELECT bool_or(role IN ('prefill', 'decode')) FROM instances"):
         return Answer("clear", Fact("It has separate pools already. To weigh them: whatif --set disaggregate=false."))
     if not is_in_question(db, inquiry.targets, inquiry.causes):
         template = (

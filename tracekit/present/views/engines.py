@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from tracekit.diagnosis.facts import GET_SERVER_SPANS
+from tracekit.diagnosis.facts import GET_SERVER_SPANS, GET_STEPS
 from tracekit.model.abilities import Ability
-from tracekit.model.instances import any_can, main_engine, viewpoint
+from tracekit.model.instances import REQUEST_TRACES, all_can, kinds
 from tracekit.present.sentences import word
 from tracekit.present.views.page import Context
 from tracekit.sources import engine_named
-from tracekit.store.database import quote, rows
+from tracekit.store.database import quote, rows, value
 
 TIME_BINS = 360
 _MOST_ENGINES = 4
@@ -49,8 +49,27 @@ def engines_shown(context: Context) -> list[Engine]:
 
 
 def why_empty(context: Context, ability: Ability, what: str) -> str:
-    if any_can(context.db, ability):
-        return "No engine step is in the selection: the engine was idle, or its step spans are missing."
-    is_client = viewpoint(context.db) == "client"
-    how = word(GET_SERVER_SPANS) if is_client else engine_named(main_engine(context.db)).see_more
-    return f"These spans do not record {what}. {how}".strip()
+    """For a view of steps that found none, or none with `what`."""
+    db, picked = context.db, context.scope.selection.request_no
+    if not (all_can(db, ability) and value(db, "SELECT EXISTS (FROM steps)")):
+        return f"These spans do not record {what}. {how_to_record(context, ability)}"
+    if picked is not None and not value(db, "SELECT EXISTS (FROM _stretches WHERE request_no = ?)", picked):
+        return "This request ran in no step that the trace holds. Pick another."
+    if value(db, context.scope.narrow("SELECT EXISTS (FROM chosen_steps)")):
+        return f"The steps in the selection do not record {what}."
+    return "No engine step is in the selection: the engine was idle, or its step spans are missing. Widen it."
+
+
+def how_to_record(context: Context, ability: Ability) -> str:
+    """What to do about the instances that lack it."""
+    kind = min(kinds(context.db), key=lambda one: one.can(ability))
+    engine = engine_named(kind.engine)
+    if kind.engine is None:
+        return word(GET_SERVER_SPANS)
+    if kind.can(Ability.STEPS) or kind.source == REQUEST_TRACES:
+        return word(GET_STEPS)
+    if engine.has_plug_in or ability == Ability.TOKEN_TIMES:
+        return engine.see_more
+    if ability == Ability.KV_USE:
+        return f"See {engine.kv_gauges}."
+    return "For that, trace vLLM with our plug-in, or our own engine."

@@ -1,6 +1,7 @@
 """Step 5: the KV pool, and what the prefix cache did."""
 
 from tracekit.model.abilities import Ability
+from tracekit.model.instances import any_can
 from tracekit.present.charts import timeline
 from tracekit.present.views.engines import TIME_BINS, Engine, engines_shown, why_empty
 from tracekit.present.views.page import Context
@@ -10,7 +11,7 @@ def kv_cache(context: Context) -> None:
     page = context.page
     are_drawn = [_draw_pool(context, engine) for engine in engines_shown(context)]
     if not any(are_drawn):
-        page.say_empty(why_empty(context, Ability.KV_USE, "the use of KV blocks"))
+        page.say_empty(why_empty(context, Ability.KV_USE, "the KV blocks in use"))
     outcomes = context.query("""
         WITH reasons AS (
             SELECT
@@ -26,9 +27,15 @@ def kv_cache(context: Context) -> None:
         WHERE tokens > 0
     """)
     if outcomes.empty:
-        page.say_empty("No request in the selection records what the prefix cache did for it.")
+        page.say_empty(_why_no_outcomes(context))
     else:
         page.draw(timeline.cache_outcomes(outcomes))
+
+
+def _why_no_outcomes(context: Context) -> str:
+    if any_can(context.db, Ability.MISS_REASONS):
+        return "No request in the selection records what the prefix cache did for it."
+    return "These spans do not record why the prefix cache missed. Only our engine and our vLLM plug-in do."
 
 
 def _draw_pool(context: Context, engine: Engine) -> bool:

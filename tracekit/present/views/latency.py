@@ -2,8 +2,11 @@
 
 import pandas as pd
 
+from tracekit.model.abilities import Ability
+from tracekit.model.instances import all_can
 from tracekit.present.charts import requests as charts
 from tracekit.present.numbers import count, duration
+from tracekit.present.views.engines import how_to_record
 from tracekit.present.views.markup import element, request_link, table
 from tracekit.present.views.page import Context
 
@@ -50,11 +53,13 @@ def cohorts(context: Context) -> None:
         FROM chosen WHERE input_tokens + output_tokens IS NOT NULL GROUP BY ALL
     """)
     if cells.empty:
-        context.page.say_empty("No request in the selection has a known length.")
+        context.page.say_empty(
+            "No request in the selection has known lengths. Widen it, or record prompt and output tokens, as "
+            "`tracekit load` does."
+        )
         return
     if cells.ms.isna().all():
-        why = "these spans do not record it" if context.cohort_metric == "worst gap" else "no request got that far"
-        context.page.say_empty(f"There is no {context.cohort_metric} to show: {why}. Choose another metric.")
+        context.page.say_empty(f"There is no {context.cohort_metric} to show: {_why_no_metric(context)}")
         return
     bands = list(zip(cells.input_from, cells.output_from, strict=True))
     cells = cells.assign(
@@ -69,6 +74,12 @@ def cohorts(context: Context) -> None:
     context.page.draw(charts.heat_map(cells, context.cohort_metric))
     context.page.add(element("div", css_class="tk-cohort-slot"))
     cohort_requests(context)
+
+
+def _why_no_metric(context: Context) -> str:
+    if context.cohort_metric == "worst gap" and not all_can(context.db, Ability.TOKEN_TIMES):
+        return f"these spans do not record single gaps. {how_to_record(context, Ability.TOKEN_TIMES)}"
+    return "no request in the selection has one. Choose another metric."
 
 
 def cohort_requests(context: Context) -> None:

@@ -15,11 +15,11 @@ _BUDGETS = [2**power for power in range(3, 17)]
 
 
 def pools(context: Context) -> None:
-    if value(context.db, "SELECT bool_or(role = 'decode') FROM instances"):
+    if value(context.db, "SELECT bool_or(role IN ('prefill', 'decode')) FROM instances"):
         context.page.say_empty("Prompts and streams already run on different workers, so there is nothing to weigh.")
         return
     if not any_can(context.db, Ability.STEPS):
-        context.page.say_empty(why_empty(context, Ability.STEPS, "what each step cost"))
+        context.page.say_empty(why_empty(context, Ability.STEPS, "the costs of steps"))
         return
     time = context.query("""
         SELECT
@@ -29,7 +29,7 @@ def pools(context: Context) -> None:
     """).to_dict("records")
     costs = prompt_costs(context.db, time[0]["instance"]) if time else None
     if costs is None or pd.isna(time[0]["longest"]):
-        context.page.say_empty("The selection shows no cost for prompts, so chunk sizes cannot be weighed.")
+        context.page.say_empty("The selection shows no cost for prompts, so chunk sizes cannot be weighed. Widen it.")
         return
     longest = int(time[0]["longest"])
     budgets = [budget for budget in _BUDGETS if costs.decode_tokens < budget < 2 * (longest + costs.decode_tokens)]

@@ -11,21 +11,33 @@ _MAX_CULPRITS = 6
 
 
 def streams(context: Context) -> None:
-    page, scope = context.page, context.scope
-    if not (engines := engines_shown(context)):
-        page.say_empty(why_empty(context, Ability.STEPS, "engine steps"))
-        return
-    for engine in engines:
-        _draw_steps(context, engine)
-    step_slot(context)
+    if engines := engines_shown(context):
+        for engine in engines:
+            _draw_steps(context, engine)
+        step_slot(context)
+        _draw_gaps(context)
+    else:
+        context.page.say_empty(why_empty(context, Ability.TOKEN_TIMES, "engine steps"))
+    # Without steps, the ledger may still have inferred whose prompts were in the way.
+    if not _draw_culprits(context) and engines:
+        context.page.say_empty("No prompt held up the selected requests in this time.")
+
+
+def _draw_gaps(context: Context) -> None:
+    # A preemption ends a run of tokens, so only the gap before a run can hold one.
     points = context.query("""
-        WITH gaps AS (
-            SELECT step_no, prompt_tokens, max(gap_ns) AS gap_ns
-            FROM tokens SEMI JOIN chosen USING (request_no) JOIN chosen_steps USING (step_no)
-            ANTI JOIN preemptions AS p
-                ON p.request_no = tokens.request_no AND p.start_ns < time_ns AND p.end_ns > time_ns - gap_ns
-            WHERE gap_ns > 0 GROUP BY ALL
-        )
+        WITH
+            found AS (
+                SELECT step_no, gap_ns FROM _later_tokens('chosen')
+                UNION ALL
+                SELECT step_no, gap_ns FROM _token_runs AS run SEMI JOIN chosen USING (request_no)
+                ANTI JOIN preemptions AS p
+                    ON p.request_no = run.request_no AND p.start_ns < time_ns AND p.end_ns > time_ns - gap_ns
+            ),
+            gaps AS (
+                SELECT step_no, prompt_tokens, max(gap_ns) AS gap_ns
+                FROM found JOIN chosen_steps USING (step_no) WHERE gap_ns > 0 GROUP BY ALL
+            )
         SELECT
             arg_max(prompt_tokens, gap_ns) AS prompt_tokens,
             max(gap_ns) / 1e6 AS gap_ms,
@@ -34,9 +46,14 @@ def streams(context: Context) -> None:
         GROUP BY floor(3 * log2(1 + gaps.prompt_tokens)), floor(25 * gap_ns / (SELECT max(gap_ns) FROM gaps))
     """)
     if points.empty:
-        page.say_empty("No request in the selection has two tokens, so there are no gaps to show.")
+        context.page.say_empty("No request in the selection has two tokens, so there are no gaps to show.")
     else:
-        page.draw(timeline.gaps_against_prompts(points))
+        context.page.draw(timeline.gaps_against_prompts(points))
+
+
+def _draw_culprits(context: Context) -> bool:
+    """Whether there are any."""
+    scope = context.scope
     blame = context.query(f"""
         WITH worst AS (
             SELECT request_no, interference_ns, queue_delay_ns, is_estimate
@@ -52,10 +69,9 @@ def streams(context: Context) -> None:
         ) AS cost(phase, seconds)
         WHERE seconds > 0 ORDER BY interference_ns + queue_delay_ns DESC, request_no
     """)
-    if blame.empty:
-        page.say_empty("No prompt held up the selected requests in this time.")
-    else:
-        page.draw(request_charts.culprits(blame))
+    if not blame.empty:
+        context.page.draw(request_charts.culprits(blame))
+    return not blame.empty
 
 
 def _draw_steps(context: Context, engine: Engine) -> None:
