@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import duckdb
 
@@ -218,7 +218,8 @@ class Trace:
         diagnosis = self.diagnose(
             slo_ttft_ms=slo_ttft_ms, slo_tpot_ms=slo_tpot_ms, slo_itl_ms=slo_itl_ms, baseline=baseline
         )
-        page = series_page(self._heading(baseline, diagnosis, targets), self._as_series(), diagnosis)
+        heading = _Shown(self, baseline, test_advice).heading(diagnosis, targets, is_live=False)
+        page = series_page(heading, self._as_series(), diagnosis)
         write_page(page, f"Run {self.run}", Path(path))
 
     def compare(self, after: "Trace", *, tolerance: float = MIN_CHANGE) -> Comparison:
@@ -266,30 +267,11 @@ class Trace:
             raise TracekitError("the baseline of metrics or a log must be metrics or a log too, not spans")
         return self._recording.fleet(self._scope, Targets())
 
-    def _heading(self, baseline: "Trace | None", diagnosis: Diagnosis, targets: Targets) -> "Markup":
-        from tracekit.present.views.heading import heading
-
-        if isinstance(self._recording, SeriesRecording):
-            models = {account.series.labels.get("model_name") for account in self._as_series().accounts}
-        else:
-            models = set(value(self._db, "SELECT list(model) FROM _selected_instances"))
-        other = f"{baseline.run} {describe(baseline._scope)}".strip() if baseline else None
-        selection = describe(self._scope)
-        return heading(diagnosis, targets, models=sorted(filter(None, models)), selection=selection, baseline=other)
-
     def _diagnosed(self, targets: Targets, baseline: "Trace | None", test_advice: bool | None = None) -> "DiagnosedRun":
         from tracekit.present.views.catalog import DiagnosedRun
 
-        return DiagnosedRun(
-            self._ledger,
-            baseline._ledger if baseline else None,
-            targets,
-            lambda targets: _report(
-                targets, test_advice, self._recording.beside, self._db, baseline._ledger if baseline else None
-            ),
-            lambda targets: self.refresh()._diagnosed(targets, baseline, test_advice),
-            partial(self._heading, baseline),
-        )
+        source = _Shown(self, baseline, test_advice)
+        return DiagnosedRun(self._ledger, baseline._ledger if baseline else None, targets, source)
 
     def __enter__(self) -> Self:
         return self
@@ -303,6 +285,40 @@ class Trace:
         if self._connection is None:
             return "<Trace of a lake, which is read at the first question>"
         return f"<Trace of run {self.run!r}: {value(self._db, 'SELECT count(*) FROM _picked')} requests>"
+
+
+class _Shown(NamedTuple):
+    """A trace as the source of a walk or a report."""
+
+    trace: Trace
+    baseline: Trace | None
+    test_advice: bool | None
+
+    @property
+    def scope(self) -> Scope:
+        return self.trace._scope
+
+    def report(self, targets: Targets) -> Report:
+        baseline = self.baseline._ledger if self.baseline else None
+        return _report(targets, self.test_advice, self.trace._recording.beside, self.trace._db, baseline)
+
+    def heading(self, diagnosis: Diagnosis, targets: Targets, *, is_live: bool) -> "Markup":
+        from tracekit.present.views.heading import heading
+
+        trace, baseline = self.trace, self.baseline
+        if isinstance(trace._recording, SeriesRecording):
+            models = {account.series.labels.get("model_name") for account in trace._as_series().accounts}
+        else:
+            models = set(value(trace._db, "SELECT list(model) FROM _selected_instances"))
+        other = f"{baseline.run} {describe(baseline._scope)}".strip() if baseline else None
+        names = sorted(filter(None, models))
+        return heading(diagnosis, targets, models=names, scope=self.scope, baseline=other, is_live=is_live)
+
+    def within(self, scope: Scope, targets: Targets) -> "DiagnosedRun":
+        return self.trace._within(scope)._diagnosed(targets, self.baseline, self.test_advice)
+
+    def refreshed(self, targets: Targets) -> "DiagnosedRun":
+        return self.trace.refresh()._diagnosed(targets, self.baseline, self.test_advice)
 
 
 def connection(trace: Trace, *, with_spans: bool = False) -> Connection:

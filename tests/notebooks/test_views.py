@@ -9,9 +9,10 @@ import pytest
 import tracekit
 from benchmarks.simulation import Costs, Simulation, make_limits
 from tests.conftest import ROOT
+from tests.support.fleets import Fleet, traffic
 from tests.support.paper import Paper, copy_without, one_stall
 from tests.support.thorough import only_some
-from tests.support.walks import VIEW_NAMES, click, open_every_view, open_view
+from tests.support.walks import VIEW_NAMES, ask, open_every_view, open_view, pick, screen_of
 from tests.test_properties import ledger_case
 from tracekit.diagnosis.causes import CAUSES
 from tracekit.experiments.traffic import Traffic, merged
@@ -21,18 +22,13 @@ from tracekit.present.terms import CAUSE_TERMS, PHASE_TERMS
 SAMPLES = ROOT / "sample_traces"
 
 
-def behind_the_worst_gap(trace, request_no):
-    walk = trace.walk()
-    click(walk, f"request:{request_no}")
-    click(walk, max(open_view(walk, "request").marks, key=lambda mark: mark.get("gap_ms", 0))["action"])
-    return open_view(walk, "request").html
-
-
 def test_every_chart_is_valid_vega_lite_and_its_sql_runs():
     trace = tracekit.open(SAMPLES / "kv_pressure.jsonl.gz")
     walk = trace.walk(baseline=tracekit.open(SAMPLES / "chat.jsonl.gz"))
     views = open_every_view(walk)
     assert [name for name, view in views.items() if view.specs] == VIEW_NAMES
+    alt.Root.validate(screen_of(walk).content["outline"]["frame"])
+    assert len(trace.sql(walk.sql("request").split(";")[0])) > 1
     for name, view in views.items():
         for spec in view.specs:
             alt.Root.validate(spec)
@@ -51,59 +47,85 @@ def test_a_waterfall_tiles_its_request_and_agrees_with_the_ledger(tmp_path, seed
 
 
 def test_marks_are_bounded_and_thinning_keeps_the_worst_spike(tmp_path):
-    traffic = Traffic(Costs().calibration(), seed=0)
-    workload = merged(traffic.chats(traffic.arrivals(300, 20)), traffic.chats([0], (6000, 6000)))
+    loads = Traffic(Costs().calibration(), seed=0)
+    workload = merged(loads.chats(loads.arrivals(300, 20)), loads.chats([0], (6000, 6000)))
     trace = tracekit.open(Simulation(make_limits(), slow_steps={3210: 5}).run(workload).write(tmp_path / "t.jsonl"))
     worst = trace.sql("FROM steps ORDER BY busy_ns DESC").iloc[0]
     longest_no = trace.sql("FROM requests ORDER BY output_tokens DESC").request_no[0]
     walk = trace.walk()
-    click(walk, f"request:{longest_no}")
+    pick(walk, request=int(longest_no))
     views = open_every_view(walk)
     assert max(len(view.marks) for view in views.values()) < 1200
-    for name, field in (("request", "gap_ms"), ("streams", "gap_ms"), ("streams", "ms")):
+    for name, field in (("streams", "gap_ms"), ("streams", "ms")):
         tallest = max((mark for mark in views[name].marks if field in mark), key=lambda mark: mark[field])
         assert tallest["action"] == f"step:{worst.step_no}"
-
-
-def test_a_gap_leads_to_the_step_that_filled_it_not_the_one_that_ended_it(tmp_path):
-    traffic = Traffic(Costs().calibration(), seed=0)
-    workload = merged(traffic.chats([0]), traffic.documents([10**8], 30))
-    limits = make_limits(policy="prefill_first", chunked_prefill=False)
-    trace = tracekit.open(Simulation(limits).run(workload).write(tmp_path / "t.jsonl"))
-    assert "long-1" in behind_the_worst_gap(trace, 1).split("tk-step")[-1]
 
 
 def test_selections_narrow_each_other_and_read_back(stall_file):
     walk = tracekit.open(stall_file).walk()
     assert (len(walk.selected_requests()), len(walk.selected_steps())) == (2, 5)
-    click(walk, "window:0.001:0.02")
+    pick(walk, window=[1, 20])
     assert walk.selected_requests().request_id.tolist() == ["r0"]
     assert walk.selected_steps().step_id.tolist() == [0, 1]
-    click(walk, "window")
-    click(walk, "cohort:64:1")
+    pick(walk, window=None, cohort=[64, 1])
     assert walk.selected_requests().request_id.tolist() == ["r1"]
     assert walk.selected_steps().step_id.tolist() == [3]
-    assert "Request r1" in walk._panels["request"].content["html"]
+    assert "waterfall(2)" in walk.sql("request")
     assert "input_tokens BETWEEN 64 AND 255" in walk.sql("streams")
-    click(walk, "cohort:64:1")
-    click(walk, "request:2")
+    pick(walk, cohort=None, request=2)
     assert walk.selected_steps().step_id.tolist() == [2, 3, 4]
+
+
+def test_an_instance_and_a_label_narrow_too_and_findings_can_follow(tmp_path):
+    tenant = "o'brien; DROP"
+    sent = [*traffic(4, 10), *traffic(4, 10, seed=1, replica=1, labels={"user.id": tenant})]
+    trace = tracekit.open(Fleet(replicas=2).run(sent).write(tmp_path / "t.jsonl"))
+    walk = trace.walk()
+    pick(walk, labels=[["user.id", tenant]])
+    own = trace.select(where={"user.id": tenant}).requests()
+    assert walk.selected_requests().request_no.tolist() == own.request_no.tolist()
+    with_own = trace.sql(
+        "SELECT DISTINCT step_no FROM members JOIN labels USING (request_no) WHERE value = ?", [tenant]
+    )
+    assert set(walk.selected_steps().step_no) == set(with_own.step_no)
+    assert f"the {len(own)} requests that arrived in it" in ask(walk, "findings", screen_of(walk).picks)
+    pick(walk, labels=[["user.id", None]], instance="id-0")
+    assert walk.selected_requests().request_no.tolist() == trace.select(instance="id-0").requests().request_no.tolist()
+    assert set(walk.selected_steps().instance) == {"id-0"}
+    assert "There are no findings for this selection" in ask(walk, "findings", screen_of(walk).picks)
 
 
 def test_a_target_reruns_the_diagnosis_and_a_bad_one_is_explained(stall_file):
     walk = tracekit.open(stall_file).walk()
-    ttft_box = walk.widget.children[1].children[0]
+    ttft_box, *_, complaint = walk.widget.children[0].children
     ttft_box.value = "0.02s"
     assert walk.diagnosis.targets["violated"] == 1
+    assert screen_of(walk).content["outline"]["targets"] == {"ttft": 20}
     ttft_box.value = "soon"
-    assert (ttft_box.value, "soon" in walk.widget.children[1].children[-1].value) == ("20 ms", True)
+    assert (ttft_box.value, "soon" in complaint.value) == ("20 ms", True)
     assert walk.diagnosis.targets["ttft"]["target_ms"] == 20
 
 
-def test_a_view_alone_opens_what_is_clicked_underneath(stall_file):
+def test_removing_a_filter_of_the_header_widens_the_diagnosis(stall_file):
+    walk = tracekit.open(stall_file).select(until_s=0.01).walk()
+    assert walk.diagnosis.metrics["requests"] == 1
+    (name,) = re.findall(r'data-action="unscope:(.*?)"', screen_of(walk).content["html"])
+    screen_of(walk)._handle_custom_msg({"unscope": name}, [])
+    assert walk.diagnosis.metrics["requests"] == 2
+    assert "not judged" not in screen_of(walk).content["html"]
+
+
+def test_with_a_baseline_the_comparison_comes_first():
+    walk = tracekit.open(SAMPLES / "chunked-32.jsonl.gz").walk(
+        baseline=tracekit.open(SAMPLES / "prefill_interference.jsonl.gz")
+    )
+    html = screen_of(walk).content["html"]
+    assert html.index("Against the baseline") < html.index("✓ better") < html.index("tk-tiles")
+
+
+def test_a_view_alone_has_no_others_but_the_request_that_a_click_opens(stall_file):
     walk = tracekit.open(stall_file).walk(view="time")
-    click(walk, "request:2")
-    assert "Request r1" in walk._detail.content["html"]
+    assert re.findall(r'data-view="(\w+)"', screen_of(walk).content["html"]) == ["time", "request"]
     with pytest.raises(tracekit.TracekitError, match="there are request, cohorts"):
         tracekit.open(stall_file).walk(view="pie")
 
@@ -114,7 +136,7 @@ def test_empty_views_say_why(stall_file, tmp_path):
     stepless = copy_without(stall_file, tmp_path / "stepless.jsonl", lambda span: span["name"] == "engine_step")
     sources = (refused.write(tmp_path / "refused.jsonl"), stepless, stall_file)
     walks = [tracekit.open(source).walk() for source in sources]
-    click(walks[-1], "window:5:6")
+    pick(walks[-1], window=[5000, 6000])
     for views in map(open_every_view, walks):
         assert views["streams"].specs == []
         assert [name for name, view in views.items() if not view.specs and "tk-empty" not in view.html] == []
@@ -133,13 +155,6 @@ def test_the_kv_calculator_follows_its_sliders():
     assert "128 KiB a token, 512 MiB a sequence: 80 sequences in 40 GiB" in panel.content["html"]
     sliders.children[1].value = 10
     assert "20 sequences in 10 GiB" in panel.content["html"]
-
-
-@pytest.mark.parametrize(("sample", "words"), [("host_stall", "The host paused"), ("kv_pressure", "It preempted")])
-def test_the_worst_gap_leads_to_its_cause_when_that_is_no_prompt(sample, words):
-    trace = tracekit.open(SAMPLES / f"{sample}.jsonl.gz")
-    victim_no = trace.sql("FROM requests ORDER BY worst_gap_ns DESC").request_no[0]
-    assert words in behind_the_worst_gap(trace, victim_no)
 
 
 def test_each_worker_is_drawn_apart_and_pools_are_not_proposed_to_pools():

@@ -136,3 +136,12 @@ class Fleet:
             made += 1
         done = len(one.tokens_ms)
         return key, "decode", 1 + drafts, one.prompt + done - 1, min(made, one.output - done)
+
+
+def one_bad_minute(path, per_s=0.6):
+    """Four replicas for twenty minutes. From 12:10 to 12:40 in, tenant `bulk` floods node-2 with long prompts."""
+    tenants = ("acme", "globex", "initech")
+    usual = [traffic(per_s / 3, 1200, seed=seed, labels={"user.id": name}) for seed, name in enumerate(tenants)]
+    usual.append(traffic(2, 790, 700, seed=5, labels={"user.id": "acme"}))
+    flood = traffic(9, 760, 730, seed=9, prompt=4000, output=60, replica=2, labels={"user.id": "bulk"})
+    return Fleet(replicas=4).run([*(one for own in usual for one in own), *flood]).write(path)

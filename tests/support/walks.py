@@ -1,13 +1,12 @@
-"""What a walk shows, read from its widgets. A click is the message that the browser would send."""
+"""What a walk shows, read from its widgets. It is asked as the browser would ask it."""
 
 import html
 import re
+import uuid
 from typing import NamedTuple
+from unittest import mock
 
-import anywidget
-import ipywidgets
-
-VIEW_NAMES = ["request", "cohorts", "load", "streams", "kv", "pools", "time", "capacity", "roofline", "compare"]
+VIEW_NAMES = ["cohorts", "load", "streams", "kv", "pools", "time", "capacity", "roofline", "compare"]
 
 
 class Shown(NamedTuple):
@@ -23,23 +22,29 @@ class Shown(NamedTuple):
         return [mark for spec in self.specs for rows in spec["datasets"].values() for mark in rows]
 
 
-def _first(kind, widget):
-    if isinstance(widget, kind):
-        return widget
-    return next(filter(None, (_first(kind, child) for child in getattr(widget, "children", ()))), None)
+def screen_of(walk):
+    return walk.widget.children[1]
 
 
-def click(walk, action):
-    _first(anywidget.AnyWidget, walk.widget)._handle_custom_msg({"action": action}, [])
+def ask(walk, question, *details):
+    screen, replies = screen_of(walk), []
+    with mock.patch.object(screen, "send", replies.append):
+        screen._handle_custom_msg({"id": uuid.uuid4().hex, "question": question, "details": details}, [])
+    assert "error" not in replies[0], replies[0]["error"]
+    return replies[0]["answer"]
+
+
+def pick(walk, **picks):
+    """As scripts/picks.js names them. A window is in milliseconds."""
+    screen_of(walk).picks = {**screen_of(walk).picks, **picks}
 
 
 def open_view(walk, name):
-    sections = _first(ipywidgets.Accordion, walk.widget)
-    sections.selected_index = VIEW_NAMES.index(name)
-    content = _first(anywidget.AnyWidget, sections.children[sections.selected_index]).content
-    return Shown(content["html"], content["specs"])
+    pick(walk, view=name)
+    return Shown(**ask(walk, "view", screen_of(walk).picks))
 
 
 def open_every_view(walk):
-    num_views = len(_first(ipywidgets.Accordion, walk.widget).children)
-    return {VIEW_NAMES[index]: open_view(walk, VIEW_NAMES[index]) for index in range(num_views)}
+    """But the request's, which only a browser draws."""
+    names = re.findall(r'data-view="(\w+)"', screen_of(walk).content["html"])
+    return {name: open_view(walk, name) for name in names if name != "request"}

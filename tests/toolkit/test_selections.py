@@ -6,7 +6,7 @@ import pytest
 
 import tracekit
 from benchmarks.simulation import Costs, Simulation, make_limits
-from tests.support.walks import click, open_view
+from tests.support.walks import open_view, pick
 from tracekit.experiments.traffic import Traffic
 from tracekit.trace import connection, only_request
 
@@ -68,9 +68,9 @@ def test_a_brushed_window_names_only_those_who_did_harm_in_it(fleet):
 
     walk = fleet.select(instance="a").walk()
     assert named() >= {"a-at-5", "a-at-8"}
-    click(walk, "window:4:7")
+    pick(walk, window=[4000, 7000])
     assert named() & {"a-at-5", "a-at-8"} == {"a-at-5"}
-    click(walk, "window:30.1:30.2")  # Between two chats' prompts.
+    pick(walk, window=[30_100, 30_200])  # Between two chats' prompts.
     assert named() == set()
 
 

@@ -7,7 +7,7 @@ from tracekit.diagnosis.facts import PREDICTED, Fact
 from tracekit.model.instances import is_predicted, viewpoint
 from tracekit.store.database import Connection, row, rows, value
 
-_QUEUE_REASONS = {
+QUEUE_REASONS = {
     "running_step": "for the step already running",
     "host": "for the host",
     "max_seqs": "for a free slot",
@@ -19,7 +19,7 @@ _QUEUE_REASONS = {
     "remote_kv": "for its KV to arrive from elsewhere",
     "unknown": "for reasons that the trace lacks",
 }
-_PHASES = {
+PHASE_CLAUSES = {
     "frontend": "in the frontend",
     "queue": "in the queue",
     "prefill": "on its own prompt",
@@ -62,7 +62,7 @@ def breakdown(db: Connection, request_no: int, stage: str) -> list[Fact]:
         QUALIFY ns >= ? * sum(ns) OVER () ORDER BY position
     """
     return [
-        Fact("about " * entry["is_estimate"] + "{phase_ns} " + _PHASES[entry["phase"]], phase_ns=entry["ns"])
+        Fact("about " * entry["is_estimate"] + "{phase_ns} " + PHASE_CLAUSES[entry["phase"]], phase_ns=entry["ns"])
         for entry in rows(db, query, request_no, stage, _WORTH_TELLING_SHARE)
     ]
 
@@ -116,7 +116,7 @@ def _until_first_token(db: Connection, request: Row) -> Iterator[Fact]:
     if waits := rows(db, query, request_no, _WORTH_TELLING_SHARE):
         why = [
             Fact(
-                "{wait_ns} " + _QUEUE_REASONS.get(wait["reason"], "for a reason of the engine's own ({reason})"), **wait
+                "{wait_ns} " + QUEUE_REASONS.get(wait["reason"], "for a reason of the engine's own ({reason})"), **wait
             )
             for wait in waits
         ]

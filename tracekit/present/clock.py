@@ -40,8 +40,8 @@ def clock_range(start_ns: int, end_ns: int, *, with_date: bool = False) -> str:
 def clock_ticks(start_ns: int, end_ns: int, most: int = 7) -> tuple[dict[int, str], str]:
     """Round times between the two, with their labels; and the zone."""
     step_ms = next((ms for ms in _TICK_STEPS_MS if (end_ns - start_ns) / 1e6 <= most * ms), _TICK_STEPS_MS[-1])
-    start, step_ns = _local(start_ns), step_ms * 10**6
-    offset_ns = int((start.utcoffset() or timedelta()).total_seconds()) * 10**9
+    offset_s, zone = zone_at(start_ns)
+    step_ns, offset_ns = step_ms * 10**6, offset_s * 10**9
     first_ns = -(-(start_ns + offset_ns) // step_ns) * step_ns - offset_ns
     length = len("14:02" if step_ms >= 60_000 else "14:02:10" if step_ms >= 1000 else "14:02:10.500")
     has_days = end_ns - start_ns > 86_400 * 10**9
@@ -49,7 +49,13 @@ def clock_ticks(start_ns: int, end_ns: int, most: int = 7) -> tuple[dict[int, st
     labels = {
         ns: f"{at:%m-%d} " * has_days + at.time().isoformat("milliseconds")[:length] for ns, at in moments.items()
     }
-    return labels, f"{start:%Z}"
+    return labels, zone
+
+
+def zone_at(at_ns: int) -> tuple[int, str]:
+    """Its offset from UTC in seconds, and its name."""
+    moment = _local(at_ns)
+    return int((moment.utcoffset() or timedelta()).total_seconds()), f"{moment:%Z}"
 
 
 def _local(at_ns: int) -> datetime:

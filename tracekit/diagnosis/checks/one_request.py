@@ -8,14 +8,17 @@ from tracekit.store.database import Connection, row, value
 
 
 def worst_request_query(requests: str) -> str:
-    """Of those requests, the one that lost most beyond what is ordinary, or failing that, waited longest to start."""
+    return f"{worst_first_query(requests)} LIMIT 1"
+
+
+def worst_first_query(requests: str) -> str:
+    """Those requests by how much they lost beyond what is ordinary, or failing that, by their wait to start."""
     return f"""
         SELECT request_no FROM {requests} LEFT JOIN _typical_steps USING (instance) LEFT JOIN (
             SELECT request_no, sum(excess_ns) AS lost_ns
             FROM (FROM _delays UNION ALL BY NAME FROM _outside_delays) GROUP BY request_no
         ) USING (request_no)
         ORDER BY if(lost_ns > {NOTABLE_STEPS} * typical_step_ns, lost_ns, 0) DESC, ttft_ns DESC NULLS LAST, request_no
-        LIMIT 1
     """
 
 

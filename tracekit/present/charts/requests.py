@@ -4,11 +4,8 @@ import altair as alt
 import pandas as pd
 
 from tracekit.present.charts.style import (
-    INK,
-    NEUTRAL,
     PHASE_COLOURS,
     PHASE_TOOLTIP,
-    PHASE_WORDS,
     WIDTH,
     Chart,
     estimate_outline,
@@ -17,61 +14,6 @@ from tracekit.present.charts.style import (
     with_terms,
 )
 from tracekit.present.numbers import duration
-
-
-def waterfall(segments: pd.DataFrame, gaps: pd.DataFrame, milestones: pd.DataFrame) -> Chart:
-    """A lane per phase, and under it each gap between tokens as a box as wide and as tall as it lasted."""
-    total_ms = float(milestones.at_ms.max())
-    scale = alt.Scale(domain=[0, total_ms], nice=False)
-    x = alt.X("start_ms:Q", title="time since arrival (ms)", scale=scale)
-    lanes = [phase for phase in PHASE_COLOURS if phase in set(segments.phase)]
-    bars = (
-        alt.Chart(with_terms(_wide_enough_to_see(segments, total_ms)))
-        .mark_bar(cursor="pointer", height=15, x2Offset=-0.7)
-        .encode(
-            x=x,
-            x2="end_ms:Q",
-            y=alt.Y("phase:N", sort=lanes, title=None, axis=alt.Axis(labelExpr=PHASE_WORDS)),
-            color=phase_colour(lanes, legend=False),
-            tooltip=[*PHASE_TOOLTIP, number("ms", "ms"), "basis:N", number("pieces", "pieces merged", "d")],
-            **estimate_outline(),
-        )
-    )
-    marks = alt.Chart(milestones).encode(x="at_ms:Q")
-    labels = [
-        marks.transform_filter(alt.datum.is_last == is_last)
-        .mark_text(align="right" if is_last else "center", baseline="bottom", dy=-3 if is_last else -16)
-        .encode(text="label:N", y=alt.value(0))
-        for is_last in (False, True)
-    ]
-    top = alt.layer(bars, marks.mark_rule(color=INK, opacity=0.6), *labels)
-    top = top.properties(width=WIDTH, height=22 * max(len(lanes), 1))
-    if gaps.empty:
-        return top
-    boxes = (
-        alt.Chart(gaps)
-        .mark_bar(cursor="pointer", color=NEUTRAL, stroke=NEUTRAL, fillOpacity=0.55, strokeWidth=0.8)
-        .encode(
-            x=x,
-            x2="end_ms:Q",
-            y=alt.Y("gap_ms:Q", title="gap (ms)"),
-            y2=alt.datum(0),
-            tooltip=[number("token_no", "before token", "d"), number("gap_ms", "gap (ms)")],
-            description="label:N",
-        )
-    )
-    title = "Gaps between its tokens: click one to see what shared that step"
-    return alt.vconcat(top, boxes.properties(width=WIDTH, height=110, title=title))
-
-
-def _wide_enough_to_see(segments: pd.DataFrame, total_ms: float) -> pd.DataFrame:
-    """At least two pixels, and no outline where it would hide the colour."""
-    pixel_ms = total_ms / WIDTH
-    return segments.assign(
-        end_ms=segments.start_ms + segments.ms.clip(lower=2.7 * pixel_ms),
-        is_estimate=segments.is_estimate & (segments.ms > 4 * pixel_ms),
-        basis=segments.is_estimate.map({True: "estimated", False: "measured"}),
-    )
 
 
 def phase_bars(bars: pd.DataFrame, title: str, unit: str) -> Chart:

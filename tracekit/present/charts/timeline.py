@@ -21,25 +21,6 @@ _WORK_WORDS = "{'prefill': 'prompt tokens', 'decode': 'decoded tokens', 'host': 
 _POWERS_OF_FOUR = [0, *(4**power for power in range(1, 12))]
 
 
-def overview(peaks: pd.DataFrame, domain_s: Domain) -> Chart:
-    """The strip that selects a time window."""
-    kinds = {"TTFT, at arrival": PHASE_COLOURS["prefill"], "gap between tokens": NEUTRAL}
-    scale = alt.Scale(domain=list(kinds), range=list(kinds.values()))
-    brush = alt.selection_interval(BRUSH, encodings=["x"], mark=alt.BrushConfig(fill=NEUTRAL, fillOpacity=0.25))
-    return (
-        alt.Chart(peaks, width=WIDTH, height=70)
-        .mark_point(filled=True, size=24, opacity=0.9, cursor="crosshair")
-        .encode(
-            x=run_time("at_s", domain_s),
-            y=alt.Y("ms:Q", title="worst (ms)", axis=alt.Axis(tickCount=3)),
-            color=alt.Color("kind:N", scale=scale, title=None),
-            shape=alt.Shape("kind:N", scale=alt.Scale(domain=list(kinds), range=["diamond", "circle"]), title=None),
-            tooltip=["kind:N", number("ms", "ms")],
-        )
-        .add_params(brush)
-    )
-
-
 def step_tokens(steps: pd.DataFrame, pauses: pd.DataFrame, budget: int | None, domain_s: Domain, whose: str) -> Chart:
     """Each step as wide as it lasted, its prompt tokens stacked on its decodes. A bar is as solid as its `share`."""
     top = max(int(steps.high.max()), budget or 0)

@@ -1,27 +1,26 @@
-"""Renders every view, and ahead of time, what the likeliest clicks would show."""
+"""Writes the screen, with every answer that it will need, into one file."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from markupsafe import Markup
 
-from tracekit.diagnosis.checks.one_request import worst_request_query
+from tracekit.diagnosis.facts import Period
 from tracekit.errors import TracekitError
-from tracekit.present.views import latency, request
-from tracekit.present.views.assets import read_asset, vega_script
-from tracekit.present.views.catalog import VIEWS, DiagnosedRun
-from tracekit.present.views.markup import element
-from tracekit.present.views.page import Context, Page
+from tracekit.present.report.holding import Wanted, hold
+from tracekit.present.screen.layout import SCRIPTS, STYLES, Layout
+from tracekit.present.views.assets import read_assets, vega_script
+from tracekit.present.views.catalog import DiagnosedRun
+from tracekit.present.views.page import Page
 from tracekit.present.views.selection import Selection
-from tracekit.present.views.step import step_card
-from tracekit.store.database import rows, value
+from tracekit.store.database import value
 from tracekit.store.progress import working
 
-# Together these keep the file to a few megabytes, whatever the trace's size.
-_MAX_REQUESTS = 20
-_STEPS_PER_REQUEST = 3
-_MAX_SLOW_STEPS = 20
+_MOST_BYTES = 10_000_000
+_OUTLINE_MARGIN_BYTES = 10_000
+_MOST_INCIDENTS = 3
+_WHOLE_RUN_VIEWS = ("request", "pools", "compare")
 
 _DOCUMENT = """<!doctype html>
 <html lang="en">
@@ -34,9 +33,8 @@ _DOCUMENT = """<!doctype html>
 <style>{style}</style>
 <body class="tk">
 <h1>{title}</h1>
-{sections}
-<div id="notice" role="status" hidden></div>
-<script type="application/json" id="pages">{pages}</script>
+<main id="root" class="tk tk-screen">{body}</main>
+<script type="application/json" id="held">{held}</script>
 <script type="module">{vega}</script>
 <script type="module">{script}</script>
 </html>
@@ -44,75 +42,50 @@ _DOCUMENT = """<!doctype html>
 
 
 @working("Drawing the report")
-def write_report(diagnosed: DiagnosedRun, run: str, path: Path) -> None:
-    whole = Selection()
-    pages = {"verdict": diagnosed.top_page()}
-    pages |= {name: diagnosed.view_page(name, whole) for name in diagnosed.view_names}
-    sections = [
-        (element("h2", VIEWS[name].title) if name in VIEWS else Markup("")) + _section(name, page)
-        for name, page in pages.items()
-    ]
-    _write(path, f"Run {run}", sections, pages, _clicks(diagnosed, pages))
+def write_report(run: DiagnosedRun, title: str, path: Path) -> None:
+    layout = Layout(run, only=None, is_live=False)
+    views = {name: run.view_page(name, Selection()) for name in run.view_names}
+    body = layout.html(views)
+    pages, incidents = [Page([body]), *views.values()], []
+    for period in layout.short_periods()[:_MOST_INCIDENTS]:
+        selection = layout.selection_of(period)
+        narrowed = {name: run.view_page(name, selection) for name in views if name not in _WHOLE_RUN_VIEWS}
+        findings = layout.findings_of(selection)
+        pages += [Page([findings]), *narrowed.values()]
+        incidents.append({"action": layout.window_action(period), "findings": findings, "views": _contents(narrowed)})
+    held = {"outline": layout.outline(""), "views": _contents(views), "incidents": incidents}
+
+    worst = Period(*value(run.db, "SELECT (start_ns, end_ns) FROM _listing WHERE rank = 1"))
+    requests, steps = (set().union(*(page.numbers_of(kind) for page in pages)) for kind in ("request", "step"))
+    wanted = Wanted(requests, steps, layout.short_periods()[:_MOST_INCIDENTS] or [worst])
+    used_bytes = len(_document(f"Run {title}", body, held).encode()) + _OUTLINE_MARGIN_BYTES
+    holding = hold(layout.packer, wanted, _MOST_BYTES - used_bytes)
+    held |= {"outline": layout.outline(holding.words), "pack": holding.pack}
+    _save(_document(f"Run {title}", body, held), path)
 
 
 def write_page(page: Page, title: str, path: Path) -> None:
-    _write(path, title, [_section("verdict", page)], {"verdict": page}, {})
+    _save(_document(title, Markup(page.content()["html"]), {"specs": page.specs}), path)
 
 
-def _section(name: str, page: Page) -> Markup:
-    return Markup('<section id="{}">{}</section>').format(name, Markup(page.content()["html"]))
+def _contents(pages: dict[str, Page]) -> dict[str, dict[str, Any]]:
+    return {name: page.content() for name, page in pages.items()}
 
 
-def _write(path: Path, title: str, sections: list[Markup], pages: dict[str, Page], clicks: dict[str, Page]) -> None:
-    data = {
-        "specs": {name: page.specs for name, page in pages.items()},
-        "clicks": {action: page.content() for action, page in clicks.items()},
-    }
-    document = Markup(_DOCUMENT).format(
+def _document(title: str, body: Markup, held: dict[str, Any]) -> str:
+    return Markup(_DOCUMENT).format(
         title=title,
-        style=Markup(
-            read_asset("tracekit.present.views", "panel.css") + read_asset("tracekit.present.report", "report.css")
-        ),
-        sections=Markup("\n").join(sections),
-        pages=Markup(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")),
+        style=Markup(read_assets(*STYLES, "report/report.css")),
+        body=body,
+        held=Markup(json.dumps(held, separators=(",", ":")).replace("<", "\\u003c")),
         vega=Markup(vega_script().replace("</script", "<\\/script")),
-        script=Markup(
-            read_asset("tracekit.present.views", "panel.js") + read_asset("tracekit.present.report", "report.js")
-        ),
+        script=Markup(read_assets(*SCRIPTS, "report/report.js")),
     )
+
+
+def _save(document: str, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(document, encoding="utf-8")
     except OSError as error:
         raise TracekitError(f"cannot write the report {path}: {error.strerror}") from error
-
-
-def _clicks(diagnosed: DiagnosedRun, pages: dict[str, Page]) -> dict[str, Page]:
-    offered = [action for page in pages.values() for action in page.actions()]
-    slow_steps = rows(diagnosed.db, "SELECT step_no FROM steps ORDER BY busy_ns DESC LIMIT ?", _MAX_SLOW_STEPS)
-    worst = f"request:{value(diagnosed.db, worst_request_query('requests'))}"
-    clicks: dict[str, Page] = {}
-
-    def add(actions: list[str], kind: str, build: Callable[[Context], None], limit: int | None = None) -> list[str]:
-        fresh = [a for a in dict.fromkeys(actions) if a.startswith(kind) and a not in clicks][:limit]
-        clicks.update({action: diagnosed.page(build, Selection().after(action)) for action in fresh})
-        return fresh
-
-    add(offered, "cohort", latency.cohort_requests)
-    steps = [*_worst_gap_steps(diagnosed, worst), *(f"step:{step['step_no']}" for step in slow_steps)]
-    add(steps, "step", step_card)
-    # The owner of the worst request's worst step comes before any other bystander.
-    suspects = [action for step in steps[:_STEPS_PER_REQUEST] for action in clicks[step].actions()[:1]]
-    listed = [action for page in list(clicks.values()) for action in page.actions()]
-    for action in add([worst, *suspects, *offered, *listed], "request", request.waterfall, _MAX_REQUESTS):
-        add(_worst_gap_steps(diagnosed, action), "step", step_card)
-    return clicks
-
-
-def _worst_gap_steps(diagnosed: DiagnosedRun, request_action: str) -> list[str]:
-    query = """
-        SELECT step_no FROM waterfall(?) WHERE step_no IS NOT NULL
-        GROUP BY step_no ORDER BY sum(end_ns - start_ns) DESC LIMIT ?
-    """
-    found = rows(diagnosed.db, query, Selection().after(request_action).request_no, _STEPS_PER_REQUEST)
-    return [f"step:{step['step_no']}" for step in found]

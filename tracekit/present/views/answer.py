@@ -1,41 +1,69 @@
 """The answer, which comes first: the verdict, a few figures against their targets, and a card for each finding."""
 
-from collections.abc import Callable
 from typing import Any
 
 from markupsafe import Markup
 
-from tracekit.diagnosis.facts import Fact, Group, first_few
+from tracekit.diagnosis.facts import Group
 from tracekit.present.clock import clock_range
 from tracekit.present.diagnosis import attainment_in_words, before_and_after
 from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration, percent, within
 from tracekit.present.results import Diagnosis, Finding
-from tracekit.present.sentences import word
 from tracekit.present.terms import METRIC_TERMS, cause_term
 from tracekit.present.views.markup import bullets, command, element, folded, table, term
 from tracekit.present.views.page import Page
 
-_MOST_GROUPS = 3
+_MOST_NAMED = 3
 
 
-def show_answer(page: Page, diagnosis: Diagnosis, link_to: Callable[[str], Markup] = Markup.escape) -> None:
-    page.say(diagnosis.verdict, css_class="tk-verdict")
-    page.add(element("div", *_figures(diagnosis), css_class="tk-tiles"))
+class Links:
+    """How a card names things. These are plain text; the screen's can be clicked."""
+
+    def request(self, request_id: str) -> Markup:
+        return Markup.escape(request_id)
+
+    def victims(self, finding: Finding) -> list[Markup]:
+        return []
+
+    def instance(self, instance: str, name: str) -> Markup:
+        return Markup.escape(name)
+
+    def period(self, start_ns: int, end_ns: int) -> Markup:
+        return Markup.escape(clock_range(start_ns, end_ns))
+
+    def group(self, group: Group) -> Markup:
+        return Markup.escape(f"no {group.attribute}" if group.value is None else f"{group.attribute}={group.value}")
+
+
+def summary(diagnosis: Diagnosis) -> Markup:
+    verdict = element("p", diagnosis.verdict, css_class="tk-verdict")
+    return verdict + element("div", *_figures(diagnosis), css_class="tk-tiles")
+
+
+def cards(diagnosis: Diagnosis, links: Links) -> Markup:
+    parts = [_card(diagnosis, finding, links) for finding in diagnosis.findings]
     if diagnosis.problems:
-        page.add(element("div", element("b", "The trace is damaged"), bullets(diagnosis.problems), css_class="tk-card"))
-    for finding in diagnosis.findings:
-        page.add(_card(diagnosis, finding, link_to))
+        damage = element("b", "The trace is damaged"), bullets(diagnosis.problems)
+        parts.insert(0, element("div", *damage, css_class="tk-card"))
+    if not diagnosis.findings:
+        parts.append(element("p", "No cause stands out."))
+    preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
+    if diagnosis.cannot_tell:
+        title = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell"
+        parts.append(folded(title, bullets([*diagnosis.cannot_tell, *preliminaries])))
+    parts.append(element("p", "A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint"))
+    return Markup("").join(parts)
+
+
+def show_answer(page: Page, diagnosis: Diagnosis) -> None:
+    """For a page that has no tables of its own."""
+    page.add(summary(diagnosis) + cards(diagnosis, Links()))
     if len(diagnosis.instances) > 1:
         headers, body = instance_rows(diagnosis.instances, lambda cause: cause_term(cause).words)
         hint = element("p", PACE_EXPLAINED * ("pace" in headers), css_class="tk-hint")
         shown = table(headers, body, left=(0, len(headers) - 1)) + hint
         page.add(shown if len(body) <= MOST_INSTANCES_SHOWN else folded(count(len(body), "instance"), shown))
-    page.say("A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint")
-    preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
-    if diagnosis.cannot_tell:
-        summary = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell"
-        page.add(folded(summary, bullets([*diagnosis.cannot_tell, *preliminaries])))
 
 
 def _figures(diagnosis: Diagnosis) -> list[Markup]:
@@ -72,15 +100,22 @@ def _tile(title: str, figure: str, caption: str, outcome: str = "") -> Markup:
     return element("div", *parts, css_class=f"tk-tile-{outcome}" if outcome else "")
 
 
-def _card(diagnosis: Diagnosis, finding: Finding, link_to: Callable[[str], Markup]) -> Markup:
+def _card(diagnosis: Diagnosis, finding: Finding, links: Links) -> Markup:
     names = {one["instance"]: one["name"] for one in diagnosis.instances}
-    places = word(Fact("{names}", names=first_few([names.get(one, one) for one in finding.instances])))
+    places = [links.instance(one, names.get(one, one)) for one in finding.instances[:_MOST_NAMED]]
+    if (num_others := len(finding.instances) - _MOST_NAMED) > 0:
+        places.append(Markup("and {:,} more").format(num_others))
+
+    def groups(found: list[Group], of_what: str) -> list[Markup]:
+        return [links.group(one) + f" ({percent(one.share)} of the {of_what})" for one in found[:_MOST_NAMED]]
+
+    listed = Markup(", ").join
     lines = {
         "What": "" if finding.summary in diagnosis.verdict else finding.summary,
-        "Where": places * (len(names) > 1),
-        "When": finding.start_ns and finding.end_ns and clock_range(finding.start_ns, finding.end_ns),
-        "Caused by": Markup(", ").join([*_groups(finding.culprit_groups, "blame"), *map(link_to, finding.culprits)]),
-        "Hit hardest": ", ".join(_groups(finding.victim_groups, "loss")),
+        "Where": listed(places) * (len(names) > 1),
+        "When": finding.start_ns and finding.end_ns and links.period(finding.start_ns, finding.end_ns),
+        "Caused by": listed([*groups(finding.culprit_groups, "blame"), *map(links.request, finding.culprits)]),
+        "Hit hardest": listed([*groups(finding.victim_groups, "loss"), *links.victims(finding)]),
         "Next move": element("b", finding.advice),
         "Its price": finding.trade_off,
     }
@@ -95,12 +130,5 @@ def _card(diagnosis: Diagnosis, finding: Finding, link_to: Callable[[str], Marku
         element("dl", *(element("dt", name) + element("dd", text) for name, text in lines.items() if text)),
         *replayed,
         folded("Evidence", table(["basis", "", "spans"], evidence, left=(0, 1, 2))),
-        css_class="tk-card",
+        css_class="tk-card tk-finding",
     )
-
-
-def _groups(groups: list[Group], of_what: str) -> list[str]:
-    def who(group: Group) -> str:
-        return f"no {group.attribute}" if group.value is None else f"{group.attribute}={group.value}"
-
-    return [f"{who(group)} ({percent(group.share)} of the {of_what})" for group in groups[:_MOST_GROUPS]]

@@ -11,8 +11,9 @@ import vl_convert
 from platformdirs import user_cache_path
 
 
-def read_asset(package: str, name: str) -> str:
-    return (files(package) / name).read_text(encoding="utf-8")
+def read_assets(*paths: str) -> str:
+    """Scripts share one scope, so joining them is all the bundling that they need."""
+    return "\n".join((files("tracekit.present") / path).read_text(encoding="utf-8") for path in paths)
 
 
 @functools.cache

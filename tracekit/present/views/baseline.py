@@ -1,15 +1,37 @@
 """This run against the baseline."""
 
 import pandas as pd
+from markupsafe import Markup
 
 from tracekit.analysis.comparison import Change, compare
 from tracekit.present.charts import planning
 from tracekit.present.charts import requests as request_charts
-from tracekit.present.numbers import duration
-from tracekit.present.views.markup import bullets, element
+from tracekit.present.numbers import amount, duration
+from tracekit.present.views.markup import bullets, element, link, table
 from tracekit.present.views.page import Context
+from tracekit.store.database import Connection
 
+_OUTCOMES = {"better": "✓ better", "worse": "✗ worse"}
 _ESTIMATED_PHASES = ("prefill", "prefill_wait", "decode", "interference")
+
+
+def lead(before: Connection, after: Connection) -> Markup:
+    """What comes first on the screen: the verdict, and each figure that clearly changed."""
+    result = compare(before, after)
+    body = [
+        (
+            change.label,
+            *(amount(change.metric, one) for one in (change.before, change.after)),
+            _OUTCOMES[change.outcome],
+        )
+        for change in result.metrics
+        if change.outcome in _OUTCOMES
+    ]
+    changes = table(["", "baseline", "this run", ""], body, left=(0, 3)) * bool(body)
+    title = element("h3", "Against the baseline", element("span", link("view:compare", "See every figure")))
+    return element(
+        "div", title, element("p", result.verdict, css_class="tk-verdict"), changes, css_class="tk-card tk-lead"
+    )
 
 
 def comparison(context: Context) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from altair.utils.schemapi import debug_mode
 from markupsafe import Markup
@@ -10,10 +10,11 @@ from markupsafe import Markup
 from tracekit.diagnosis.facts import PREDICTED, CheckId, Report
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
+from tracekit.ledger.scope import Scope as TraceScope
 from tracekit.present.diagnosis import worded, worded_check
 from tracekit.present.results import Check, Diagnosis
 from tracekit.present.sentences import word
-from tracekit.present.views import baseline, kv, latency, pools, request, sizing, streams, verdict
+from tracekit.present.views import baseline, kv, latency, pools, request, sizing, streams
 from tracekit.present.views.markup import badge, element
 from tracekit.present.views.page import Context, Page
 from tracekit.present.views.selection import Scope, Selection
@@ -30,8 +31,8 @@ class View(NamedTuple):
 VIEWS = {
     "request": View(
         "1. One request",
-        "Each lane is a phase of its life; a long bar outside decode and prefill is time it lost to something else.",
-        request.waterfall,
+        "A long bar outside decoding and its own prompt is time that it lost to something else.",
+        request.queries,
         CheckId.ONE_REQUEST,
     ),
     "cohorts": View(
@@ -66,7 +67,7 @@ VIEWS = {
     ),
     "time": View(
         "Where the time goes",
-        "Each bar is the request at that percentile; click it to open its waterfall.",
+        "Each bar is the request at that percentile; click it to open it.",
         latency.percentiles,
     ),
     "capacity": View(
@@ -92,34 +93,38 @@ def require_view(name: str) -> None:
         raise TracekitError(f"there is no view {name!r}; there are {', '.join(VIEWS)}")
 
 
+class Source(Protocol):
+    """The trace behind a run."""
+
+    @property
+    def scope(self) -> TraceScope: ...
+
+    def report(self, targets: Targets) -> Report: ...
+
+    def heading(self, diagnosis: Diagnosis, targets: Targets, *, is_live: bool) -> Markup: ...
+
+    def within(self, scope: TraceScope, targets: Targets) -> "DiagnosedRun": ...
+
+    def refreshed(self, targets: Targets) -> "DiagnosedRun": ...
+
+
 class DiagnosedRun:
     """A run, its targets and its diagnosis. Selections come and go against it."""
 
-    def __init__(
-        self,
-        db: Connection,
-        baseline: Connection | None,
-        targets: Targets,
-        diagnose: Callable[[Targets], Report],
-        reopen: Callable[[Targets], "DiagnosedRun"],
-        heading: Callable[[Diagnosis, Targets], Markup],
-    ) -> None:
-        self._heading = heading
-        self._reopen = reopen
-        self.db = db
-        self.baseline = baseline
+    def __init__(self, db: Connection, baseline: Connection | None, targets: Targets, source: Source) -> None:
+        self.db, self.baseline, self.source, self.scope = db, baseline, source, source.scope
         self.cohort_metric = next(iter(latency.COHORT_METRICS))
-        self._diagnose = diagnose
         self.aim_at(targets)
 
     def refreshed(self) -> "DiagnosedRun":
-        diagnosed = self._reopen(self.targets)
-        diagnosed.cohort_metric = self.cohort_metric
-        return diagnosed
+        return self.source.refreshed(self.targets)
+
+    def within(self, scope: TraceScope) -> "DiagnosedRun":
+        return self.source.within(scope, self.targets)
 
     def aim_at(self, targets: Targets) -> None:
         self.targets = targets
-        self._report = self._diagnose(targets)
+        self._report = self.source.report(targets)
         self.diagnosis = worded(self._report)
 
     @property
@@ -128,13 +133,6 @@ class DiagnosedRun:
 
     def check(self, name: str) -> Check | None:
         return worded_check(self._report, check) if (check := VIEWS[name].check) else None
-
-    def top_page(self) -> Page:
-        def build(context: Context) -> None:
-            context.page.add(self._heading(self.diagnosis, self.targets))
-            verdict.verdict(context)
-
-        return self.page(build, Selection())
 
     def view_page(self, name: str, selection: Selection) -> Page:
         is_whole = replace(selection, step_no=None) == Selection()
@@ -145,8 +143,10 @@ class DiagnosedRun:
             # A check is of the whole run, and its words on one request would stand above another's chart.
             if (check := self.check(name)) and (is_whole or name != "request"):
                 context.page.say(badge(check.outcome), " " if is_whole else " In the whole run: ", check.summary)
-            context.page.say(VIEWS[name].how_to_read, css_class="tk-hint")
+            position = len(context.page.parts)
             VIEWS[name].build(context)
+            if context.page.specs and "tk-empty" not in context.page.parts[position]:
+                context.page.parts.insert(position, element("p", VIEWS[name].how_to_read, css_class="tk-hint"))
 
         return self.page(build, selection)
 

@@ -8,7 +8,7 @@ from tracekit.model.instances import REQUEST_TRACES, all_can, kinds
 from tracekit.present.sentences import word
 from tracekit.present.views.page import Context
 from tracekit.sources import engine_named
-from tracekit.store.database import quote, rows, value
+from tracekit.store.database import Connection, quote, rows, value
 
 TIME_BINS = 360
 _MOST_ENGINES = 4
@@ -52,7 +52,7 @@ def why_empty(context: Context, ability: Ability, what: str) -> str:
     """For a view of steps that found none, or none with `what`."""
     db, picked = context.db, context.scope.selection.request_no
     if not (all_can(db, ability) and value(db, "SELECT EXISTS (FROM steps)")):
-        return f"These spans do not record {what}. {how_to_record(context, ability)}"
+        return f"These spans do not record {what}. {how_to_record(db, ability)}"
     if picked is not None and not value(db, "SELECT EXISTS (FROM _stretches WHERE request_no = ?)", picked):
         return "This request ran in no step that the trace holds. Pick another."
     if value(db, context.scope.narrow("SELECT EXISTS (FROM chosen_steps)")):
@@ -60,9 +60,9 @@ def why_empty(context: Context, ability: Ability, what: str) -> str:
     return "No engine step is in the selection: the engine was idle, or its step spans are missing. Widen it."
 
 
-def how_to_record(context: Context, ability: Ability) -> str:
+def how_to_record(db: Connection, ability: Ability) -> str:
     """What to do about the instances that lack it."""
-    kind = min(kinds(context.db), key=lambda one: one.can(ability))
+    kind = min(kinds(db), key=lambda one: one.can(ability))
     engine = engine_named(kind.engine)
     if kind.engine is None:
         return word(GET_SERVER_SPANS)

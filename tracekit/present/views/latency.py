@@ -7,7 +7,7 @@ from tracekit.model.instances import all_can
 from tracekit.present.charts import requests as charts
 from tracekit.present.numbers import count, duration
 from tracekit.present.views.engines import how_to_record
-from tracekit.present.views.markup import element, request_link, table
+from tracekit.present.views.markup import request_link, table
 from tracekit.present.views.page import Context
 
 COHORT_METRICS = {
@@ -72,17 +72,16 @@ def cohorts(context: Context) -> None:
         action=[f"cohort:{prompt}:{output}" for prompt, output in bands],
     )
     context.page.draw(charts.heat_map(cells, context.cohort_metric))
-    context.page.add(element("div", css_class="tk-cohort-slot"))
-    cohort_requests(context)
+    _list_cohort(context)
 
 
 def _why_no_metric(context: Context) -> str:
     if context.cohort_metric == "worst gap" and not all_can(context.db, Ability.TOKEN_TIMES):
-        return f"these spans do not record single gaps. {how_to_record(context, Ability.TOKEN_TIMES)}"
+        return f"these spans do not record single gaps. {how_to_record(context.db, Ability.TOKEN_TIMES)}"
     return "no request in the selection has one. Choose another metric."
 
 
-def cohort_requests(context: Context) -> None:
+def _list_cohort(context: Context) -> None:
     if context.scope.selection.cohort is None:
         return
     listed = context.query(f"""

@@ -44,11 +44,12 @@ class Page:
     def sql(self) -> str:
         return "".join(f"{query};\n\n" for query in self.queries).rstrip()
 
-    def actions(self) -> list[str]:
-        """Everything that can be clicked: links in reading order, then marks."""
+    def numbers_of(self, kind: str) -> set[int]:
+        """Of the requests, or the steps, that can be clicked."""
         marks = (row for spec in self.specs for rows in spec.get("datasets", {}).values() for row in rows)
         links = re.findall(r'<button class="tk-link" data-action="([^"]+)">', "".join(self.parts))
-        return [*links, *(mark["action"] for mark in marks if mark.get("action"))]
+        actions = [*links, *(mark["action"] for mark in marks if mark.get("action"))]
+        return {int(action.partition(":")[2]) for action in actions if action.startswith(f"{kind}:")}
 
     def content(self) -> dict[str, Any]:
         """What panel.js shows."""

@@ -1,14 +1,14 @@
 // Shows one page, in a notebook or in the report. Its HTML was escaped in Python.
 
-const BRUSH_SETTLE_MS = 250;
 const RESIZE_SETTLE_MS = 200;
 // Every chart's plot starts this far in, so that they line up. A narrow page has less room for labels.
 const LEFT_PX = { wide: 190, narrow: 104 };
 const RIGHT_PX = { wide: 70, narrow: 56 };
 const NARROW_PX = 640;
 
-// Returns a function that takes the page down again.
-async function showPanel(element, content, vegaEmbed, onAction) {
+// Returns a function that takes the page down again. `loadVega` is called only if it has charts.
+async function showPanel(element, content, loadVega, onAction, firstWidth = NARROW_PX) {
+  const vegaEmbed = content.specs.length ? await loadVega() : null;
   // Drawn off screen and swapped in whole, so that the page does not jump on each click.
   const page = document.createElement("div");
   page.innerHTML = content.html;
@@ -18,7 +18,7 @@ async function showPanel(element, content, vegaEmbed, onAction) {
     if (event.target.matches(".tk-copy")) copyCommand(event.target);
   });
   element.classList.add("tk");
-  let width = element.clientWidth || NARROW_PX;
+  let width = element.clientWidth || firstWidth;
   let views = await drawCharts(page, content.specs, width, vegaEmbed, onAction);
   element.replaceChildren(page);
 
@@ -76,21 +76,36 @@ function drawCharts(page, specs, width, vegaEmbed, onAction) {
   const places = page.querySelectorAll(":scope > .tk-chart");
   return Promise.all(
     specs.map(async (spec, index) => {
-      const options = { renderer: "svg", actions: false, tooltip: { theme: isDark() ? "dark" : "light" } };
-      const { view } = await vegaEmbed(places[index], fitted(spec, width), options);
+      const view = await embed(places[index], fitted(spec, width), vegaEmbed, onAction);
       lineUp(places[index], view, width);
-      view.addEventListener("click", (_, item) => item?.datum?.action && onAction(item.datum.action));
-      if (spec.params?.some((param) => param.name === "brush")) {
-        let timer;
-        view.addSignalListener("brush", (_, brush) => {
-          const range = Object.values(brush)[0];
-          clearTimeout(timer);
-          timer = setTimeout(() => onAction(range ? `window:${range.join(":")}` : "window"), BRUSH_SETTLE_MS);
-        });
-      }
       return view;
     }),
   );
+}
+
+async function embed(place, spec, vegaEmbed, onAction, more = {}) {
+  const options = { renderer: "svg", actions: false, tooltip: { theme: isDark() ? "dark" : "light" }, ...more };
+  const { view } = await vegaEmbed(place, spec, options);
+  view.addEventListener("click", (_, item) => item?.datum?.action && onAction(item.datum.action));
+  letKeysClick(place, onAction);
+  return view;
+}
+
+// A chart is one stop for Tab. The arrows go from mark to mark, and Enter clicks.
+function letKeysClick(place, onAction) {
+  const actionOf = (mark) => mark.__data__?.datum?.action;
+  const marks = [...place.querySelectorAll(".role-mark > *")].filter(actionOf);
+  marks.forEach((mark, index) => mark.setAttribute("tabindex", index ? -1 : 0));
+  if (marks.length) marks[0].dataset.key = "first mark";
+  place.onkeydown = (event) => {
+    const index = marks.indexOf(event.target);
+    const shift = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 }[event.key];
+    if (index < 0 || !(shift || event.key === "Enter")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (shift) marks.at((index + shift) % marks.length).focus();
+    else onAction(actionOf(event.target));
+  };
 }
 
 function isDark() {

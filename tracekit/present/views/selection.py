@@ -1,38 +1,40 @@
-"""What the reader has picked, how a click changes it, and how it narrows a query."""
+"""What the reader has picked, and how it narrows a query."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 from tracekit.present.charts.style import Domain
-from tracekit.store.database import Connection, row
+from tracekit.store.database import Connection, quote, row
 
 Window = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Only numbers, so it can be written into SQL that a reader can run as it stands."""
+    """It is written into SQL that a reader can run as it stands."""
 
     window_s: Window | None = None
     cohort: tuple[int, int] | None = None
     """The least prompt length and least output length of its bands."""
     request_no: int | None = None
     step_no: int | None = None
+    instance: str | None = None
+    labels: tuple[tuple[str, str | None], ...] = ()
+    """A value of None picks the requests that lack the label."""
 
-    def after(self, action: str) -> "Selection":
-        """Actions are `request:N`, `step:N`, `cohort:IN:OUT`, `window:FROM:TO` and `window`."""
-        match action.split(":"):
-            case ["request", number]:
-                return replace(self, request_no=int(number), step_no=None)
-            case ["step", number]:
-                return replace(self, step_no=int(number))
-            case ["cohort", prompt, output]:
-                cohort = int(prompt), int(output)
-                return Selection(self.window_s, None if cohort == self.cohort else cohort)
-            case ["window", since, until]:
-                return Selection((float(since), float(until)), self.cohort)
-            case ["window"]:
-                return replace(self, window_s=None)
-        raise ValueError(f"not an action: {action!r}")
+    @classmethod
+    def of_picks(cls, picks: Mapping[str, Any]) -> Self:
+        """As scripts/picks.js keeps them."""
+        window_ms, cohort, request_no, step_no = map(picks.get, ("window", "cohort", "request", "step"))
+        return cls(
+            window_ms and (window_ms[0] / 1e3, window_ms[1] / 1e3),
+            cohort and (int(cohort[0]), int(cohort[1])),
+            None if request_no is None else int(request_no),
+            None if step_no is None else int(step_no),
+            picks.get("instance"),
+            tuple((name, text) for name, text in picks.get("labels", ())),
+        )
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,24 @@ class Scope:
 
     def narrow(self, query: str) -> str:
         """Defines `chosen` (requests) and `chosen_steps`, if the query uses them."""
-        overlaps = f"end_ns >= {self.since_ns} AND start_ns <= {self.until_ns}"
-        in_cohort = ""
-        if self.selection.cohort:
-            for side, least in zip(("input", "output"), self.selection.cohort, strict=True):
-                in_cohort += f" AND {side}_tokens BETWEEN {least} AND {max(4 * least - 1, 0)}"
-        with_cohort = " AND step_no IN (SELECT step_no FROM members SEMI JOIN chosen USING (request_no))"
         if "chosen" not in query:
             return query
-        tables = [f"chosen AS (FROM requests WHERE {overlaps}{in_cohort})"]
+        selection, overlaps = self.selection, f"end_ns >= {self.since_ns} AND start_ns <= {self.until_ns}"
+        of_requests, of_steps = [overlaps], [overlaps]
+        for side, least in zip(("input", "output"), selection.cohort or (), strict=False):
+            of_requests.append(f"{side}_tokens BETWEEN {least} AND {max(4 * least - 1, 0)}")
+        for name, text in selection.labels:
+            labelled = f"SELECT request_no FROM labels WHERE attribute = {quote(name)}"
+            test = f"NOT IN ({labelled})" if text is None else f"IN ({labelled} AND value = {quote(text)})"
+            of_requests.append(f"request_no {test}")
+        if len(of_requests) > 1:
+            of_steps.append("step_no IN (FROM _steps_of('chosen'))")
+        if selection.instance is not None:
+            on_instance = f"instance = {quote(selection.instance)}"
+            of_requests.append(f"request_no IN (SELECT request_no FROM _stays WHERE {on_instance})")
+            of_steps.append(on_instance)
+        tables = [f"chosen AS (FROM requests WHERE {' AND '.join(of_requests)})"]
         if "chosen_steps" in query:
-            tables.append(f"chosen_steps AS (FROM steps WHERE {overlaps}{with_cohort if in_cohort else ''})")
+            tables.append(f"chosen_steps AS (FROM steps WHERE {' AND '.join(of_steps)})")
         rest = f",{query.removeprefix('WITH')}" if query.startswith("WITH") else f"\n{query}"
         return "WITH " + ",\n".join(tables) + rest

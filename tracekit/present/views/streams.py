@@ -5,7 +5,6 @@ from tracekit.present.charts import requests as request_charts
 from tracekit.present.charts import timeline
 from tracekit.present.views.engines import TIME_BINS, Engine, engines_shown, why_empty
 from tracekit.present.views.page import Context
-from tracekit.present.views.step import step_slot
 
 _MAX_CULPRITS = 6
 
@@ -14,7 +13,6 @@ def streams(context: Context) -> None:
     if engines := engines_shown(context):
         for engine in engines:
             _draw_steps(context, engine)
-        step_slot(context)
         _draw_gaps(context)
     else:
         context.page.say_empty(why_empty(context, Ability.TOKEN_TIMES, "engine steps"))

@@ -1,0 +1,1 @@
+"""What the screen reads. steps.sql, overlap.sql and client.sql give each method of the ledger the same three views."""
