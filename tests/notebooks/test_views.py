@@ -1,6 +1,9 @@
 """The views and their links, without a browser."""
 
+import base64
 import csv
+import gzip
+import json
 import re
 
 import altair as alt
@@ -104,6 +107,13 @@ def test_a_target_reruns_the_diagnosis_and_a_bad_one_is_explained(stall_file):
     ttft_box.value = "soon"
     assert (ttft_box.value, "soon" in complaint.value) == ("20 ms", True)
     assert walk.diagnosis.targets["ttft"]["target_ms"] == 20
+
+
+def test_two_walks_of_one_trace_keep_their_own_targets(stall_file):
+    trace = tracekit.open(stall_file)
+    walks = trace.walk(slo_ttft_ms=20), trace.walk()
+    packs = (json.loads(gzip.decompress(base64.b64decode(ask(walk, "of_request", 2)))) for walk in walks)
+    assert [sum(pack["requests"]["has_missed"]) for pack in packs] == [1, 0]
 
 
 def test_removing_a_filter_of_the_header_widens_the_diagnosis(stall_file):

@@ -156,6 +156,11 @@ def worst_first(found: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 @working("Looking for incidents")
 def find_incidents(db: Connection, targets: Targets) -> list[Incident]:
     charge(require_delays(db), CAUSES, targets)
+    return incidents_as_charged(db)
+
+
+def incidents_as_charged(db: Connection) -> list[Incident]:
+    """For the targets of the diagnosis that has just been made."""
     costs = significant_costs(db, CAUSES)
     db.execute(_REQUESTS, [list(costs)])
     troubles = _across_instances(_troubles(db))

@@ -19,7 +19,6 @@ from tracekit.store.progress import working
 
 _MOST_BYTES = 10_000_000
 _OUTLINE_MARGIN_BYTES = 10_000
-_MOST_INCIDENTS = 3
 _WHOLE_RUN_VIEWS = ("request", "pools", "compare")
 
 _DOCUMENT = """<!doctype html>
@@ -47,7 +46,7 @@ def write_report(run: DiagnosedRun, title: str, path: Path) -> None:
     views = {name: run.view_page(name, Selection()) for name in run.view_names}
     body = layout.html(views)
     pages, incidents = [Page([body]), *views.values()], []
-    for period in layout.short_periods()[:_MOST_INCIDENTS]:
+    for period in layout.main_periods():
         selection = layout.selection_of(period)
         narrowed = {name: run.view_page(name, selection) for name in views if name not in _WHOLE_RUN_VIEWS}
         findings = layout.findings_of(selection)
@@ -57,7 +56,7 @@ def write_report(run: DiagnosedRun, title: str, path: Path) -> None:
 
     worst = Period(*value(run.db, "SELECT (start_ns, end_ns) FROM _listing WHERE rank = 1"))
     requests, steps = (set().union(*(page.numbers_of(kind) for page in pages)) for kind in ("request", "step"))
-    wanted = Wanted(requests, steps, layout.short_periods()[:_MOST_INCIDENTS] or [worst])
+    wanted = Wanted(requests, steps, layout.main_periods() or [worst])
     used_bytes = len(_document(f"Run {title}", body, held).encode()) + _OUTLINE_MARGIN_BYTES
     holding = hold(layout.packer, wanted, _MOST_BYTES - used_bytes)
     held |= {"outline": layout.outline(holding.words), "pack": holding.pack}

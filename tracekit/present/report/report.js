@@ -14,7 +14,7 @@ function toAddress(picks, pack) {
     picks.window && ["window", picks.window.map((ms) => ms / 1000).join(":")],
     picks.instance != null && ["instance", picks.instance],
     picks.cohort && ["cohort", picks.cohort.join(":")],
-    ...picks.labels.map(([name, value]) => ["label", value == null ? name : `${name}=${value}`]),
+    ...picks.labels.flatMap(([name, value]) => [["label", name], value == null ? ["is", "unset"] : ["is", `=${value}`]]),
   ];
   return `#${new URLSearchParams(entries.filter(Boolean))}`;
 }
@@ -29,7 +29,8 @@ function fromAddress(pack) {
   take("instance", (text) => Object.hasOwn(held.outline.instances, text));
   take("view", (text) => Object.hasOwn(held.views, text));
   take("step", (text) => /^-?\d+$/.test(text) && pack.step(+text));
-  picks.labels = given.getAll("label").map((text) => text.match(/^([^=]*)(?:=(.*))?$/s)).map(([, name, value]) => [name, value ?? null]);
+  const values = given.getAll("is").map((text) => (text.startsWith("=") ? text.slice(1) : null));
+  picks.labels = given.getAll("label").map((name, index) => [name, values[index] ?? null]);
   const id = given.get("request");
   picks.request = pack.requests.find((one) => id != null && [one.request_id, one.span_id, one.trace_id].includes(id))?.request_no ?? null;
   return { picks, missingId: picks.request == null ? id : null };
@@ -59,8 +60,6 @@ function startScreen() {
     },
   };
   const screen = new Screen(root, host, {});
-  // Closed steps are drawn too, since printing cannot wait for them.
-  const drawAll = () => Object.keys(held.views).reduce((done, name) => done.then(() => screen.showView(name)), Promise.resolve());
   async function followAddress() {
     const { picks, missingId } = fromAddress(screen.overview);
     screen.picks = picks;
@@ -69,7 +68,7 @@ function startScreen() {
     if (picks.request != null) screen.reveal(PLACES.request);
   }
   addEventListener("popstate", followAddress);
-  screen.ready.then(followAddress).then(drawAll);
+  screen.ready.then(followAddress).then(() => screen.drawAhead());
 }
 
 if (held.outline) startScreen();

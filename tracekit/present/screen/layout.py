@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from tracekit.diagnosis.facts import PREDICTED, Fact, Period, first_few
-from tracekit.diagnosis.incidents import incidents
+from tracekit.diagnosis.incidents import incidents_as_charged, worst_first
 from tracekit.errors import TracekitError
 from tracekit.model.abilities import Ability
 from tracekit.present.clock import zone_at
@@ -30,6 +30,7 @@ SCRIPTS = ("views/panel.js", *(f"screen/scripts/{name}.js" for name in _PARTS.sp
 STYLES = ("views/panel.css", "screen/screen.css")
 
 _MOST_INCIDENTS_SHOWN, _MOST_INCIDENTS = 5, 200
+_MAIN_INCIDENT_SHARE, _MOST_MAIN_INCIDENTS = 0.15, 3
 _NO_STEPS = "These spans do not record engine steps, so who held up whom is inferred."
 _WHOLE = Markup("""{top}
 <div class="tk-bar"><p class="tk-hint">Loading the timeline. It needs scripts to be turned on.</p></div>
@@ -47,10 +48,12 @@ and whose prompt was in it.</p><div class="tk-picture"></div></section>""")
 
 
 class Layout:
+    """Make it straight after the diagnosis, whose tables it reads."""
+
     def __init__(self, run: DiagnosedRun, *, only: str | None, is_live: bool) -> None:
         self.run, self._only, self._is_live = run, only, is_live
-        self._incidents = incidents(run.db, run.targets)[:_MOST_INCIDENTS]
-        self.packer = Packer(run.db)
+        self._incidents = worst_first(one.row for one in incidents_as_charged(run.db))[:_MOST_INCIDENTS]
+        self.packer = Packer(run.db, run.targets)
         self._links = ScreenLinks(run.db, run.db)
         self._extent = Period(*value(run.db, "SELECT (min(start_ns), max(end_ns)) FROM requests"))
 
@@ -114,10 +117,12 @@ class Layout:
         moved = {f"{name[:-3]}_ms": ns and (ns - self.packer.origin_ns) // 1000 / 1000 for name, ns in times.items()}
         return {name: fact for name, fact in facts.items() if name not in times} | moved
 
-    def short_periods(self) -> list[Period]:
-        """Of the incidents that leave most of the run alone, worst first."""
-        periods = (Period(one["start_ns"], one["end_ns"]) for one in self._incidents)
-        return [one for one in periods if 2 * (one.end_ns - one.start_ns) < self._extent.end_ns - self._extent.start_ns]
+    def main_periods(self) -> list[Period]:
+        """Of the few incidents that hold much of the loss and leave most of the run alone, worst first."""
+        least_ns = _MAIN_INCIDENT_SHARE * sum(one["cost_ns"] for one in self._incidents)
+        periods = (Period(one["start_ns"], one["end_ns"]) for one in self._incidents if one["cost_ns"] >= least_ns)
+        longest_ns = (self._extent.end_ns - self._extent.start_ns) / 2
+        return [one for one in periods if one.end_ns - one.start_ns < longest_ns][:_MOST_MAIN_INCIDENTS]
 
     def window_action(self, period: Period) -> str:
         return window_action(period.start_ns, period.end_ns, self.packer.origin_ns)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from tracekit.diagnosis.checks.one_request import worst_first_query
+from tracekit.diagnosis.targets import Targets
 from tracekit.store.database import Connection, quote, run_script, script, value
 
 Tables = dict[str, pd.DataFrame]
@@ -34,8 +35,8 @@ class Window(NamedTuple):
 class Packer:
     """Make it after the search for incidents, whose tables it reads."""
 
-    def __init__(self, db: Connection) -> None:
-        self.db = db
+    def __init__(self, db: Connection, targets: Targets) -> None:
+        self.db, self._table = db, f"_listing_{abs(hash(repr(targets)))}"
         self.origin_ns: int = value(db, "FROM _origin")
         methods = value(db, "SELECT list(DISTINCT method) FROM _scoped_instances")
         for method in methods:
@@ -47,12 +48,18 @@ class Packer:
             db.execute(f"CREATE OR REPLACE TEMP VIEW _shown_{name} AS SELECT {columns} FROM ({union})")
         db.execute(f"CREATE OR REPLACE TEMP VIEW _worst_first AS {worst_first_query('requests')}")
         run_script(db, _SQL, "listing")
+        db.execute(f"DROP TABLE IF EXISTS {self._table}; ALTER TABLE _new_listing RENAME TO {self._table}")
+        self.take_turn()
         self.num_requests: int = value(db, "SELECT count(*) FROM _listing WHERE is_selected")
         query = """
             SELECT attribute FROM _listed_labels GROUP BY attribute
             ORDER BY starts_with(attribute, 'gen_ai.request.'), count(*) DESC, attribute LIMIT ?
         """
         self.label_names = [name for (name,) in db.execute(query, [_MOST_LABELS]).fetchall()]
+
+    def take_turn(self) -> None:
+        """Two walks of one trace share its connection, but who was hurt depends on each one's targets."""
+        self.db.execute(f"CREATE OR REPLACE TEMP VIEW _listing AS FROM {self._table}")
 
     def requests(self, picks: str) -> pd.DataFrame:
         """`picks` is a query for `request_no`, how many requests each stands for as `weight`, and `is_listed`."""

@@ -46,7 +46,8 @@ function render({ model, el: place }) {
       unscope: (name) => model.send({ unscope: name }),
       remember: (picks) => (model.set("picks", picks), model.save_changes()),
     };
-    screen = new Screen(root, host, model.get("picks"));
+    const started = (screen = new Screen(root, host, model.get("picks")));
+    started.ready.then(() => started.drawAhead());
   }
 
   model.on("change:content", start);

@@ -55,13 +55,14 @@ class Screen(anywidget.AnyWidget):
 
     def _reply(self, question: str, details: list[Any]) -> dict[str, Any]:
         try:
-            return {"answer": self._answer(question, details)}
+            return {"answer": self.answer(question, details)}
         except Exception as error:  # Or the page would wait for ever.
             return {"error": str(error) if isinstance(error, TracekitError) else f"tracekit failed: {error!r}"}
 
-    def _answer(self, question: str, details: list[Any]) -> Any:
+    def answer(self, question: str, details: list[Any]) -> Any:
         layout = self._layout
         run, packer = layout.run, layout.packer
+        packer.take_turn()
         match question, details:
             case "of_request", [number]:
                 return packer.encoded(packer.of_request(int(number)))

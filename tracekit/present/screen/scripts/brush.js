@@ -12,7 +12,7 @@ class Brush {
     const name = "Timeline. The left and right arrows move a window, plus and minus size it, and Escape clears it.";
     this.element = el("div", { class: "tk-timeline", tabindex: 0, role: "group", "aria-label": name }, this.#chart, this.#shade);
     this.element.onpointerdown = (event) => this.#drag(event);
-    this.element.onkeydown = (event) => event.target === this.element && this.#press(event);
+    this.element.onkeydown = (event) => this.#press(event);
   }
 
   over({ frame, place }) {
@@ -49,7 +49,7 @@ class Brush {
   }
 
   #press(event) {
-    if (!this.#frame) return;
+    if (!this.#frame || event.target !== this.element) return;
     const { sinceMs, untilMs } = this.#frame;
     const picked = this.screen.picks.window;
     const [from, to] = picked ?? [sinceMs, sinceMs + (untilMs - sinceMs) / 20];

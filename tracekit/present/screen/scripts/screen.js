@@ -124,12 +124,19 @@ class Screen {
         const life = await this.life;
         return life ? requestPage(this, life) : emptyNote("No request is in the selection.");
       }),
-      this.showView(outline.only ?? picks.view),
+      this.#showView(outline.only ?? picks.view),
       this.#showCloseUp(),
     ]);
   }
 
-  showView(name) {
+  // Closed steps are drawn while the reader reads, so that they open at once, and are there for printing.
+  async drawAhead() {
+    for (const pane of this.root.querySelectorAll("[data-view]")) {
+      if (this.root.isConnected) await this.#showView(pane.dataset.view);
+    }
+  }
+
+  #showView(name) {
     const pane = this.root.querySelector(`[data-view="${name}"]`);
     const picks = { ...this.picks, view: name, step: null, follows: null, ...(this.host.isLive ? {} : { request: name === "request" ? this.picks.request : null }) };
     return this.#update(`view ${name}`, pane.querySelector(".tk-note"), [picks], async (isCurrent) => {
@@ -143,7 +150,7 @@ class Screen {
       if (name === "cohorts" && this.host.isLive) {
         return menu("Colour by", this.outline.cohort_metrics.map((one) => [one, one]), picks.cohort_metric, (one) => this.pick({ cohort_metric: one }));
       }
-      return isStale && name !== "request" ? [emptyNote("This shows the whole run. To narrow it, pick an incident, or make a report of the selection."), commandFor(this)] : null;
+      return isStale && name !== "request" ? [emptyNote("This shows the whole run: a report narrows it only to a main incident. Use the notebook, or make a report of the selection."), commandFor(this)] : null;
     });
   }
 

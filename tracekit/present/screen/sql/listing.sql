@@ -1,6 +1,6 @@
 -- A row for each request, with what the diagnosis made of it. It needs the tables of the search for incidents.
 
-CREATE OR REPLACE TEMP TABLE _listing AS
+CREATE OR REPLACE TEMP TABLE _new_listing AS
 WITH
     stays AS (SELECT request_no, arg_max(instance, since_ns) AS last_instance FROM _stays GROUP BY request_no),
     places AS (
@@ -29,4 +29,4 @@ LEFT JOIN (FROM _clients QUALIFY row_number() OVER (PARTITION BY request_no ORDE
 ORDER BY request_no;
 
 CREATE OR REPLACE TEMP TABLE _listed_labels AS
-FROM _own_labels SEMI JOIN _listing USING (request_no) WHERE NOT _is_setting(attribute) ORDER BY request_no;
+FROM _own_labels SEMI JOIN _requests USING (request_no) WHERE NOT _is_setting(attribute) ORDER BY request_no;
