@@ -152,7 +152,7 @@ class Packer:
                 column = column.astype("Int8")
             if (name == "start_ns" or name.endswith("_no")) and not column.hasnans:
                 name, column = f"+{name}", column - column.shift(fill_value=0)
-            yield f"{json.dumps(name)}:{column.to_json(orient='values', double_precision=3)}"
+            yield f"{json.dumps(name)}:{column.to_json(orient='records', double_precision=3)}"
 
 
 def lives(requests: str) -> str:
