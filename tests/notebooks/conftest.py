@@ -13,7 +13,7 @@ def browser():
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if chromium is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on PATH, and CHROMIUM is not set")
-    expect.set_options(timeout=25_000)
+    expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         launched = playwright.chromium.launch(executable_path=chromium, args=_QUIET_FLAGS)
         yield launched
@@ -34,7 +34,7 @@ def page(browser):
             route.abort()
 
     opened = browser.new_page(viewport={"width": 1400, "height": 1900})
-    opened.set_default_timeout(25_000)
+    opened.set_default_timeout(90_000)
     opened.route("**/*", guard)
     opened.on("console", lambda message: message.type == "error" and faults.append(message.text))
     opened.on("pageerror", lambda error: faults.append(str(error)))

@@ -14,7 +14,10 @@ function toAddress(picks, pack) {
     picks.window && ["window", picks.window.map((ms) => ms / 1000).join(":")],
     picks.instance != null && ["instance", picks.instance],
     picks.cohort && ["cohort", picks.cohort.join(":")],
-    ...picks.labels.flatMap(([name, value]) => [["label", name], value == null ? ["is", "unset"] : ["is", `=${value}`]]),
+    ...picks.labels.flatMap(([name, value]) => [
+      ["label", name],
+      value == null ? ["is", "unset"] : ["is", `=${value}`],
+    ]),
   ];
   return `#${new URLSearchParams(entries.filter(Boolean))}`;
 }
@@ -23,7 +26,8 @@ function toAddress(picks, pack) {
 function fromAddress(pack) {
   const given = new URLSearchParams(location.hash.slice(1));
   const picks = { ...NO_PICKS };
-  const take = (name, isValid) => isValid(given.get(name) ?? "") && Object.assign(picks, changeOf(`${name}:${given.get(name)}`, picks));
+  const take = (name, isValid) =>
+    isValid(given.get(name) ?? "") && Object.assign(picks, changeOf(`${name}:${given.get(name)}`, picks));
   take("window", (text) => /^-?[\d.]+:[\d.]+$/.test(text));
   take("cohort", (text) => /^\d+:\d+$/.test(text));
   take("instance", (text) => Object.hasOwn(held.outline.instances, text));
@@ -32,13 +36,21 @@ function fromAddress(pack) {
   const values = given.getAll("is").map((text) => (text.startsWith("=") ? text.slice(1) : null));
   picks.labels = given.getAll("label").map((name, index) => [name, values[index] ?? null]);
   const id = given.get("request");
-  picks.request = pack.requests.find((one) => id != null && [one.request_id, one.span_id, one.trace_id].includes(id))?.request_no ?? null;
+  picks.request =
+    pack.requests.find((one) => id != null && [one.request_id, one.span_id, one.trace_id].includes(id))?.request_no ??
+    null;
   return { picks, missingId: picks.request == null ? id : null };
 }
 
 function startScreen() {
-  const prepared = (picks) => held.incidents.find((one) => isSame(filtersOf(picks), { ...NO_FILTERS, window: changeOf(one.action, picks).window }));
-  const notHeld = (id) => (held.outline.holds ? `No request held here has the id “${id}”. ${held.outline.holds}` : `No request has the id “${id}”.`);
+  const prepared = (picks) =>
+    held.incidents.find((one) =>
+      isSame(filtersOf(picks), { ...NO_FILTERS, window: changeOf(one.action, picks).window }),
+    );
+  const notHeld = (id) =>
+    held.outline.holds
+      ? `No request held here has the id “${id}”. ${held.outline.holds}`
+      : `No request has the id “${id}”.`;
   const pack = async () => screen.overview;
   const host = {
     outline: held.outline,
@@ -64,7 +76,7 @@ function startScreen() {
     const { picks, missingId } = fromAddress(screen.overview);
     screen.picks = picks;
     await screen.show();
-    fill(root.querySelector("[role=alert]"), missingId != null && notHeld(missingId));
+    screen.bar.complain(missingId != null && notHeld(missingId));
     if (picks.request != null) screen.reveal(PLACES.request);
   }
   addEventListener("popstate", followAddress);
@@ -72,7 +84,13 @@ function startScreen() {
 }
 
 if (held.outline) startScreen();
-else showPanel(root, { html: root.innerHTML, specs: held.specs }, () => vegaEmbed, () => {});
+else
+  showPanel(
+    root,
+    { html: root.innerHTML, specs: held.specs },
+    () => vegaEmbed,
+    () => {},
+  );
 
 // Evidence is printed, though it is folded on screen. Queries are not.
 addEventListener("beforeprint", () => {

@@ -25,7 +25,7 @@ from tracekit.present.views.page import Page
 from tracekit.present.views.selection import Selection
 from tracekit.store.database import value
 
-_PARTS = "words pack picks frame timeline brush tables phases request closeup findings screen"
+_PARTS = "words pack picks frame timeline brush tables phases story request steps picture closeup findings bar screen"
 SCRIPTS = ("views/panel.js", *(f"screen/scripts/{name}.js" for name in _PARTS.split()))
 STYLES = ("views/panel.css", "screen/screen.css")
 
@@ -52,8 +52,9 @@ class Layout:
 
     def __init__(self, run: DiagnosedRun, *, only: str | None, is_live: bool) -> None:
         self.run, self._only, self._is_live = run, only, is_live
-        self._incidents = worst_first(one.row for one in incidents_as_charged(run.db))[:_MOST_INCIDENTS]
-        self.packer = Packer(run.db, run.targets)
+        found = incidents_as_charged(run.db)
+        self._incidents = worst_first(one.row for one in found)[:_MOST_INCIDENTS]
+        self.packer = Packer(run.db, run.targets, [number for one in found for number in one.request_nos])
         self._links = ScreenLinks(run.db, run.db)
         self._extent = Period(*value(run.db, "SELECT (min(start_ns), max(end_ns)) FROM requests"))
 
@@ -97,8 +98,7 @@ class Layout:
             "domain_ms": list(self.in_ms(vars(self._extent)).values()),
             "targets": self.run.targets.given,
             "instances": outline.instances(db, diagnosis),
-            "label_names": self.packer.label_names,
-            "group_labels": outline.group_labels(db, diagnosis, self.packer.label_names),
+            **outline.labels(db, diagnosis, self.packer.label_names),
             "first_metric": outline.first_metric(db, diagnosis),
             "why_no_steps": f"{_NO_STEPS} {how_to_record(db, Ability.STEPS)}",
             "incidents": [

@@ -15,12 +15,13 @@ from tracekit.store.database import Connection, rows, value
 _FREEZES = ("prefill_interference", "host_stall", "kv_pressure")
 _INSTANCES = """
     SELECT
-        instance AS id, name, method, if(role IN ('prefill', 'decode'), role, NULL) AS role, token_budget,
+        instance AS id, if(role IN ('prefill', 'decode'), role, NULL) AS pool, concat_ws(' ', pool, name) AS name,
+        method, token_budget,
         typical_step_ns / 1e6 AS step_ms, coalesce(pipeline_stages > 1, false) AS is_pipeline
     FROM _scoped_instances JOIN _instances USING (instance) JOIN _instance_names USING (instance)
     LEFT JOIN _typical_steps USING (instance)
     LEFT JOIN (SELECT instance, pipeline_stages FROM _step_fits) USING (instance)
-    ORDER BY name
+    ORDER BY 3
 """
 # A label is worth a table if requests differ in it.
 _TELLING_LABELS = """
@@ -68,10 +69,12 @@ def instances(db: Connection, diagnosis: Diagnosis) -> dict[str, dict[str, Any]]
     }
 
 
-def group_labels(db: Connection, diagnosis: Diagnosis, held_names: list[str]) -> list[str]:
-    """Those that a finding names come first."""
+def labels(db: Connection, diagnosis: Diagnosis, packed_names: list[str]) -> dict[str, Any]:
+    """Those that a finding names come first. The first that is a request's own, and no option, says who sent it."""
     named = [group.attribute for one in diagnosis.findings for group in (*one.culprit_groups, *one.victim_groups)]
-    return [name for (name,) in db.execute(_TELLING_LABELS, [held_names, named]).fetchall()]
+    telling = [name for (name,) in db.execute(_TELLING_LABELS, [packed_names, named]).fetchall()]
+    senders = (name for name in telling if name in packed_names and not name.startswith("gen_ai.request."))
+    return {"label_names": packed_names, "group_labels": telling, "sender_label": next(senders, None)}
 
 
 def first_metric(db: Connection, diagnosis: Diagnosis) -> str:

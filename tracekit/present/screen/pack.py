@@ -35,7 +35,7 @@ class Window(NamedTuple):
 class Packer:
     """Make it after the search for incidents, whose tables it reads."""
 
-    def __init__(self, db: Connection, targets: Targets) -> None:
+    def __init__(self, db: Connection, targets: Targets, hurt_in_incidents: list[int]) -> None:
         self.db, self._table = db, f"_listing_{abs(hash(repr(targets)))}"
         self.origin_ns: int = value(db, "FROM _origin")
         methods = value(db, "SELECT list(DISTINCT method) FROM _scoped_instances")
@@ -47,6 +47,8 @@ class Packer:
             union = " UNION ALL BY NAME ".join(parts)
             db.execute(f"CREATE OR REPLACE TEMP VIEW _shown_{name} AS SELECT {columns} FROM ({union})")
         db.execute(f"CREATE OR REPLACE TEMP VIEW _worst_first AS {worst_first_query('requests')}")
+        # As text: DuckDB takes a list one object at a time.
+        db.execute("SET VARIABLE hurt_in_incidents = ?::VARCHAR::BIGINT[]", [json.dumps(hurt_in_incidents)])
         run_script(db, _SQL, "listing")
         db.execute(f"DROP TABLE IF EXISTS {self._table}; ALTER TABLE _new_listing RENAME TO {self._table}")
         self.take_turn()
@@ -148,8 +150,6 @@ class Packer:
                     column -= (rows.start_ns - self.origin_ns) // 1000
             elif name.endswith("_ns"):
                 column = (column.astype("Float64") / 1000).round().astype("Int64")
-            elif pd.api.types.is_bool_dtype(column):
-                column = column.astype("Int8")
             if (name == "start_ns" or name.endswith("_no")) and not column.hasnans:
                 name, column = f"+{name}", column - column.shift(fill_value=0)
             yield f"{json.dumps(name)}:{column.to_json(orient='records', double_precision=3)}"

@@ -17,7 +17,12 @@ function render({ model, el }) {
     const content = model.get("content");
     if (content.specs.length && !globalThis.tracekitVega?.hasArrived) showWithoutCharts(el, content);
     const previous = takeDown;
-    takeDown = await showPanel(el, content, () => loadVega(model), () => {});
+    takeDown = await showPanel(
+      el,
+      content,
+      () => loadVega(model),
+      () => {},
+    );
     previous();
   }
 

@@ -10,7 +10,12 @@ class Brush {
   constructor(screen) {
     this.screen = screen;
     const name = "Timeline. The left and right arrows move a window, plus and minus size it, and Escape clears it.";
-    this.element = el("div", { class: "tk-timeline", tabindex: 0, role: "group", "aria-label": name }, this.#chart, this.#shade);
+    this.element = el(
+      "div",
+      { class: "tk-timeline", tabindex: 0, role: "group", "aria-label": name },
+      this.#chart,
+      this.#shade,
+    );
     this.element.onpointerdown = (event) => this.#drag(event);
     this.element.onkeydown = (event) => this.#press(event);
   }
@@ -26,7 +31,9 @@ class Brush {
     if (this.#shade.hidden) return;
     const { leftPx, plotPx, sinceMs, pixelMs } = this.#frame;
     // In shares of the width, so that it still fits when the page is scaled for print.
-    const [from, to] = window.map((atMs) => (100 * (leftPx + clamp((atMs - sinceMs) / pixelMs, 0, plotPx))) / this.screen.width);
+    const [from, to] = window.map(
+      (atMs) => (100 * (leftPx + clamp((atMs - sinceMs) / pixelMs, 0, plotPx))) / this.screen.width,
+    );
     Object.assign(this.#shade.style, { left: `${from}%`, width: `${to - from}%` });
   }
 
@@ -34,8 +41,10 @@ class Brush {
     if (!this.#frame || down.button) return;
     const { leftPx, plotPx, sinceMs, pixelMs } = this.#frame;
     const xOf = (event) => event.clientX - this.element.getBoundingClientRect().left - leftPx;
-    const between = (event) => [down, event].map((one) => sinceMs + clamp(xOf(one), 0, plotPx) * pixelMs).sort((a, b) => a - b);
-    const isDrag = (event) => Math.abs(event.clientX - down.clientX) >= LEAST_DRAG_PX && between(event)[0] < between(event)[1];
+    const between = (event) =>
+      [down, event].map((one) => sinceMs + clamp(xOf(one), 0, plotPx) * pixelMs).sort((a, b) => a - b);
+    const isDrag = (event) =>
+      Math.abs(event.clientX - down.clientX) >= LEAST_DRAG_PX && between(event)[0] < between(event)[1];
     this.element.onpointermove = (event) => {
       if (!event.buttons || !isDrag(event)) return;
       this.element.setPointerCapture(event.pointerId);
@@ -53,7 +62,8 @@ class Brush {
     const { sinceMs, untilMs } = this.#frame;
     const picked = this.screen.picks.window;
     const [from, to] = picked ?? [sinceMs, sinceMs + (untilMs - sinceMs) / 20];
-    const [shift, growth] = { ArrowLeft: [-0.5, 1], ArrowRight: [0.5, 1], "+": [0, 2], "=": [0, 2], "-": [0, 0.5] }[event.key] ?? [];
+    const [shift, growth] =
+      { ArrowLeft: [-0.5, 1], ArrowRight: [0.5, 1], "+": [0, 2], "=": [0, 2], "-": [0, 0.5] }[event.key] ?? [];
     if (!growth && !(picked && event.key === "Escape")) return;
     event.preventDefault();
     event.stopPropagation();

@@ -10,33 +10,86 @@ function selectionCard(screen) {
   const weigh = (requests, measure) => sum(requests, (one) => one.weight * measure(one));
   // The groups that hold most of some measure, each with its share.
   const leading = (requests, groupOf, measure, name) =>
-    listed([...Map.groupBy(requests, groupOf)]
-      .map(([key, own]) => [key, weigh(own, measure) / weigh(requests, measure)])
-      .filter(([, share]) => share >= 0.1).sort(([, a], [, b]) => b - a).slice(0, MOST_NAMED)
-      .map(([key, share]) => [name(key), ` (${percent(share)})`]));
+    listed(
+      [...Map.groupBy(requests, groupOf)]
+        .map(([key, own]) => [key, weigh(own, measure) / weigh(requests, measure)])
+        .filter(([, share]) => share >= 0.1)
+        .sort(([, a], [, b]) => b - a)
+        .slice(0, MOST_NAMED)
+        .map(([key, share]) => [name(key), ` (${percent(share)})`]),
+    );
   const about = chosen.some((one) => one.weight > 1) ? "~" : "";
   const latencies = ["ttft", "tpot", "worst_gap"].flatMap((name) => {
     const ms = quantile(chosen, METRICS[name].of, 0.99);
     const isOver = ms > outline.targets[METRICS[name].target];
-    return ms == null ? [] : [[term(outline.metrics[name]), " ", el("b", { class: isOver && "tk-over" }, isOver && "✗ ", about + duration(ms))]];
+    return ms == null
+      ? []
+      : [
+          [
+            term(outline.metrics[name]),
+            " ",
+            el("b", { class: isOver && "tk-over" }, isOver && "✗ ", about + duration(ms)),
+          ],
+        ];
   });
-  const label = outline.group_labels[0];
+  const label = outline.sender_label;
   const named = chosen.filter((one) => one.request_id != null);
   const lines = {
-    Requests: [`${tally(chosen)} open, ${tally(hurt)} `, term(HURT), Object.keys(outline.targets).length > 0 && `, ${tally(chosen.filter((one) => one.has_missed))} missed a target`],
+    Requests: [
+      `${tally(chosen)} open, ${tally(hurt)} `,
+      term(HURT),
+      Object.keys(outline.targets).length > 0 && `, ${tally(chosen.filter((one) => one.has_missed))} missed a target`,
+    ],
     p99: listed(latencies),
-    "Time lost to": leading(hurt, (one) => one.cause, (one) => one.lost_ms, (cause) => term(outline.causes[cause])),
-    "Time lost on": Object.keys(outline.instances).length > 1 ? leading(hurt, (one) => one.hurt_on ?? one.instance, (one) => one.lost_ms, (id) => link(`instance:${id}`, outline.instances[id].name)) : [],
-    "Prompt tokens from": label ? leading(chosen, labelReader(outline, label), (one) => one.input_tokens, (value) => link(labelAction(label, value), value == null ? `no ${label}` : `${label}=${value}`)) : [],
+    "Time lost to": leading(
+      hurt,
+      (one) => one.cause,
+      (one) => one.lost_ms,
+      (cause) => term(outline.causes[cause]),
+    ),
+    "Time lost on":
+      Object.keys(outline.instances).length > 1
+        ? leading(
+            hurt,
+            (one) => one.hurt_on ?? one.instance,
+            (one) => one.lost_ms,
+            (id) => link(`instance:${id}`, outline.instances[id].name),
+          )
+        : [],
+    "Prompt tokens from": label
+      ? leading(
+          chosen,
+          labelReader(outline, label),
+          (one) => one.input_tokens,
+          (value) => link(labelAction(label, value), value == null ? `no ${label}` : `${label}=${value}`),
+        )
+      : [],
     "Worst served": named.length ? [requestLink(largest(named, (one) => -one.rank))] : [],
   };
-  const follow = host.isLive && el("label", null,
-    el("input", { type: "checkbox", "data-key": "follow", checked: Boolean(picks.follows), onchange: (event) => screen.pick({ follows: event.target.checked }) }),
-    " Findings follow the selection",
-  );
-  return el("div", { class: "tk-card tk-selected" },
+  const follow =
+    host.isLive &&
+    el(
+      "label",
+      null,
+      el("input", {
+        type: "checkbox",
+        "data-key": "follow",
+        checked: Boolean(picks.follows),
+        onchange: (event) => screen.pick({ follows: event.target.checked }),
+      }),
+      " Findings follow the selection",
+    );
+  return el(
+    "div",
+    { class: "tk-card tk-selected" },
     el("h3", null, "In the selection"),
-    el("dl", null, Object.entries(lines).filter(([, parts]) => parts.length).map(([name, parts]) => [el("dt", null, name), el("dd", null, parts)])),
+    el(
+      "dl",
+      null,
+      Object.entries(lines)
+        .filter(([, parts]) => parts.length)
+        .map(([name, parts]) => [el("dt", null, name), el("dd", null, parts)]),
+    ),
     follow,
   );
 }
@@ -46,7 +99,8 @@ function markCardsOutside({ outline, picks }, place) {
   place.querySelectorAll(".tk-finding").forEach((card, index) => {
     const finding = outline.findings[index];
     const isOtherTime = picks.window && finding.start_ms != null && !overlaps(finding, picks.window);
-    const isOtherPlace = picks.instance != null && finding.instances.length > 0 && !finding.instances.includes(picks.instance);
+    const isOtherPlace =
+      picks.instance != null && finding.instances.length > 0 && !finding.instances.includes(picks.instance);
     card.classList.toggle("tk-outside", Boolean(isOtherTime || isOtherPlace));
   });
 }

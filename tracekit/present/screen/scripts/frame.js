@@ -62,7 +62,11 @@ class Frame {
     const ticks = this.#ticks();
     const unit = this.zeroMs == null ? this.screen.clock.zone : this.leftPx > LEFT_PX.narrow ? "since arrival" : "";
     this.text(this.sinceMs - 36 * this.pixelMs, heightPx + 13, unit, "right");
-    const values = { domain_ms: [this.sinceMs, this.untilMs], ticks_ms: ticks.map(([at]) => at), tick_labels: ticks.map(([, text]) => text) };
+    const values = {
+      domain_ms: [this.sinceMs, this.untilMs],
+      ticks_ms: ticks.map(([at]) => at),
+      tick_labels: ticks.map(([, text]) => text),
+    };
     const { frame } = this.screen.outline;
     const spec = {
       ...frame,
@@ -76,7 +80,10 @@ class Frame {
     const { boxes, lines, texts } = this;
     const vegaEmbed = await this.screen.host.vega;
     // As a patch, the rows skip Vega-Lite, which would copy them all several times.
-    const withRows = (vega) => ({ ...vega, data: vega.data.map((one) => ({ ...one, values: { boxes, lines, texts }[one.name] })) });
+    const withRows = (vega) => ({
+      ...vega,
+      data: vega.data.map((one) => ({ ...one, values: { boxes, lines, texts }[one.name] })),
+    });
     const view = await embed(place, spec, vegaEmbed, this.screen.act, { patch: withRows });
     this.screen.keep(name, view);
     return place;

@@ -31,7 +31,11 @@ class Pack {
 
   where(table, column, value) {
     const name = `${table}.${column}`;
-    if (!this.#indexes.has(name)) this.#indexes.set(name, Map.groupBy(this.tables[table], (row) => row[column]));
+    if (!this.#indexes.has(name))
+      this.#indexes.set(
+        name,
+        Map.groupBy(this.tables[table], (row) => row[column]),
+      );
     return this.#indexes.get(name).get(value) ?? [];
   }
 
@@ -59,7 +63,9 @@ function requestsCalled(requests, text) {
   const typed = text.trim().toLowerCase();
   const hex = typed.match(/^[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}$/)?.[1] ?? typed;
   const named = requests.filter((one) => one.request_id != null);
-  const exact = named.filter((one) => one.request_id === text.trim() || one.span_id === hex || one.trace_id === hex.padStart(32, "0"));
+  const exact = named.filter(
+    (one) => one.request_id === text.trim() || one.span_id === hex || one.trace_id === hex.padStart(32, "0"),
+  );
   // A few digits are in most trace ids by chance.
   const inHex = (one) => hex.length >= 6 && (one.trace_id.includes(hex) || one.span_id.includes(hex));
   return exact.length ? exact : named.filter((one) => one.request_id.toLowerCase().includes(typed) || inHex(one));

@@ -13,7 +13,8 @@ function phasesOf(outline, pack, request, [since, until] = [-Infinity, Infinity]
     if (lengthMs(state) <= 0) return [];
     const engine = outline.instances[state.instance];
     const steps = pack.during("steps", state.instance, [state.start_ms, state.end_ms]);
-    if (state.state in ADMITTED) return (engine.method === "steps" ? stepByStep : byOverlap)(pack, request, state, steps, engine);
+    if (state.state in ADMITTED)
+      return (engine.method === "steps" ? stepByStep : byOverlap)(pack, request, state, steps, engine);
     return [{ ...state, phase: state.state, step: stepWaitedFor(state, steps) }];
   });
   return pieces.filter((piece) => lengthMs(piece) > 1e-6);
@@ -27,7 +28,10 @@ function stepWaitedFor({ state }, steps) {
 // The first `share` of an interval is one phase, and the rest another.
 function split({ start_ms, end_ms }, share, [first, rest], more) {
   const cutMs = start_ms + clamp(share, 0, 1) * (end_ms - start_ms);
-  return [{ start_ms, end_ms: cutMs, phase: first, ...more }, { start_ms: cutMs, end_ms, phase: rest, ...more }];
+  return [
+    { start_ms, end_ms: cutMs, phase: first, ...more },
+    { start_ms: cutMs, end_ms, phase: rest, ...more },
+  ];
 }
 
 // Calls `inside` for each step's part of the state, and `between` for each time that is in none.
@@ -49,23 +53,38 @@ function pausedMs(pack, instance, { start_ms, end_ms }) {
 
 function stepByStep(pack, request, state, steps, engine) {
   const lessPauses = (interval, step, book) =>
-    alongSteps(interval, pack.during("pauses", state.instance, [interval.start_ms, interval.end_ms]), (part) => [{ ...part, phase: "host", step }], book);
+    alongSteps(
+      interval,
+      pack.during("pauses", state.instance, [interval.start_ms, interval.end_ms]),
+      (part) => [{ ...part, phase: "host", step }],
+      book,
+    );
   const decodes = pack.of("stretches", request).filter((one) => one.kind === "decode");
   function ownShare(step) {
     const busyMs = lengthMs(step) - pausedMs(pack, state.instance, step);
     const isDecoding = engine.is_pipeline ? state.state === "streaming" : decodes.some((one) => holdsStep(one, step));
-    const prompt = pack.shares(step).find((share) => share.request_no === request.request_no && share.kind === "prefill");
+    const prompt = pack
+      .shares(step)
+      .find((share) => share.request_no === request.request_no && share.kind === "prefill");
     return (isDecoding ? busyMs - step.prompt_ms : (prompt?.share_ms ?? 0)) / busyMs || 0;
   }
   // A request whose last prompt step made no token decodes before its first one.
-  const phasesIn = (step) => (state.state === "prefilling" && decodes.some((one) => holdsStep(one, step)) ? ["decode", "prefill_wait"] : ADMITTED[state.state]);
+  const phasesIn = (step) =>
+    state.state === "prefilling" && decodes.some((one) => holdsStep(one, step))
+      ? ["decode", "prefill_wait"]
+      : ADMITTED[state.state];
   return alongSteps(
     state,
     steps,
-    (part, step) => lessPauses(part, step, (free) => split(free, ownShare(step), phasesIn(step), { step, is_estimate: step.is_estimate })),
+    (part, step) =>
+      lessPauses(part, step, (free) =>
+        split(free, ownShare(step), phasesIn(step), { step, is_estimate: step.is_estimate }),
+      ),
     (gap, step) => {
       const isKnown = !state.has_hole || step?.has_successor;
-      return lessPauses(gap, step, (free) => [{ ...free, phase: isKnown ? "host" : "unexplained", step: isKnown ? step : null }]);
+      return lessPauses(gap, step, (free) => [
+        { ...free, phase: isKnown ? "host" : "unexplained", step: isKnown ? step : null },
+      ]);
     },
   );
 }
@@ -74,7 +93,8 @@ function byOverlap(pack, request, state, runs) {
   const isStream = state.state === "streaming";
   const phases = isStream ? ["interference", "decode"] : ADMITTED.prefilling;
   const counts = (share) => (share.request_no === request.request_no) !== isStream;
-  const shareOf = (run) => (state.confirmed * sum(pack.shares(run).filter(counts), (share) => share.share_ms)) / lengthMs(run) || 0;
+  const shareOf = (run) =>
+    (state.confirmed * sum(pack.shares(run).filter(counts), (share) => share.share_ms)) / lengthMs(run) || 0;
   return alongSteps(
     state,
     runs,
@@ -83,16 +103,22 @@ function byOverlap(pack, request, state, runs) {
   );
 }
 
-const holdsStep = (stretch, step) => stretch.step_no <= step.step_no && step.step_no < stretch.step_no + stretch.num_steps;
+const holdsStep = (stretch, step) =>
+  stretch.step_no <= step.step_no && step.step_no < stretch.step_no + stretch.num_steps;
 
 // Each time between two of its tokens, with the step that took most of it. One across missing steps is not known.
 function gapsOf(pack, request, pieces) {
   const stretches = pack.of("stretches", request).filter((one) => one.makes_tokens);
   const made = instancesOf(request)
     .flatMap((instance) => pack.during("steps", instance, [request.start_ms, request.end_ms]))
-    .filter((step) => stretches.some((one) => holdsStep(one, step)) && (request.status === "ok" || step.end_ms <= request.end_ms))
+    .filter(
+      (step) =>
+        stretches.some((one) => holdsStep(one, step)) && (request.status === "ok" || step.end_ms <= request.end_ms),
+    )
     .sort((a, b) => a.end_ms - b.end_ms);
-  const stepped = made.slice(1).map((step, index) => ({ start_ms: made[index].end_ms, end_ms: step.end_ms, number: step.num_steps }));
+  const stepped = made
+    .slice(1)
+    .map((step, index) => ({ start_ms: made[index].end_ms, end_ms: step.end_ms, number: step.num_steps }));
   let first = 0;
   return [...stepped, ...pack.of("gaps", request)].flatMap((gap) => {
     while (pieces[first]?.end_ms <= gap.start_ms) first++;
@@ -100,8 +126,14 @@ function gapsOf(pack, request, pieces) {
     while (pieces[beyond]?.start_ms < gap.end_ms) beyond++;
     const inside = pieces.slice(first, beyond);
     const gap_ms = lengthMs(gap) / (gap.number ?? 1);
-    if (inside.some((piece) => piece.phase === "unexplained") && gap_ms > (request.worst_gap_ms ?? 0) + 0.002) return [];
-    const bySteps = [...Map.groupBy(inside.filter((piece) => piece.step), (piece) => piece.step)];
+    if (inside.some((piece) => piece.phase === "unexplained") && gap_ms > (request.worst_gap_ms ?? 0) + 0.002)
+      return [];
+    const bySteps = [
+      ...Map.groupBy(
+        inside.filter((piece) => piece.step),
+        (piece) => piece.step,
+      ),
+    ];
     return [{ ...gap, gap_ms, step: largest(bySteps, ([, own]) => sum(own, lengthMs))?.[0] }];
   });
 }

@@ -35,7 +35,8 @@ function changeOf(action, picks) {
 
 const windowAction = ([sinceMs, untilMs]) => `window:${sinceMs / 1000}:${untilMs / 1000}`;
 const labelAction = (name, value) => `label:${JSON.stringify([name, value])}`;
-const instancesOf = (request) => (request.last_instance ? [request.instance, request.last_instance] : [request.instance]);
+const instancesOf = (request) =>
+  request.last_instance ? [request.instance, request.last_instance] : [request.instance];
 
 function labelReader(outline, name) {
   const column = `label_${outline.label_names.indexOf(name)}`;
@@ -61,7 +62,13 @@ function filterChips({ outline, clock, picks }) {
   return [
     picks.window && [clock.range(picks.window), "window:"],
     picks.instance != null && [outline.instances[picks.instance].name, `instance:${picks.instance}`],
-    ...picks.labels.map(([name, value]) => [value == null ? `no ${name}` : `${name}=${value}`, labelAction(name, value)]),
-    picks.cohort && [`${band(picks.cohort[0])} tokens in, ${band(picks.cohort[1])} out`, `cohort:${picks.cohort.join(":")}`],
+    ...picks.labels.map(([name, value]) => [
+      value == null ? `no ${name}` : `${name}=${value}`,
+      labelAction(name, value),
+    ]),
+    picks.cohort && [
+      `${band(picks.cohort[0])} tokens in, ${band(picks.cohort[1])} out`,
+      `cohort:${picks.cohort.join(":")}`,
+    ],
   ].filter(Boolean);
 }

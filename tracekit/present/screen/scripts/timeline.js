@@ -15,11 +15,17 @@ async function drawTimeline(screen, domain, metric) {
   const numColumns = Math.max(Math.floor(frame.plotPx / CELL_PX), 1);
   const cellMs = (frame.untilMs - frame.sinceMs) / numColumns;
   const columnOf = (one) => Math.min(Math.floor((one.start_ms - frame.sinceMs) / cellMs), numColumns - 1);
-  const cell = (column) => ({ start_ms: frame.sinceMs + column * cellMs, end_ms: frame.sinceMs + (column + 1) * cellMs });
+  const cell = (column) => ({
+    start_ms: frame.sinceMs + column * cellMs,
+    end_ms: frame.sinceMs + (column + 1) * cellMs,
+  });
   const byColumn = (requests) => [...Map.groupBy(requests, columnOf)].map(([column, own]) => [cell(column), own]);
   const arrivals = (filters) =>
-    chosenRequests(screen.outline, screen.overview.requests, { ...filtersOf(screen.picks), window: null, ...filters })
-      .filter((one) => one.start_ms >= domain[0] && one.start_ms <= domain[1]);
+    chosenRequests(screen.outline, screen.overview.requests, {
+      ...filtersOf(screen.picks),
+      window: null,
+      ...filters,
+    }).filter((one) => one.start_ms >= domain[0] && one.start_ms <= domain[1]);
 
   markIncidents(screen, frame);
   drawHeat(screen, frame, byColumn, arrivals({}), metric);
@@ -39,9 +45,14 @@ function markIncidents({ outline, clock }, frame) {
     // Its name goes beside it, where no other is in the way.
     const needMs = (7 * cause.length + 14) * frame.pixelMs;
     const rightMs = Math.max(one.end_ms, one.start_ms + 6 * frame.pixelMs);
-    const sides = [[rightMs, "left", [rightMs, rightMs + needMs]], [one.start_ms, "right", [one.start_ms - needMs, one.start_ms]]];
+    const sides = [
+      [rightMs, "left", [rightMs, rightMs + needMs]],
+      [one.start_ms, "right", [one.start_ms - needMs, one.start_ms]],
+    ];
     const isFree = ([, , room]) =>
-      room[0] >= frame.sinceMs && room[1] <= frame.untilMs && ![...shown, ...named].some((other) => other !== one && overlaps(other, room));
+      room[0] >= frame.sinceMs &&
+      room[1] <= frame.untilMs &&
+      ![...shown, ...named].some((other) => other !== one && overlaps(other, room));
     const [atMs, align, room] = sides.find(isFree) ?? [];
     if (!room) continue;
     frame.text(atMs, 6, cause, align, { is_bold: true, tip: label });
@@ -63,19 +74,29 @@ function drawHeat(screen, frame, byColumn, requests, metric) {
   const low = edge - rowSize * (Math.floor((edge - least) / rowSize) + 1);
   const yOf = (log) => INCIDENTS_PX + HEAT_PX * (1 - (log - low) / rowSize / HEAT_ROWS);
   const rowOf = (one) => clamp(Math.ceil((logOf(of(one)) - low) / rowSize - 1e-9) - 1, 0, HEAT_ROWS - 1);
-  const cells = byColumn(known).flatMap(([cell, own]) => [...Map.groupBy(own, rowOf)].map(([row, ones]) => [cell, row, ones]));
+  const cells = byColumn(known).flatMap(([cell, own]) =>
+    [...Map.groupBy(own, rowOf)].map(([row, ones]) => [cell, row, ones]),
+  );
   const fullest = Math.max(...cells.map(([, , own]) => sum(own, (one) => one.weight)));
   for (const [cell, row, own] of cells) {
     const [from, to] = [low + row * rowSize, low + (row + 1) * rowSize];
-    const tip = { arrived: screen.clock.range([cell.start_ms, cell.end_ms]), [words]: `${duration(10 ** from)} to ${duration(10 ** to)}`, requests: tally(own) };
+    const tip = {
+      arrived: screen.clock.range([cell.start_ms, cell.end_ms]),
+      [words]: `${duration(10 ** from)} to ${duration(10 ** to)}`,
+      requests: tally(own),
+    };
     const opacity = 0.3 + (0.7 * Math.log(sum(own, (one) => one.weight))) / Math.log(fullest + 1);
     frame.box(cell, yOf(to), yOf(from), targetMs && of(own[0]) > targetMs ? TROUBLE : CALM, { opacity, tip });
   }
+  const perDecade = rowSize * HEAT_ROWS < 2.2 ? [1, 3] : [1];
   let lastPx = Infinity;
-  for (let power = Math.ceil(low); power <= low + rowSize * HEAT_ROWS; power++) {
-    if (lastPx - yOf(power) < 13 || yOf(power) < INCIDENTS_PX + 3) continue;
-    frame.across((lastPx = yOf(power)), "#8883");
-    frame.rowName(Math.min(lastPx, INCIDENTS_PX + HEAT_PX - 3), roundDuration(10 ** power));
+  for (let power = Math.floor(low); power <= low + rowSize * HEAT_ROWS; power++) {
+    for (const ms of perDecade.map((digit) => digit * 10 ** power)) {
+      const top = yOf(Math.log10(ms));
+      if (lastPx - top < 13 || top < INCIDENTS_PX + 3 || top > INCIDENTS_PX + HEAT_PX - 3) continue;
+      frame.across((lastPx = top), "#8883");
+      frame.rowName(top, roundDuration(ms));
+    }
   }
   if (!targetMs) return;
   frame.across(yOf(edge), "currentColor", true);
@@ -86,11 +107,17 @@ function drawHeat(screen, frame, byColumn, requests, metric) {
 // The instances that lost most have lanes of their own, and the rest share one.
 function drawLanes(screen, frame, byColumn, requests, topPx) {
   const { outline, picks, clock } = screen;
-  const ranked = Object.values(outline.instances).sort((a, b) => (b.id === picks.instance) - (a.id === picks.instance) || a.rank - b.rank);
+  const ranked = Object.values(outline.instances).sort(
+    (a, b) => (b.id === picks.instance) - (a.id === picks.instance) || a.rank - b.rank,
+  );
   const others = ranked.length > MOST_LANES ? ranked.splice(MOST_LANES - 1) : [];
-  const lanes = ranked.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })).map((one) => ({
-    name: one.name, ids: new Set([one.id]), more: { action: `instance:${one.id}`, is_bold: one.id === picks.instance, tip: `Show only ${one.name}` },
-  }));
+  const lanes = ranked
+    .sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }))
+    .map((one) => ({
+      name: one.name,
+      ids: new Set([one.id]),
+      more: { action: `instance:${one.id}`, is_bold: one.id === picks.instance, tip: `Show only ${one.name}` },
+    }));
   if (others.length) lanes.push({ name: counted(others.length, "other"), ids: new Set(others.map((one) => one.id)) });
   lanes.forEach(({ name, ids, more }, index) => {
     const top = topPx + index * LANE_PX;
@@ -98,7 +125,12 @@ function drawLanes(screen, frame, byColumn, requests, topPx) {
     for (const [cell, own] of byColumn(requests.filter((one) => ids.has(one.instance) || ids.has(one.last_instance)))) {
       const hurt = own.filter((one) => one.is_hurt && ids.has(one.hurt_on ?? one.instance));
       const share = sum(hurt, (one) => one.weight) / sum(own, (one) => one.weight);
-      const tip = { instance: name, arrived: clock.range([cell.start_ms, cell.end_ms]), requests: tally(own), hurt: tally(hurt) };
+      const tip = {
+        instance: name,
+        arrived: clock.range([cell.start_ms, cell.end_ms]),
+        requests: tally(own),
+        hurt: tally(hurt),
+      };
       frame.box(cell, top, top + LANE_PX - 3, share ? TROUBLE : SERVED, { opacity: 0.22 + 0.78 * share, tip });
     }
   });

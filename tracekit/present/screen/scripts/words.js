@@ -21,29 +21,41 @@ function fill(place, ...children) {
 }
 
 const link = (action, ...label) => el("button", { class: "tk-link", "data-action": action }, label);
-const button = (label, onclick, more) => el("button", { class: "tk-button", "data-key": label, onclick, ...more }, label);
+const button = (label, onclick, more) =>
+  el("button", { class: "tk-button", "data-key": label, onclick, ...more }, label);
 const hint = (...text) => el("p", { class: "tk-hint" }, text);
 const emptyNote = (...text) => el("p", { class: "tk-empty" }, text);
 const term = ([words, meaning]) => el("abbr", { title: meaning }, words);
 const swatch = (colour) => el("span", { class: "tk-swatch", style: `background:${colour}` });
 
 function menu(label, options, chosen, onPick) {
-  const items = options.map(([value, text, disabled]) => el("option", { value, selected: value === chosen, disabled }, text));
-  return el("label", null, `${label} `, el("select", { "data-key": label, onchange: (e) => onPick(e.target.value) }, items));
+  const items = options.map(([value, text, disabled]) =>
+    el("option", { value, selected: value === chosen, disabled }, text),
+  );
+  return el(
+    "label",
+    null,
+    `${label} `,
+    el("select", { "data-key": label, onchange: (e) => onPick(e.target.value) }, items),
+  );
 }
 
 function requestLink(request) {
-  return request?.request_id == null ? "a request not held here" : link(`request:${request.request_no}`, request.request_id);
+  return request?.request_id == null
+    ? "a request not held here"
+    : link(`request:${request.request_no}`, request.request_id);
 }
 
 const whole = (number) => Math.round(number).toLocaleString("en");
 const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const sum = (items, measure) => items.reduce((total, item) => total + (measure(item) ?? 0), 0);
 const clamp = (number, least, most) => Math.min(Math.max(number, least), most);
-const largest = (items, measure) => items.reduce((best, item) => (best && measure(best) >= measure(item) ? best : item), null);
+const largest = (items, measure) =>
+  items.reduce((best, item) => (best && measure(best) >= measure(item) ? best : item), null);
 const lengthMs = (interval) => interval.end_ms - interval.start_ms;
 const overlaps = (interval, [since, until]) => interval.end_ms >= since && interval.start_ms <= until;
-const shortened = (text, most) => (text.length <= most ? text : `${text.slice(0, most / 3)}…${text.slice((-2 * most) / 3 + 1)}`);
+const shortened = (text, most) =>
+  text.length <= most ? text : `${text.slice(0, most / 3)}…${text.slice((-2 * most) / 3 + 1)}`;
 
 // These two follow numbers.py.
 function duration(ms) {

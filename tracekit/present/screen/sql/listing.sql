@@ -7,6 +7,10 @@ WITH
         SELECT request_no, arg_max(instance, (ns, instance)) AS hurt_on
         FROM (SELECT request_no, instance, sum(ns) AS ns FROM _placed_charges GROUP BY ALL) GROUP BY request_no
     ),
+    hurt AS (
+        SELECT request_no, cause, cost_ns FROM _hurt_requests
+        WHERE is_hurt OR request_no IN (SELECT unnest(getvariable('hurt_in_incidents')))
+    ),
     ranks AS (SELECT request_no, row_number() OVER () AS rank FROM _worst_first)
 SELECT
     request_no, request_id, trace_id, request.span_id, request.status, request.instance,
@@ -15,14 +19,14 @@ SELECT
     input_tokens, output_tokens, cached_tokens, remote_tokens, lost_tokens, miss_reason,
     client.ttft_ns AS client_ttft_ns, client.e2e_ns AS client_e2e_ns, client.status AS client_status,
     rank, rank IS NOT NULL AS is_selected,
-    overshoot.violates AS has_missed, is_hurt, if(is_hurt, cause, NULL) AS cause, if(is_hurt, cost_ns, NULL) AS lost_ns,
+    overshoot.violates AS has_missed, cause IS NOT NULL AS is_hurt, cause, cost_ns AS lost_ns,
     coalesce(interference_ns, 0) AS stalled_ns, coalesce(queue_delay_ns, 0) AS delayed_ns
 FROM _requests AS request
 LEFT JOIN stays USING (request_no)
 LEFT JOIN places USING (request_no)
 LEFT JOIN ranks USING (request_no)
 LEFT JOIN _overshoots AS overshoot USING (request_no)
-LEFT JOIN _hurt_requests USING (request_no)
+LEFT JOIN hurt USING (request_no)
 LEFT JOIN _harm('_requests', 0, 9223372036854775807) USING (request_no)
 LEFT JOIN (FROM _clients QUALIFY row_number() OVER (PARTITION BY request_no ORDER BY span_id) = 1) AS client
     USING (request_no)
