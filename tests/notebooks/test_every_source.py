@@ -100,6 +100,7 @@ def test_a_view_has_something_to_show_or_says_why_not_and_how_to_get_it(shown, s
 
 @pytest.mark.parametrize("source", SPANS)
 def test_the_check_names_the_request_that_is_drawn(opened, diagnosed, source):
+    opened(source).diagnose(test_advice=False)  # For the tables that the query reads.
     drawn = opened(source).sql(f"FROM requests WHERE request_no = ({worst_request_query('requests')})").request_id[0]
     (check,) = (check for check in diagnosed(source).diagnosis.checks if check.name == "One request")
     assert check.summary.startswith(f"The worst served is {drawn}. ")

@@ -76,7 +76,7 @@ def find_the_minute_the_replica_the_tenant_and_a_victim(page):
     page.get_by_role("button", name="Requests", exact=True).click()
     page.locator('[data-table="Requests"] .tk-link').first.click()
     expect(page.locator(".tk-story")).to_contain_text(
-        re.compile(r"on node-2.*user.id=acme.*4,000 tokens, user.id=bulk")
+        re.compile(r"^It (missed|lost).*on node-2.*user.id=acme.*4,000 tokens, user.id=bulk")
     )
     expect(page.locator(".tk-timeline")).to_be_in_viewport()
 
@@ -144,12 +144,16 @@ def test_the_report(page, report):
     page.goto(report)
     find_the_minute_the_replica_the_tenant_and_a_victim(page)
     page.get_by_role("button", name="4. Uneven streams").click()
-    page.locator('[data-chart="timeline"] path[aria-label^="Incident"]').first.click()
-    expect(page.locator(".tk-followed")).to_contain_text("of the selection alone")
+    page.locator('[data-chart="timeline"] path[fill="#D55E00"]').last.click()
+    expect(page.locator(".tk-chips .tk-chip")).to_contain_text(BAD_MINUTE)
+    expect(page.locator(".tk-verdict")).to_contain_text("It was one of many prompts")
     expect(page.locator('[data-view="streams"] .tk-note')).to_be_empty()
     drag_across_the_timeline(page, 0.1, 0.3)
     expect(page.locator('[data-view="streams"] .tk-note')).to_contain_text("This shows the whole run")
     expect(page.locator(".tk-selected")).to_contain_text("open, 0 hurt")
+    page.get_by_label("Request or trace id").fill("globex")
+    page.keyboard.press("Enter")
+    expect(page.locator(".tk-chips")).to_contain_text("user.id=globex")
 
 
 def test_any_request_is_found_by_id_has_a_link_and_back_works(page, report, fleet_file):

@@ -25,6 +25,10 @@ from tracekit.present.terms import CAUSE_TERMS, PHASE_TERMS
 SAMPLES = ROOT / "sample_traces"
 
 
+def unpacked(pack):
+    return json.loads(gzip.decompress(base64.b64decode(pack)))
+
+
 def test_every_chart_is_valid_vega_lite_and_its_sql_runs():
     trace = tracekit.open(SAMPLES / "kv_pressure.jsonl.gz")
     walk = trace.walk(baseline=tracekit.open(SAMPLES / "chat.jsonl.gz"))
@@ -112,7 +116,7 @@ def test_a_target_reruns_the_diagnosis_and_a_bad_one_is_explained(stall_file):
 def test_two_walks_of_one_trace_keep_their_own_targets(stall_file):
     trace = tracekit.open(stall_file)
     walks = trace.walk(slo_ttft_ms=20), trace.walk()
-    packs = (json.loads(gzip.decompress(base64.b64decode(ask(walk, "of_request", 2)))) for walk in walks)
+    packs = (unpacked(ask(walk, "of_request", 2)) for walk in walks)
     assert [sum(pack["requests"]["has_missed"]) for pack in packs] == [1, 0]
 
 
@@ -131,6 +135,21 @@ def test_with_a_baseline_the_comparison_comes_first():
     )
     html = screen_of(walk).content["html"]
     assert html.index("Against the baseline") < html.index("✓ better") < html.index("tk-tiles")
+
+
+def test_a_picked_request_leaves_the_views_of_many_requests_as_they_are():
+    walk = tracekit.open(SAMPLES / "queueing.jsonl.gz").walk()
+    before = open_view(walk, "time").marks
+    pick(walk, request=1)
+    assert sorted(map(str, open_view(walk, "time").marks)) == sorted(map(str, before))
+    assert "only the picked request's life" in open_view(walk, "streams").words
+
+
+def test_a_report_diagnoses_a_main_incident_that_no_finding_is_of_alone(tmp_path):
+    bursts = [traffic(120, at_s + 2, at_s, seed=at_s) for at_s in (20, 70)]
+    fleet = Fleet().run([*traffic(3, 100), *bursts[0], *bursts[1]])
+    tracekit.open(fleet.write(tmp_path / "t.jsonl")).report(tmp_path / "report.html", test_advice=False)
+    assert (tmp_path / "report.html").read_text().count("These findings are of the selection alone") == 2
 
 
 def test_a_view_alone_has_no_others_but_the_request_that_a_click_opens(stall_file):
@@ -173,6 +192,9 @@ def test_each_worker_is_drawn_apart_and_pools_are_not_proposed_to_pools():
     assert re.findall(r"The steps of the (\w+) worker", streams.words) == ["prefill", "decode"]
     assert f"{kv.words} {kv.specs}".count("which has") == 2
     assert (pools.specs, "already run on different workers" in pools.words) == ([], True)
+    assert "problem" not in streams.words  # No prompt runs where streams do.
+    requests = unpacked(screen_of(walk).content["pack"])["requests"]
+    assert f"<td>{sum(requests['is_hurt'])}</td>" in screen_of(walk).content["html"]
     culprit = next(mark["label"] for mark in streams.marks if mark.get("label", "").startswith("1. "))
     assert culprit.split()[1] in walk.diagnosis.findings[0].culprits
 
@@ -184,6 +206,10 @@ def test_a_report_says_what_was_left_out_and_metrics_get_one_too(stall_file, tmp
     cli("report", SAMPLES / "monitoring" / "vllm-metrics.prom.gz", "--slo-ttft-ms", 2000, "--out", out)
     assert all(words in out.read_text() for words in ("KV cache full", "✗ 10.0 s to 20.0 s", '"kv_share"'))
     assert "not judged" not in out.read_text()
+
+
+def test_a_check_points_to_a_cause_in_words(stall_file):
+    assert "See Held up by prompts" in open_view(tracekit.open(stall_file).walk(), "streams").words
 
 
 def test_every_phase_and_cause_has_its_words():

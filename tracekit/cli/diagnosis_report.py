@@ -5,19 +5,13 @@ from typing import Any
 from tracekit.cli.reports import show_latencies, show_ranges
 from tracekit.cli.terminal import heading, plain, say, show_command, show_list, show_table
 from tracekit.present.clock import clock_range
-from tracekit.present.diagnosis import OUTCOME_WORDS, attainment_in_words, before_and_after
+from tracekit.present.diagnosis import OUTCOME_WORDS, attainment_in_words, before_and_after, viewpoint_in_words
 from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration, percent, period
 from tracekit.present.results import Diagnosis, Finding
 
 _STYLES = {"found": "yellow", "clear": "green", "cannot_tell": "dim"}
 _LARGEST_PHASES = 3
-_VIEWPOINTS = {
-    "engine": "as the engine saw them",
-    "client": "as the client saw them",
-    "metrics": "by the engine's metrics",
-    "log": "by the engine's log",
-}
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
@@ -61,7 +55,7 @@ def _show_metrics(metrics: dict[str, Any], instances: list[dict[str, Any]]) -> N
     parts[0] += f" ({statuses})" if statuses else ""
     if (rate := metrics["output_tokens_per_s"]) is not None:
         parts.append(f"{rate:,.1f} output tokens/s {period(metrics['period_s'], metrics['idle_s'])}")
-    heading(", ".join([*parts, "as predicted" if metrics["predicted"] else _VIEWPOINTS[metrics["source"]]]))
+    heading(", ".join([*parts, viewpoint_in_words(metrics)]))
     if served := [one for one in instances if one["requests"] != 0 and one["start_ns"] is not None]:
         first_ns, last_ns = min(one["start_ns"] for one in served), max(one["end_ns"] for one in served)
         say(clock_range(first_ns, last_ns, with_date=True), "dim")

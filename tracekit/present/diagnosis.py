@@ -8,6 +8,12 @@ from tracekit.present.numbers import amount, percent
 from tracekit.present.results import Check, Diagnosis, Evidence, Finding
 from tracekit.present.sentences import word, word_each
 
+_VIEWPOINTS = {
+    "engine": "as the engine saw them",
+    "client": "as the client saw them",
+    "metrics": "by the engine's metrics",
+    "log": "by the engine's log",
+}
 OUTCOME_WORDS = {"found": "✗ problem", "clear": "✓ ok", "cannot_tell": "? cannot tell"}
 
 _BEYOND_THE_ENGINE = frozenset({"replicas", "link_gbit_per_s"})
@@ -50,6 +56,10 @@ def attainment_in_words(attainment: dict[str, Any]) -> str:
         return "unknown"
     least, most = percent(met / total), percent(1 - violated / total)
     return f"{least} to {most}" if undecided else least
+
+
+def viewpoint_in_words(metrics: dict[str, Any]) -> str:
+    return "as predicted" if metrics["predicted"] else _VIEWPOINTS[metrics["source"]]
 
 
 def before_and_after(advised: Recommendation) -> tuple[list[str], list[list[str]]]:

@@ -107,14 +107,17 @@ def _stalled_streams(case: Case, culprit: Row) -> Row:
 
 
 def _accuse(case: Case, culprit: Row) -> Fact:
+    # The time and place that follow are those of the whole cost, which is then no one request's doing.
+    is_one_of_many = culprit["blame_share"] < CULPRIT_SHARE
+    ending = ". It was one of many prompts, which cost requests {cost_ns} in all." if is_one_of_many else "."
     who = with_length(culprit)
     if not culprit["interference_ns"]:
-        return Fact("Request {who} kept others waiting in the queue.", who=who)
+        return Fact("Request {who} kept others waiting in the queue" + ending, who=who, cost_ns=case.cost_ns)
     stalls = _stalled_streams(case, culprit)
     harm = "froze {streams:stream} for {longest_ns}"
     if (stalls["num_steps"] or 0) > 1:
         harm = "held up {streams:stream} for as much as {longest_ns} over {num_steps} steps"
-    return Fact("Request {who} " + harm + ".", who=who, **stalls)
+    return Fact("Request {who} " + harm + ending, who=who, cost_ns=case.cost_ns, **stalls)
 
 
 def _advise(case: Case) -> Advice:

@@ -47,6 +47,8 @@ def _from_steps(inquiry: Inquiry) -> Answer:
     )
     summary = paragraph(Fact(template + budget, medians=medians, **worst[0]), _lost_to_prompts(db, "steps"))
     found = inquiry.causes & (_OF_STREAMS | {"host_stall", "kv_transfer"})
+    if not value(db, "SELECT EXISTS (FROM ledger WHERE phase = 'interference')"):  # As with separate pools.
+        found -= {"prefill_interference", "small_token_budget"}
     if worst[0]["gap_ns"] > 2 * NOTABLE_STEPS * (kinds[0]["p50_ns"] or kinds[-1]["p50_ns"]):
         found |= inquiry.causes & {"kv_pressure"}
     return _pointing_at(found, summary, "clear")

@@ -7,6 +7,7 @@ from tracekit.present.charts.style import (
     ESTIMATE_DASH,
     HALF_WIDTH,
     INK,
+    MS_AXIS,
     NEUTRAL,
     PHASE_COLOURS,
     WIDTH,
@@ -52,7 +53,7 @@ def budget_trade(curve: pd.DataFrame, targets_ms: dict[str, float | None], *, is
                 scale=alt.Scale(type="log", base=2, nice=False, padding=12),
                 axis=alt.Axis(values=curve.budget.tolist(), format=",d", labelOverlap=True),
             ),
-            y=alt.Y(f"{field}:Q", title="ms"),
+            y=alt.Y(f"{field}:Q", title=None, axis=MS_AXIS),
             tooltip=[number("budget", "budget", ",d"), number(field, "ms")],
         )
         layers = [

@@ -4,6 +4,7 @@ import altair as alt
 import pandas as pd
 
 from tracekit.present.charts.style import (
+    MS_AXIS,
     PHASE_COLOURS,
     PHASE_TOOLTIP,
     WIDTH,
@@ -27,7 +28,7 @@ def phase_bars(bars: pd.DataFrame, title: str, unit: str) -> Chart:
         alt.Chart(with_terms(bars.assign(position=bars.phase.map(order))))
         .mark_bar(cursor="pointer" if "action" in bars else "default")
         .encode(
-            x=alt.X("ms:Q", title=unit),
+            x=alt.X("ms:Q", title=unit.replace("ms", "time"), axis=MS_AXIS),
             y=y,
             color=phase_colour(bars.phase),
             order="position:Q",

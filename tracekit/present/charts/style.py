@@ -35,6 +35,9 @@ WIDTH = 720
 HALF_WIDTH = 320
 """panel.js fits each chart to its place, so these two only say how large a chart's data may be."""
 PHASE_WORDS = f"{json.dumps({phase: term.words for phase, term in PHASE_TERMS.items()})}[datum.value]"
+MS_AXIS = alt.Axis(
+    labelExpr="datum.value >= 1000 ? format(datum.value / 1000, ',~g') + ' s' : format(datum.value, '~g') + ' ms'"
+)
 PHASE_TOOLTIP = [alt.Tooltip("words:N", title="phase"), alt.Tooltip("meaning:N", title="meaning")]
 
 

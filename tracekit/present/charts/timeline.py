@@ -5,6 +5,7 @@ import pandas as pd
 
 from tracekit.present.charts.style import (
     INK,
+    MS_AXIS,
     NEUTRAL,
     PHASE_COLOURS,
     WIDTH,
@@ -76,7 +77,7 @@ def gaps_against_prompts(points: pd.DataFrame) -> Chart:
                 scale=alt.Scale(type="symlog", domain=[-0.2, 1.2 * int(points.prompt_tokens.max()) + 1], nice=False),
                 axis=alt.Axis(values=ticks, format=",d"),
             ),
-            y=alt.Y("gap_ms:Q", title="worst gap (ms)"),
+            y=alt.Y("gap_ms:Q", title="worst gap", axis=MS_AXIS),
             tooltip=[number("prompt_tokens", "prompt tokens", ",d"), number("gap_ms", "gap (ms)")],
         )
     )
@@ -86,7 +87,9 @@ def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, dom
     area = (
         alt.Chart(use)
         .mark_area(interpolate="step-after", color=NEUTRAL, opacity=0.6, clip=True)
-        .encode(x=run_time("at_s", domain_s), y=alt.Y("blocks:Q", title="KV blocks in use"))
+        .encode(
+            x=run_time("at_s", domain_s), y=alt.Y("blocks:Q", title="KV blocks in use", axis=alt.Axis(tickMinStep=1))
+        )
     )
     # A line for a pool that is mostly empty would flatten the curve.
     is_near = pool_blocks is not None and use.blocks.max() * 3 >= pool_blocks

@@ -49,7 +49,7 @@ def write_report(run: DiagnosedRun, title: str, path: Path) -> None:
     for period in layout.main_periods():
         selection = layout.selection_of(period)
         narrowed = {name: run.view_page(name, selection) for name in views if name not in _WHOLE_RUN_VIEWS}
-        findings = layout.findings_of(selection)
+        findings = Markup("") if layout.has_own_finding(period) else layout.findings_of(selection)
         pages += [Page([findings]), *narrowed.values()]
         incidents.append({"action": layout.window_action(period), "findings": findings, "views": _contents(narrowed)})
     held = {"outline": layout.outline(""), "views": _contents(views), "incidents": incidents}

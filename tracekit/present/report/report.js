@@ -80,7 +80,7 @@ function startScreen() {
     if (picks.request != null) screen.reveal(PLACES.request);
   }
   addEventListener("popstate", followAddress);
-  screen.ready.then(followAddress).then(() => screen.drawAhead());
+  screen.ready.then(followAddress).then(() => screen.views.drawAhead());
 }
 
 if (held.outline) startScreen();

@@ -18,26 +18,30 @@ from tracekit.present.screen.pack import Packer
 from tracekit.present.sentences import word
 from tracekit.present.terms import cause_term
 from tracekit.present.views import answer, baseline
-from tracekit.present.views.catalog import VIEWS, DiagnosedRun
+from tracekit.present.views.catalog import VIEWS, VIEWS_OF_A_LIFE, DiagnosedRun
 from tracekit.present.views.engines import how_to_record
 from tracekit.present.views.markup import badge, element, folded, table, term
 from tracekit.present.views.page import Page
 from tracekit.present.views.selection import Selection
 from tracekit.store.database import value
 
-_PARTS = "words pack picks frame timeline brush tables phases story request steps picture closeup findings bar screen"
+_PARTS = (
+    "words pack picks frame timeline brush tables phases story request steps picture closeup findings views bar screen"
+)
 SCRIPTS = ("views/panel.js", *(f"screen/scripts/{name}.js" for name in _PARTS.split()))
 STYLES = ("views/panel.css", "screen/screen.css")
 
 _MOST_INCIDENTS_SHOWN, _MOST_INCIDENTS = 5, 200
 _MAIN_INCIDENT_SHARE, _MOST_MAIN_INCIDENTS = 0.15, 3
+_MAY_DIFFER = "So their times, counts and usual shares may differ from those of the whole run."
 _NO_STEPS = "These spans do not record engine steps, so who held up whom is inferred."
 _WHOLE = Markup("""{top}
 <div class="tk-bar"><p class="tk-hint">Loading the timeline. It needs scripts to be turned on.</p></div>
 <section class="tk-findings"><h2 tabindex="-1">Findings</h2>
 <div class="tk-selection"></div><div class="tk-followed"></div><div class="tk-cards">{cards}</div>{incidents}</section>
 <section class="tk-tables"></section>
-<section class="tk-steps"><h2 tabindex="-1">The six steps</h2><div class="tk-menu">{menu}</div>{panes}</section>
+<section class="tk-steps"><h2 tabindex="-1">The six steps</h2><div class="tk-menu">{menu}</div>
+<p class="tk-hint tk-if-narrowed">These marks are of the whole run.</p>{panes}</section>
 """)
 _ONE_VIEW = Markup('<div class="tk-bar"></div><section class="tk-steps">{panes}</section>')
 _PANE = Markup("""<section data-view="{name}"><h3 class="tk-print-only">{title}</h3>
@@ -94,6 +98,7 @@ class Layout:
             **outline.vocabulary(),
             "only": self._only,
             "holds": holds,
+            "views_of_a_life": VIEWS_OF_A_LIFE,
             "clock": {"origin_ms": origin_ns / 1e6, "offset_ms": 1000 * offset_s, "zone": zone},
             "domain_ms": list(self.in_ms(vars(self._extent)).values()),
             "targets": self.run.targets.given,
@@ -124,6 +129,16 @@ class Layout:
         longest_ns = (self._extent.end_ns - self._extent.start_ns) / 2
         return [one for one in periods if one.end_ns - one.start_ns < longest_ns][:_MOST_MAIN_INCIDENTS]
 
+    def has_own_finding(self, period: Period) -> bool:
+        """Whether a finding of the whole run is of this incident, and of little else."""
+        cause = next(one["cause"] for one in self._incidents if one["start_ns"] == period.start_ns)
+        margin_ns = period.end_ns - period.start_ns
+        return any(
+            abs(one.start_ns - period.start_ns) + abs(one.end_ns - period.end_ns) <= margin_ns
+            for one in self.run.diagnosis.findings
+            if one.cause == cause and one.start_ns and one.end_ns
+        )
+
     def window_action(self, period: Period) -> str:
         return window_action(period.start_ns, period.end_ns, self.packer.origin_ns)
 
@@ -146,7 +161,7 @@ class Layout:
             return _cannot_follow(str(error))
         with part.db:
             subject = count(part.diagnosis.metrics["requests"], "request")
-            scope_words = f"These findings are of the selection alone: the {subject} that arrived in it."
+            scope_words = f"These findings are of the selection alone: the {subject} that arrived in it. {_MAY_DIFFER}"
             top = element("p", scope_words, css_class="tk-hint") + element("p", element("b", part.diagnosis.verdict))
             return top + answer.cards(part.diagnosis, ScreenLinks(self.run.db, part.db))
 
@@ -168,7 +183,7 @@ class Layout:
             for one in self._incidents
         ]
         headers, first, rest = (
-            ["when", "cause", "where", "hurt", "time lost"],
+            ["when", "cause", "where", "requests", "lost to it"],
             body[:_MOST_INCIDENTS_SHOWN],
             body[_MOST_INCIDENTS_SHOWN:],
         )

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from tracekit.diagnosis.facts import Group
 from tracekit.present.clock import clock_range
-from tracekit.present.diagnosis import attainment_in_words, before_and_after
+from tracekit.present.diagnosis import attainment_in_words, before_and_after, viewpoint_in_words
 from tracekit.present.fleet import MOST_INSTANCES_SHOWN, PACE_EXPLAINED, instance_rows
 from tracekit.present.numbers import count, duration, percent, within
 from tracekit.present.results import Diagnosis, Finding
@@ -70,14 +70,15 @@ def _figures(diagnosis: Diagnosis) -> list[Markup]:
     metrics, met, tiles = diagnosis.metrics, diagnosis.targets, []
     if met:
         outcome = "found" if met["violated"] else "" if met["undecided"] else "clear"
-        tiles.append(_tile("Within target", attainment_in_words(met), f"{met['violated']:,} missed", outcome))
+        caption = f"{met['violated']:,} missed" + f", {met['undecided']:,} undecided" * bool(met["undecided"])
+        tiles.append(_tile("Within target", attainment_in_words(met), caption, outcome))
     # A target on single gaps is one on each request's worst.
     gaps = ("worst_gap", "itl") if metrics["worst_gap_ms"] else ("itl", "itl")
     for name, target in (("ttft", "ttft"), ("tpot", "tpot"), gaps, ("e2e", "")):
         tiles.append(_latency_tile(metrics, name, (met or {}).get(target)))
     if metrics["requests"] is not None:
         statuses = ", ".join(f"{number:,} {status}" for status, number in metrics["statuses"].items())
-        tiles.append(_tile("Requests", f"{metrics['requests']:,}", statuses))
+        tiles.append(_tile("Requests", f"{metrics['requests']:,}", f"{statuses} {viewpoint_in_words(metrics)}"))
     return tiles
 
 

@@ -15,7 +15,7 @@ from tracekit.present.diagnosis import worded, worded_check
 from tracekit.present.results import Check, Diagnosis
 from tracekit.present.sentences import word
 from tracekit.present.views import baseline, kv, latency, pools, request, sizing, streams
-from tracekit.present.views.markup import badge, element
+from tracekit.present.views.markup import badge, element, in_words
 from tracekit.present.views.page import Context, Page
 from tracekit.present.views.selection import Scope, Selection
 from tracekit.store.database import Connection
@@ -86,6 +86,8 @@ VIEWS = {
         baseline.comparison,
     ),
 }
+VIEWS_OF_A_LIFE = ("streams", "kv")
+"""A picked request narrows these to its own life. The others are of many requests, and stay as they are."""
 
 
 def require_view(name: str) -> None:
@@ -135,6 +137,8 @@ class DiagnosedRun:
         return worded_check(self._report, check) if (check := VIEWS[name].check) else None
 
     def view_page(self, name: str, selection: Selection) -> Page:
+        if name not in ("request", *VIEWS_OF_A_LIFE):
+            selection = replace(selection, request_no=None)
         is_whole = replace(selection, step_no=None) == Selection()
 
         def build(context: Context) -> None:
@@ -142,7 +146,11 @@ class DiagnosedRun:
                 context.page.say(element("b", word(PREDICTED)))
             # A check is of the whole run, and its words on one request would stand above another's chart.
             if (check := self.check(name)) and (is_whole or name != "request"):
-                context.page.say(badge(check.outcome), " " if is_whole else " In the whole run: ", check.summary)
+                context.page.say(
+                    badge(check.outcome), " " if is_whole else " In the whole run: ", in_words(check.summary)
+                )
+            if selection.request_no is not None and name != "request":
+                context.page.say(element("b", "This shows only the picked request's life."))
             position = len(context.page.parts)
             VIEWS[name].build(context)
             if context.page.specs and "tk-empty" not in context.page.parts[position]:

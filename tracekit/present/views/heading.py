@@ -15,6 +15,8 @@ from tracekit.present.results import Diagnosis
 from tracekit.present.sentences import word
 from tracekit.present.views.markup import element
 
+_TARGETS = {"ttft": "first token", "tpot": "mean gap", "itl": "every gap"}
+
 
 def heading(
     diagnosis: Diagnosis, targets: Targets, *, models: Sequence[str], scope: Scope, baseline: str | None, is_live: bool
@@ -27,7 +29,7 @@ def heading(
         "Model": ", ".join(models),
         count(len(names), "instance"): word(Fact("{names}", names=first_few(sorted(names)))),
         "Period": clock_range(*edges_ns, with_date=True) if edges_ns else "not recorded",
-        "Targets": ", ".join(f"{name.upper()} {duration(ms * 1e6)}" for name, ms in targets.given.items()) or "none",
+        "Targets": ", ".join(f"{_TARGETS[name]} {duration(ms * 1e6)}" for name, ms in targets.given.items()) or "none",
         "Baseline": baseline,
     }
     shown = (element("div", element("span", name), text) for name, text in facts.items() if text)

@@ -126,7 +126,7 @@ def quiet_and_loaded(context: Context) -> None:
         bars = pd.concat([quiet, context.query(mean_phases(f"SELECT *, 'this run' AS side FROM chosen WHERE {timed}"))])
     if bars.label.nunique() < 2:
         context.page.say_empty(
-            "The selection does not hold both quiet and busy arrivals. Widen it, or give a baseline."
+            "These requests do not divide into quiet and busy arrivals. Give a baseline to set them against."
         )
         return
     for stage, title, unit in (("ttft", "Mean time to first token", "ms"), ("stream", "The stream", "ms per token")):

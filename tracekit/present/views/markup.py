@@ -1,12 +1,13 @@
 """HTML in which text stays text: whatever is not already `Markup` is escaped."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
 from tracekit.present.charts.style import PHASE_COLOURS
 from tracekit.present.diagnosis import OUTCOME_WORDS
-from tracekit.present.terms import PHASE_TERMS, Term
+from tracekit.present.terms import CAUSE_TERMS, PHASE_TERMS, Term
 
 
 def element(name: str, *children: object, css_class: str = "") -> Markup:
@@ -30,6 +31,14 @@ def phase_label(phase: str) -> Markup:
 
 def term(named: Term) -> Markup:
     return Markup('<abbr title="{}">{}</abbr>').format(named.meaning, named.words)
+
+
+def in_words(text: str) -> Markup:
+    """A check ends with the identifiers of the causes to see."""
+    said, see, causes = text.rpartition(" See ")
+    names = re.split(r"(\w+)", causes)
+    named = (term(CAUSE_TERMS[one]) if see and one in CAUSE_TERMS else one for one in names)
+    return Markup("").join([said, see, *named])
 
 
 def command(text: str) -> Markup:

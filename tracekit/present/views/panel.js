@@ -94,7 +94,9 @@ async function embed(place, spec, vegaEmbed, onAction, more = {}) {
 // A chart is one stop for Tab. The arrows go from mark to mark, and Enter clicks.
 function letKeysClick(place, onAction) {
   const actionOf = (mark) => mark.__data__?.datum?.action;
-  const marks = [...place.querySelectorAll(".role-mark > *")].filter(actionOf);
+  const marks = [...place.querySelectorAll(".role-mark > *")].filter(
+    (mark) => actionOf(mark) && !mark.__data__.datum.is_for_pointer,
+  );
   marks.forEach((mark, index) => mark.setAttribute("tabindex", index ? -1 : 0));
   if (marks.length) marks[0].dataset.key = "first mark";
   place.onkeydown = (event) => {

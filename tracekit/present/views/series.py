@@ -11,7 +11,7 @@ from tracekit.present.charts import timeline
 from tracekit.present.charts.style import Domain
 from tracekit.present.results import Diagnosis
 from tracekit.present.views.answer import show_answer
-from tracekit.present.views.markup import badge, element, table
+from tracekit.present.views.markup import badge, element, in_words, table
 from tracekit.present.views.page import Page
 
 _BINS, _MOST_INSTANCES = 360, 6
@@ -32,7 +32,9 @@ def series_page(heading: Markup, fleet: Fleet, diagnosis: Diagnosis) -> Page:
     if len(accounts) > _MOST_INSTANCES:
         page.say(f"These {_MOST_INSTANCES} lost most. For another, use --instance.", css_class="tk-hint")
     page.add(element("h4", "What was checked"))
-    page.add(table(["", "", ""], ((c.name, badge(c.outcome), c.summary) for c in diagnosis.checks), left=(0, 1, 2)))
+    page.add(
+        table(["", "", ""], ((c.name, badge(c.outcome), in_words(c.summary)) for c in diagnosis.checks), left=(0, 1, 2))
+    )
     return page
 
 

@@ -47,7 +47,7 @@ function render({ model, el: place }) {
       remember: (picks) => (model.set("picks", picks), model.save_changes()),
     };
     const started = (screen = new Screen(root, host, model.get("picks")));
-    started.ready.then(() => started.drawAhead());
+    started.ready.then(() => started.views.drawAhead());
   }
 
   model.on("change:content", start);

@@ -19,7 +19,7 @@ from tracekit.present.views.heading import without_filter
 from tracekit.present.views.selection import Scope, Selection
 from tracekit.present.widgets.screen import Screen
 
-_TARGET_LABELS = {"ttft_ms": "TTFT target", "tpot_ms": "TPOT", "itl_ms": "ITL"}
+_TARGET_LABELS = {"ttft_ms": "Target for first token", "tpot_ms": "mean gap", "itl_ms": "every gap"}
 
 
 class Walk:

@@ -14,6 +14,8 @@ class Bar {
     const jumps = Object.entries(SECTIONS).map(([label, name]) => button(label, () => screen.reveal(`.tk-${name} h2`)));
     const togglePin = () => (pin.textContent = root.classList.toggle("tk-unpinned") ? "Pin" : "Unpin");
     const pin = button("Unpin", togglePin, { title: "Whether the timeline stays in view" });
+    // It would take a third of a phone.
+    if (screen.width < NARROW_PX && !outline.only) togglePin();
     fill(
       place,
       el("nav", { class: "tk-menu" }, !outline.only && [jumps, pin], this.#search()),
@@ -73,7 +75,7 @@ class Bar {
       this.#zoom = zoom;
       this.show();
     };
-    const how = "Drag across the timeline, or click an incident or an instance. Orange lanes hold hurt requests.";
+    const how = "Requests by time of arrival; lanes are orange where they were hurt. Click or drag to select.";
     return [
       menu("Heat map", metrics, this.#metric, showMetric),
       chips.length ? chips : el("span", { class: "tk-hint tk-wide" }, how),
@@ -100,10 +102,15 @@ class Bar {
     return el("form", { role: "search", onsubmit }, box, el("button", { class: "tk-button" }, "Find"));
   }
 
-  // One match opens. Several stay listed in the table.
+  // One match opens. Several stay listed in the table. An instance or a label becomes a filter.
   async #find(box) {
     const { screen } = this;
     const found = requestsCalled(screen.overview.requests, box.value);
+    const filter = !found.length && !screen.outline.only && filterCalled(screen, box.value.trim());
+    if (filter) {
+      box.value = screen.searched = "";
+      return screen.act(filter);
+    }
     if (found.length > 1 && screen.tables) {
       screen.tables.open("Requests");
       return screen.reveal(".tk-tables h2");
@@ -111,5 +118,17 @@ class Bar {
     const number = found[0]?.request_no ?? (await screen.host.find(box.value.trim()));
     box.value = screen.searched = "";
     await screen.act(`request:${number}`);
+  }
+}
+
+function filterCalled({ outline, overview }, text) {
+  const instance = Object.values(outline.instances).find((one) => [one.id, one.name].includes(text));
+  if (instance) return `instance:${instance.id}`;
+  for (const name of outline.group_labels) {
+    const [read, value] = [
+      labelReader(outline, name),
+      text.startsWith(`${name}=`) ? text.slice(name.length + 1) : text,
+    ];
+    if (overview.requests.some((one) => read(one) === value)) return labelAction(name, value);
   }
 }

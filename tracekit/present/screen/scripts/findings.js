@@ -1,4 +1,4 @@
-// What the findings section adds for a selection: its own figures, and the incidents to jump to.
+// What the findings section adds for a selection.
 
 const MOST_NAMED = 3;
 
@@ -18,6 +18,15 @@ function selectionCard(screen) {
         .slice(0, MOST_NAMED)
         .map(([key, share]) => [name(key), ` (${percent(share)})`]),
     );
+  const lostBy = (part, name) =>
+    leading(
+      lossesOf(chosen),
+      (loss) => loss[part],
+      (loss) => loss.ms,
+      name,
+    );
+  const isFleet = Object.keys(outline.instances).length > 1;
+  const undecided = chosen.filter((one) => one.is_undecided);
   const about = chosen.some((one) => one.weight > 1) ? "~" : "";
   const latencies = ["ttft", "tpot", "worst_gap"].flatMap((name) => {
     const ms = quantile(chosen, METRICS[name].of, 0.99);
@@ -38,24 +47,14 @@ function selectionCard(screen) {
     Requests: [
       `${tally(chosen)} open, ${tally(hurt)} `,
       term(HURT),
-      Object.keys(outline.targets).length > 0 && `, ${tally(chosen.filter((one) => one.has_missed))} missed a target`,
+      Object.keys(outline.targets).length > 0 && [
+        `, ${tally(chosen.filter((one) => one.has_missed))} missed a target`,
+        undecided.length > 0 && [`, ${tally(undecided)} `, term(UNDECIDED)],
+      ],
     ],
     p99: listed(latencies),
-    "Time lost to": leading(
-      hurt,
-      (one) => one.cause,
-      (one) => one.lost_ms,
-      (cause) => term(outline.causes[cause]),
-    ),
-    "Time lost on":
-      Object.keys(outline.instances).length > 1
-        ? leading(
-            hurt,
-            (one) => one.hurt_on ?? one.instance,
-            (one) => one.lost_ms,
-            (id) => link(`instance:${id}`, outline.instances[id].name),
-          )
-        : [],
+    "Time lost to": lostBy("cause", (cause) => term(outline.causes[cause])),
+    "Time lost on": isFleet ? lostBy("instance", (id) => link(`instance:${id}`, outline.instances[id].name)) : [],
     "Prompt tokens from": label
       ? leading(
           chosen,

@@ -38,6 +38,12 @@ const labelAction = (name, value) => `label:${JSON.stringify([name, value])}`;
 const instancesOf = (request) =>
   request.last_instance ? [request.instance, request.last_instance] : [request.instance];
 
+const hurtOn = (request) => request.losses?.[0].instance ?? request.instance;
+
+// What the hurt among these lost, to each cause and on each instance.
+const lossesOf = (requests) =>
+  requests.flatMap((one) => (one.losses ?? []).map((loss) => ({ ...loss, weight: one.weight })));
+
 function labelReader(outline, name) {
   const column = `label_${outline.label_names.indexOf(name)}`;
   return (request) => request[column] ?? outline.instances[request.instance].labels[name] ?? null;

@@ -8,7 +8,7 @@ const PLACES = { request: ".tk-life h4", step: ".tk-step", view: ".tk-steps h2" 
 
 class Screen {
   #keys = new Map();
-  #views = new Map();
+  #charts = new Map();
   searched = "";
 
   constructor(root, host, picks) {
@@ -28,6 +28,7 @@ class Screen {
   async #start() {
     this.overview = await unpack(this.host.pack);
     this.bar = new Bar(this, this.part("bar"));
+    this.views = new Views(this);
     this.closeUp = new CloseUp(this);
     this.tables = this.part("tables") && new Tables(this, this.part("tables"));
     this.root.addEventListener("click", (event) => {
@@ -36,27 +37,35 @@ class Screen {
       if (event.target.matches(".tk-copy")) copyCommand(event.target);
     });
     let timer;
+    const refit = () => {
+      this.width = this.root.clientWidth || this.width;
+      this.show();
+    };
     this.watcher = new ResizeObserver(() => {
-      this.root.style.setProperty("--bar", `${this.part("bar").offsetHeight + 10}px`);
+      this.#measureBar();
       clearTimeout(timer);
-      timer = setTimeout(
-        () => this.root.clientWidth && ((this.width = this.root.clientWidth), this.show()),
-        RESIZE_SETTLE_MS,
-      );
+      timer = setTimeout(refit, RESIZE_SETTLE_MS);
     });
     [this.root, this.part("bar")].forEach((one) => this.watcher.observe(one));
     this.root.classList.add("tk-started");
     await this.show();
   }
 
+  // So that nothing is scrolled to where the bar would cover it.
+  #measureBar() {
+    const bar = this.part("bar");
+    const coveredPx = getComputedStyle(bar).position === "sticky" ? bar.offsetHeight : 0;
+    this.root.style.setProperty("--bar", `${coveredPx + 10}px`);
+  }
+
   takeDown() {
     this.watcher?.disconnect();
-    this.#views.forEach((view) => view.finalize());
+    this.#charts.forEach((view) => view.finalize());
   }
 
   keep(name, view) {
-    this.#views.get(name)?.finalize();
-    this.#views.set(name, view);
+    this.#charts.get(name)?.finalize();
+    this.#charts.set(name, view);
   }
 
   act = async (action) => {
@@ -80,6 +89,7 @@ class Screen {
     const target = selector && this.root.querySelector(selector);
     if (!target) return;
     const area = target.matches(".tk-step") ? this.part("closeup") : target;
+    this.#measureBar();
     area.scrollIntoView({ block });
     if (!target.contains(document.activeElement)) target.focus({ preventScroll: true });
   }
@@ -122,7 +132,6 @@ class Screen {
           ? Promise.resolve(null)
           : this.host.ofRequest(number).then((pack) => new Life(outline, pack, number));
     }
-    this.#showMenu();
     const isLifeShown = !outline.only || picks.view === "request";
     return Promise.all([
       this.bar.show(),
@@ -140,58 +149,9 @@ class Screen {
           return life ? requestPage(this, life) : emptyNote("No request is in the selection.");
         },
       ),
-      this.#showView(outline.only ?? picks.view),
+      this.views.show(),
       this.closeUp.show(),
     ]);
-  }
-
-  // Closed steps are drawn while the reader reads, so that they open at once, and are there for printing.
-  async drawAhead() {
-    for (const pane of this.root.querySelectorAll("[data-view]")) {
-      if (this.root.isConnected) await this.#showView(pane.dataset.view);
-    }
-  }
-
-  #showView(name) {
-    const pane = this.root.querySelector(`[data-view="${name}"]`);
-    const picks = {
-      ...this.picks,
-      view: name,
-      step: null,
-      follows: null,
-      ...(this.host.isLive ? {} : { request: name === "request" ? this.picks.request : null }),
-    };
-    return this.update(`view ${name}`, pane.querySelector(".tk-note"), [picks], async (isCurrent) => {
-      const { content, isWholeRun } = await this.host.view(picks);
-      const page = el("div");
-      const isStale = isWholeRun && (isNarrowed(picks) || picks.request != null);
-      const takeDown = await showPanel(
-        page,
-        isStale && name === "request" ? { html: "", specs: [] } : content,
-        () => this.host.vega,
-        this.act,
-        this.width,
-      );
-      if (!isCurrent()) return takeDown();
-      this.keep(`view ${name}`, { finalize: takeDown });
-      fill(pane.querySelector(".tk-page"), page);
-      if (name === "cohorts" && this.host.isLive) {
-        return menu(
-          "Colour by",
-          this.outline.cohort_metrics.map((one) => [one, one]),
-          picks.cohort_metric,
-          (one) => this.pick({ cohort_metric: one }),
-        );
-      }
-      return isStale && name !== "request"
-        ? [
-            emptyNote(
-              "This shows the whole run: a report narrows it only to a main incident. Use the notebook, or make a report of the selection.",
-            ),
-            commandFor(this),
-          ]
-        : null;
-    });
   }
 
   async #findings(isCurrent) {
@@ -202,19 +162,12 @@ class Screen {
     const html = await this.host.findings(this.picks);
     if (!html)
       return [
-        hint("These findings are of the whole run."),
+        hint("The findings below were made from the whole run."),
         !this.host.isLive && el("details", null, el("summary", null, "Diagnose the selection alone"), commandFor(this)),
       ];
-    whole.hidden = isCurrent() || whole.hidden;
+    if (!isCurrent()) return null;
+    if (whole.contains(document.activeElement)) this.part("findings h2").focus({ preventScroll: true });
+    whole.hidden = true;
     return Object.assign(el("div"), { innerHTML: html });
-  }
-
-  #showMenu() {
-    for (const item of this.root.querySelectorAll('.tk-steps .tk-menu > [data-action^="view:"]')) {
-      item.setAttribute("aria-pressed", item.dataset.action === `view:${this.picks.view}`);
-    }
-    for (const pane of this.root.querySelectorAll("[data-view]")) {
-      pane.classList.toggle("tk-closed", ![this.picks.view, this.outline.only].includes(pane.dataset.view));
-    }
   }
 }

@@ -2,7 +2,8 @@
 
 const PAGE_ROWS = 8;
 const HURT = ["hurt", "Requests that missed a target, failed, or lost enough time for a user to notice."];
-const LOST = ["time lost", "By the hurt requests, beyond what is ordinary. An estimate."];
+const UNDECIDED = ["undecided", "Requests of which the trace cannot say whether they met the targets."];
+const LOST = ["time lost", "By the hurt requests, to any cause, beyond what is ordinary. An estimate."];
 const COST = ["cost others", "Time that other requests stood still or queued while these prompts ran. An estimate."];
 
 const harmMs = (request) => request.stalled_ms + request.delayed_ms;
@@ -97,10 +98,14 @@ class Tables {
     const stays = this.#without({ instance: null }).flatMap((one) => instancesOf(one).map((id) => [id, one]));
     const rows = [...Map.groupBy(stays, ([id]) => id)].map(([id, own]) => {
       const requests = own.map(([, one]) => one);
+      const hurt = requests.filter((one) => one.is_hurt && hurtOn(one) === id);
+      const losses = lossesOf(requests).filter((loss) => loss.instance === id);
       return {
         ...outline.instances[id],
         requests,
-        hurt: requests.filter((one) => one.is_hurt && (one.hurt_on ?? one.instance) === id),
+        hurt,
+        losses,
+        prompts: requests.filter((one) => one.instance === id),
       };
     });
     const columns = [
@@ -136,6 +141,8 @@ class Tables {
       value,
       requests,
       hurt: requests.filter((one) => one.is_hurt),
+      losses: lossesOf(requests),
+      prompts: requests,
     }));
     const columns = [
       {
@@ -184,16 +191,19 @@ class Tables {
         number(["missed", "Requests that missed a target, or got no answer."], (row) =>
           row.requests.filter((one) => one.has_missed),
         ),
+      hasTargets &&
+        this.screen.chosen.some((one) => one.is_undecided) &&
+        number(UNDECIDED, (row) => row.requests.filter((one) => one.is_undecided)),
       number(HURT, (row) => row.hurt),
       {
         title: LOST,
         of: weighed(
-          (row) => row.hurt,
-          (one) => one.lost_ms,
+          (row) => row.losses,
+          (loss) => loss.ms,
         ),
         text: aboutDuration,
       },
-      { title: COST, of: weighed((row) => row.requests, harmMs), text: aboutDuration },
+      { title: COST, of: weighed((row) => row.prompts, harmMs), text: aboutDuration },
     ];
   }
 

@@ -55,7 +55,7 @@ function markIncidents({ outline, clock }, frame) {
       ![...shown, ...named].some((other) => other !== one && overlaps(other, room));
     const [atMs, align, room] = sides.find(isFree) ?? [];
     if (!room) continue;
-    frame.text(atMs, 6, cause, align, { is_bold: true, tip: label });
+    frame.text(atMs, 6, cause, align, { is_bold: true, tip: label, action, is_for_pointer: true });
     named.push({ start_ms: room[0], end_ms: room[1] });
   }
 }
@@ -86,7 +86,11 @@ function drawHeat(screen, frame, byColumn, requests, metric) {
       requests: tally(own),
     };
     const opacity = 0.3 + (0.7 * Math.log(sum(own, (one) => one.weight))) / Math.log(fullest + 1);
-    frame.box(cell, yOf(to), yOf(from), targetMs && of(own[0]) > targetMs ? TROUBLE : CALM, { opacity, tip });
+    frame.box(cell, yOf(to), yOf(from), targetMs && of(own[0]) > targetMs ? TROUBLE : CALM, {
+      opacity,
+      tip,
+      ...clickOn(screen, cell),
+    });
   }
   const perDecade = rowSize * HEAT_ROWS < 2.2 ? [1, 3] : [1];
   let lastPx = Infinity;
@@ -123,7 +127,7 @@ function drawLanes(screen, frame, byColumn, requests, topPx) {
     const top = topPx + index * LANE_PX;
     frame.rowName(top + LANE_PX / 2 - 1, name, more);
     for (const [cell, own] of byColumn(requests.filter((one) => ids.has(one.instance) || ids.has(one.last_instance)))) {
-      const hurt = own.filter((one) => one.is_hurt && ids.has(one.hurt_on ?? one.instance));
+      const hurt = own.filter((one) => one.is_hurt && ids.has(hurtOn(one)));
       const share = sum(hurt, (one) => one.weight) / sum(own, (one) => one.weight);
       const tip = {
         instance: name,
@@ -131,10 +135,22 @@ function drawLanes(screen, frame, byColumn, requests, topPx) {
         requests: tally(own),
         hurt: tally(hurt),
       };
-      frame.box(cell, top, top + LANE_PX - 3, share ? TROUBLE : SERVED, { opacity: 0.22 + 0.78 * share, tip });
+      frame.box(cell, top, top + LANE_PX - 3, share ? TROUBLE : SERVED, {
+        opacity: 0.22 + 0.78 * share,
+        tip,
+        ...clickOn(screen, cell),
+      });
     }
   });
   return topPx + lanes.length * LANE_PX;
+}
+
+// A cell picks the incident that it lies in, or else the time around it. Keys have the timeline's own window for that.
+function clickOn({ outline }, cell) {
+  const incident = outline.incidents.find((one) => overlaps(one, [cell.start_ms, cell.end_ms]));
+  const marginMs = 2 * lengthMs(cell);
+  const window = incident ? [incident.start_ms, incident.end_ms] : [cell.start_ms - marginMs, cell.end_ms + marginMs];
+  return { action: windowAction(window), is_for_pointer: true };
 }
 
 // A count, marked as an estimate if some of these stand for others.

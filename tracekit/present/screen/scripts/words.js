@@ -10,14 +10,16 @@ function el(name, attributes, ...children) {
   return made;
 }
 
-// Whoever had the keyboard's focus in there gets it back, if they are still there.
+// Whoever had the keyboard's focus in there gets it back. If they are gone, it stays in this place.
 function fill(place, ...children) {
   const focused = place.contains(document.activeElement) ? document.activeElement : null;
   const keyOf = (control) => control.dataset.key ?? control.dataset.action;
   place.replaceChildren(...el("div", null, children).childNodes);
-  if (!focused || !keyOf(focused)) return;
+  if (!focused) return;
   const controls = [...place.querySelectorAll("[data-key], [data-action]")];
-  controls.find((control) => keyOf(control) === keyOf(focused))?.focus({ preventScroll: true });
+  const same = controls.find((control) => keyOf(control) === keyOf(focused));
+  if (!same) place.tabIndex = -1;
+  (same ?? place).focus({ preventScroll: true });
 }
 
 const link = (action, ...label) => el("button", { class: "tk-link", "data-action": action }, label);
