@@ -19,6 +19,7 @@ from tracekit.present.charts.style import (
 BRUSH = "brush"
 
 _WORK_WORDS = "{'prefill': 'prompt tokens', 'decode': 'decoded tokens', 'host': 'engine paused'}[datum.value]"
+_WHOLE_NUMBERS = alt.Axis(labelExpr="datum.value % 1 ? '' : format(datum.value, ',d')")
 _POWERS_OF_FOUR = [0, *(4**power for power in range(1, 12))]
 
 
@@ -87,9 +88,7 @@ def kv_use(use: pd.DataFrame, events: pd.DataFrame, pool_blocks: int | None, dom
     area = (
         alt.Chart(use)
         .mark_area(interpolate="step-after", color=NEUTRAL, opacity=0.6, clip=True)
-        .encode(
-            x=run_time("at_s", domain_s), y=alt.Y("blocks:Q", title="KV blocks in use", axis=alt.Axis(tickMinStep=1))
-        )
+        .encode(x=run_time("at_s", domain_s), y=alt.Y("blocks:Q", title="KV blocks in use", axis=_WHOLE_NUMBERS))
     )
     # A line for a pool that is mostly empty would flatten the curve.
     is_near = pool_blocks is not None and use.blocks.max() * 3 >= pool_blocks

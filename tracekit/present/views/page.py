@@ -36,9 +36,8 @@ class Page:
         self.specs.append(spec := to_spec(chart))
         title = spec.pop("title", {})
         title = {"text": title} if isinstance(title, str) else title
-        if title:
-            self.add(element("h5", title["text"], element("span", title.get("subtitle", ""))))
-        self.add(Markup('<div class="tk-chart"></div>'))
+        heading = element("h5", title["text"], element("span", title.get("subtitle", ""))) if title else ""
+        self.add(element("div", heading, element("div", css_class="tk-chart"), css_class="tk-figure"))
 
     @property
     def sql(self) -> str:

@@ -73,7 +73,7 @@ function lineUp(place, view, pageWidth) {
 }
 
 function drawCharts(page, specs, width, vegaEmbed, onAction) {
-  const places = page.querySelectorAll(":scope > .tk-chart");
+  const places = page.querySelectorAll(".tk-chart");
   return Promise.all(
     specs.map(async (spec, index) => {
       const view = await embed(places[index], fitted(spec, width), vegaEmbed, onAction);

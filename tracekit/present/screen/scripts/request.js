@@ -131,5 +131,6 @@ async function drawLife(screen, { request, pieces, gaps }) {
   const how = !gaps.length
     ? ""
     : `${isThinned ? `Its ${whole(gaps.length)} longest gaps are drawn. ` : ""}Click a gap to see what filled it.`;
-  return [el("h5", null, "Its life, phase by phase", el("span", null, how)), await frame.draw("life", top)];
+  const title = el("h5", null, "Its life, phase by phase", el("span", null, how));
+  return el("div", { class: "tk-figure" }, title, await frame.draw("life", top));
 }
