@@ -50,7 +50,7 @@ def cards(diagnosis: Diagnosis, links: Links) -> Markup:
         parts.append(element("p", "No cause stands out."))
     preliminaries = [f"{check.name}: {check.summary}" for check in diagnosis.checks[:3]]
     if diagnosis.cannot_tell:
-        title = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell, and the checks of the trace itself"
+        title = f"{count(len(diagnosis.cannot_tell), 'thing')} that this trace cannot tell, and its own checks"
         parts.append(folded(title, bullets([*diagnosis.cannot_tell, *preliminaries])))
     parts.append(element("p", "A dashed outline, a ~ or the word “about” marks an estimate.", css_class="tk-hint"))
     return Markup("").join(parts)
