@@ -129,7 +129,7 @@ def test_a_rotated_folder_is_a_trace_also_when_a_file_goes_while_it_is_read(tmp_
     listed = list(map(sniff, sorted((tmp_path / "new").iterdir())))
     assert len(listed) == 4
     listed[1].path.unlink()
-    monkeypatch.setattr(store_files, "span_files", lambda _: listed)
+    monkeypatch.setattr(store_files, "span_files", lambda *_: listed)
     assert as_read(tmp_path / "new").problems[:2] == [
         f"{listed[1].path.name}, line 1: the file has just been deleted. None of it was read.",
         "20 steps missing: step ids skip them.",

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 import tracekit
 from tests.conftest import ROOT
+from tests.notebooks.test_every_source import SPANS
 from tests.support.fleets import one_bad_minute
 from tests.support.paper import EPOCH_NS, one_stall
 from tracekit.present.clock import clock_range
@@ -245,6 +246,28 @@ def test_the_worst_gap_leads_to_its_cause_when_that_is_no_prompt(page, tmp_path,
     expect(page.locator(".tk-life h4")).to_be_focused()
     click_the_tallest_gap(page)
     expect(page.locator(".tk-step")).to_contain_text(words)
+
+
+@pytest.mark.parametrize("source", ["pools", "vllm", "sglang", "sglang-stages", "client"])
+def test_every_source_fills_the_screen_and_says_what_is_inferred(page, tmp_path, source):
+    trace = tracekit.open(SPANS[source](tmp_path / "t.jsonl"))
+    trace.report(path := tmp_path / "report.html", test_advice=False)
+    page.goto(path.as_uri())
+    for chart in ("timeline", "life", "close-up"):
+        expect(page.locator(f'[data-chart="{chart}"] .mark-rect.role-mark path').nth(1)).to_be_attached()
+    expect(page.locator(".tk-chart:not(:has(svg))")).to_have_count(0)
+    drawn = page.locator(".tk-life h4").text_content().removeprefix("Request ")
+    expect(page.locator('[data-view="request"] .tk-page')).to_contain_text(f"The worst served is {drawn}.")
+    assert not re.search(r"undefined|NaN|null|\[object", page.locator("main").inner_text())
+    is_inferred = "who held up whom is inferred" in page.locator(".tk-picture").text_content()
+    assert is_inferred == (source != "pools")
+    for step in trace.sql("FROM steps ORDER BY prompt_tokens DESC, step_no LIMIT 1").itertuples():
+        page.goto(f"{path.as_uri()}#step={step.step_no}")
+        expect(page.locator(".tk-step")).to_contain_text(f"{step.prompt_tokens:,} prompt tokens")
+        expect(page.locator(".tk-step td .tk-link").first).to_be_visible()
+    if source == "client":
+        page.goto(f"{path.as_uri()}#request=chat-0")
+        expect(page.locator(".tk-story")).to_contain_text("510 ms; about 500 ms of it was the prompt of long")
 
 
 def test_text_from_a_trace_stays_text_in_the_report(page, tmp_path):

@@ -18,7 +18,7 @@ from tracekit.present.screen.layout import SCRIPTS
 from tracekit.present.views.assets import read_assets
 
 SAMPLES = ROOT / "sample_traces"
-LIVES = """async ({ outline, pack: packed }) => {
+LIVES = """async ({ outline, pack: packed, clicks }) => {
     const pack = await unpack(packed);
     const held = pack.requests.filter((one) => one.request_id != null);
     const lives = held.map((one) => new Life(outline, pack, one.request_no)).map(({ request, pieces, worstGap }) => ({
@@ -31,7 +31,9 @@ LIVES = """async ({ outline, pack: packed }) => {
         culprit_ms: culpritsOf(pack, request, pieces)[0]?.[1],
     }));
     const ttft_p90_ms = quantile(pack.requests.filter((one) => one.weight), METRICS.ttft.of, 0.9);
-    return { lives, ttft_p90_ms, total: tally(pack.requests), num_step_rows: pack.tables.steps.length };
+    const opens = { step: (no) => pack.step(no), request: (no) => pack.request(no)?.request_id != null };
+    const dead = clicks.filter(([kind, no]) => !opens[kind](+no));
+    return { lives, dead, ttft_p90_ms, total: tally(pack.requests), num_step_rows: pack.tables.steps.length };
 }"""
 
 
@@ -42,10 +44,10 @@ def read_report(page, tmp_path):
     def read(trace):
         trace.report(path := tmp_path / "report.html", test_advice=False)
         held = json.loads(re.search(r'id="held">(.*?)</script>', path.read_text())[1])
-        return page.evaluate(LIVES, {name: held[name] for name in ("outline", "pack")}) | {
-            "holds": held["outline"]["holds"],
-            "bytes": path.stat().st_size,
-        }
+        clicks = [list(click) for click in re.findall(r'"(step|request):(\d+)', path.read_text())]
+        found = page.evaluate(LIVES, {"outline": held["outline"], "pack": held["pack"], "clicks": clicks})
+        assert found["dead"] == []
+        return found | {"holds": held["outline"]["holds"], "bytes": path.stat().st_size}
 
     return read
 

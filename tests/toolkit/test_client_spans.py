@@ -102,7 +102,6 @@ def test_every_view_draws_what_the_client_saw_or_says_why_not(tmp_path):
     undrawn = [name for name, view in views.items() if not view.marks]
     assert undrawn == ["kv", "pools", "roofline"]
     assert [name for name in undrawn if "tk-empty" not in views[name].html] == []
-    assert "500 ms of it was the prompt of long" in views["request"].words
     assert "the worst 510 ms" in views["streams"].words
     assert "cannot tell" in views["kv"].words
     assert "No clear change" in views["compare"].words

@@ -16,8 +16,6 @@ from tracekit.present.charts.style import (
     run_time,
 )
 
-BRUSH = "brush"
-
 _WORK_WORDS = "{'prefill': 'prompt tokens', 'decode': 'decoded tokens', 'host': 'engine paused'}[datum.value]"
 _WHOLE_NUMBERS = alt.Axis(labelExpr="datum.value % 1 ? '' : format(datum.value, ',d')")
 _POWERS_OF_FOUR = [0, *(4**power for power in range(1, 12))]

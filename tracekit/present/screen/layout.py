@@ -34,7 +34,7 @@ STYLES = ("views/panel.css", "screen/screen.css")
 _MOST_INCIDENTS_SHOWN, _MOST_INCIDENTS = 5, 200
 _MAIN_INCIDENT_SHARE, _MOST_MAIN_INCIDENTS = 0.15, 3
 _MAY_DIFFER = "So their times, counts and usual shares may differ from those of the whole run."
-_NO_STEPS = "These spans do not record engine steps, so who held up whom is inferred."
+_INFERRED = "These spans do not record each step in full, so who held up whom is inferred."
 _WHOLE = Markup("""{top}
 <div class="tk-bar"><p class="tk-hint">Loading the timeline. It needs scripts to be turned on.</p></div>
 <section class="tk-findings"><h2 tabindex="-1">Findings</h2>
@@ -105,7 +105,7 @@ class Layout:
             "instances": outline.instances(db, diagnosis),
             **outline.labels(db, diagnosis, self.packer.label_names),
             "first_metric": outline.first_metric(db, diagnosis),
-            "why_no_steps": f"{_NO_STEPS} {how_to_record(db, Ability.STEPS)}",
+            "why_inferred": f"{_INFERRED} {how_to_record(db, Ability.STEPS)}",
             "incidents": [
                 self.in_ms({name: one[name] for name in ("start_ns", "end_ns", "cause")} | {"where": _where(one)})
                 for one in self._incidents

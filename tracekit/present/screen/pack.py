@@ -20,10 +20,15 @@ _MOST_STEPS = 250_000
 _MOST_LABELS = 30
 _MOST_CULPRITS = 100
 _IDS = ("request_id", "trace_id", "span_id")
-# Some columns exist only where steps are recorded.
-_NO_STEPS = """
-    SELECT step_no, step_id, prompt_tokens, decode_seqs, num_waiting, wait_reason, has_successor FROM _steps WHERE false
-"""
+# Some columns exist only where steps are recorded. These give them, and no row.
+_BLANKS = {
+    "states": "SELECT NULL::BOOLEAN AS has_hole",
+    "steps": """
+        SELECT step_id, prompt_tokens, decode_seqs, num_waiting, wait_reason, has_successor, false AS is_batch
+        FROM _steps
+    """,
+    "shares": "SELECT new_tokens FROM _prompt_shares",
+}
 
 
 class Window(NamedTuple):
@@ -38,14 +43,7 @@ class Packer:
     def __init__(self, db: Connection, targets: Targets, hurt_in_incidents: list[int]) -> None:
         self.db, self._table = db, f"_listing_{abs(hash(repr(targets)))}"
         self.origin_ns: int = value(db, "FROM _origin")
-        methods = value(db, "SELECT list(DISTINCT method) FROM _scoped_instances")
-        for method in methods:
-            run_script(db, _SQL, method)
-        for name, *blanks in (("states",), ("steps", _NO_STEPS), ("shares", "FROM _prompt_shares WHERE false")):
-            parts = [*(f"FROM _{method}_shown_{name}" for method in methods), *blanks]
-            columns = "step_no, request_no, kind, new_tokens, share_ns" if name == "shares" else "*"
-            union = " UNION ALL BY NAME ".join(parts)
-            db.execute(f"CREATE OR REPLACE TEMP VIEW _shown_{name} AS SELECT {columns} FROM ({union})")
+        _unite_methods(db)
         db.execute(f"CREATE OR REPLACE TEMP VIEW _worst_first AS {worst_first_query('requests')}")
         # As text: DuckDB takes a list one object at a time.
         db.execute("SET VARIABLE hurt_in_incidents = ?::VARCHAR::BIGINT[]", [json.dumps(hurt_in_incidents)])
@@ -153,6 +151,15 @@ class Packer:
             if (name == "start_ns" or name.endswith("_no")) and not column.hasnans:
                 name, column = f"+{name}", column - column.shift(fill_value=0)
             yield f"{json.dumps(name)}:{column.to_json(orient='records', double_precision=3)}"
+
+
+def _unite_methods(db: Connection) -> None:
+    methods = value(db, "SELECT list(DISTINCT method) FROM _scoped_instances")
+    for method in methods:
+        run_script(db, _SQL, method)
+    for name, blank in _BLANKS.items():
+        parts = [*(f"FROM _{method}_shown_{name}" for method in methods), f"{blank} WHERE false"]
+        db.execute(f"CREATE OR REPLACE TEMP VIEW _shown_{name} AS {' UNION ALL BY NAME '.join(parts)}")
 
 
 def lives(requests: str) -> str:

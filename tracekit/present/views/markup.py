@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
-from tracekit.present.charts.style import PHASE_COLOURS
 from tracekit.present.diagnosis import OUTCOME_WORDS
-from tracekit.present.terms import CAUSE_TERMS, PHASE_TERMS, Term
+from tracekit.present.terms import CAUSE_TERMS, Term
 
 
 def element(name: str, *children: object, css_class: str = "") -> Markup:
@@ -21,12 +20,6 @@ def link(action: str, label: str) -> Markup:
 
 def request_link(request_no: int, request_id: str) -> Markup:
     return link(f"request:{int(request_no)}", request_id)
-
-
-def phase_label(phase: str) -> Markup:
-    return Markup('<span class="tk-swatch" style="background:{}"></span>').format(PHASE_COLOURS[phase]) + term(
-        PHASE_TERMS[phase]
-    )
 
 
 def term(named: Term) -> Markup:

@@ -89,7 +89,7 @@ async function closeUpPage(screen, pack, view, followedNo, moveTo) {
       `Of ${whole(open.length)} open requests, ${MOST_BARS} are drawn; zoom in for the rest.`,
     unheld.length > 0 && `${tally(unheld)} more were open, which this report does not hold.`,
     isThinned && "The thinnest pieces are left out; zoom in to see them.",
-    outline.instances[instances[0]].method !== "steps" && outline.why_no_steps,
+    outline.instances[instances[0]].method !== "steps" && outline.why_inferred,
   ];
   const names = instances.map((id) => outline.instances[id].name).join(" and ");
   return [

@@ -73,7 +73,8 @@ function joinAlike(pieces, pixelMs) {
 
 // A box for each step, or for each few where they are thin. Prompts fill as much of its height as they took of its time.
 function drawSteps({ outline }, frame, pack, engine, top) {
-  const hasSteps = engine.method === "steps";
+  const hasBatches = pack.where("batches", "instance", engine.id).length > 0;
+  const hasSteps = engine.method === "steps" || hasBatches;
   const window = [frame.sinceMs, frame.untilMs];
   const bottom = top + STEPS_PX;
   const tip = hasSteps ? "Green is decoding, and blue is prompts." : "When prompts seem to have run.";
@@ -81,7 +82,10 @@ function drawSteps({ outline }, frame, pack, engine, top) {
     is_bold: true,
     tip,
   });
-  for (const group of visibleGroups(pack.during("steps", engine.id, window), 4 * frame.pixelMs)) {
+  for (const group of visibleGroups(
+    pack.during(hasBatches ? "batches" : "steps", engine.id, window),
+    4 * frame.pixelMs,
+  )) {
     const longest = largest(group, (step) => lengthMs(step) / step.num_steps);
     const cutPx = top + STEPS_PX * (sum(group, (step) => step.prompt_ms) / sum(group, lengthMs) || 0);
     const extent = { start_ms: group[0].start_ms, end_ms: group.at(-1).end_ms - 0.6 * frame.pixelMs };

@@ -12,7 +12,7 @@ function stepInWords(step) {
 
 function stepCard({ outline }, pack, step) {
   const engine = outline.instances[step.instance];
-  const steps = pack.where("steps", "instance", step.instance);
+  const steps = pack.where(tableOf(step), "instance", step.instance);
   const [before, next] = [-1, 1].map((shift) => steps[steps.indexOf(step) + shift]);
   const idleMs =
     step.has_successor && next?.step_no === step.step_no + step.num_steps ? next.start_ms - step.end_ms : 0;
@@ -27,7 +27,7 @@ function stepCard({ outline }, pack, step) {
     (owner && readLabel?.(owner)) ?? "",
     phaseName(outline, share.kind),
     share.new_tokens == null ? "?" : whole(share.new_tokens),
-    (step.is_estimate ? "~" : "") + duration(share.share_ms),
+    (step.is_estimate && !step.is_batch ? "~" : "") + duration(share.share_ms),
   ];
   const headers = ["prompt of", outline.sender_label ?? "", "work", "tokens", "its share"];
   const neighbour = (label, other) =>

@@ -28,11 +28,11 @@ GROUP BY request_no, kind, makes_tokens, part ORDER BY request_no, step_no;
 -- steps
 SELECT
     step_no, instance, step_id AS step_id_no, start_ns, end_ns, prompt_ns, prompt_tokens, decode_seqs, num_waiting,
-    wait_reason, has_successor, is_estimate, num_steps
+    wait_reason, has_successor, is_estimate, is_batch, num_steps
 FROM _detailed_steps ORDER BY instance, start_ns, step_no;
 
 -- shares
-FROM _shown_shares SEMI JOIN _detailed_steps USING (step_no) ORDER BY step_no, share_ns DESC, request_no;
+FROM _shown_shares SEMI JOIN _detailed_steps USING (step_no) ORDER BY step_no, share_ns DESC, new_tokens DESC, request_no;
 
 -- pauses
 SELECT instance, start_ns, end_ns, reason FROM _pauses AS pause
