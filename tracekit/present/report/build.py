@@ -46,20 +46,21 @@ def write_report(run: DiagnosedRun, title: str, path: Path) -> None:
     views = {name: run.view_page(name, Selection()) for name in run.view_names}
     body = layout.html(views)
     pages, incidents = [Page([body]), *views.values()], []
-    for period in layout.main_periods():
+    for period in (periods := layout.main_periods()):
         selection = layout.selection_of(period)
         narrowed = {name: run.view_page(name, selection) for name in views if name not in _WHOLE_RUN_VIEWS}
         findings = Markup("") if layout.has_own_finding(period) else layout.findings_of(selection)
         pages += [Page([findings]), *narrowed.values()]
         incidents.append({"action": layout.window_action(period), "findings": findings, "views": _contents(narrowed)})
-    held = {"outline": layout.outline(""), "views": _contents(views), "incidents": incidents}
+    outline = layout.outline("")
+    held = {"outline": outline, "views": _contents(views), "incidents": incidents}
 
     worst = Period(*value(run.db, "SELECT (start_ns, end_ns) FROM _listing WHERE rank = 1"))
     requests, steps = (set().union(*(page.numbers_of(kind) for page in pages)) for kind in ("request", "step"))
-    wanted = Wanted(requests, steps, layout.main_periods() or [worst])
+    wanted = Wanted(requests, steps, periods or [worst])
     used_bytes = len(_document(f"Run {title}", body, held).encode()) + _OUTLINE_MARGIN_BYTES
     holding = hold(layout.packer, wanted, _MOST_BYTES - used_bytes)
-    held |= {"outline": layout.outline(holding.words), "pack": holding.pack}
+    held |= {"outline": outline | {"holds": holding.words}, "pack": holding.pack}
     _save(_document(f"Run {title}", body, held), path)
 
 

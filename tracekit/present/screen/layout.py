@@ -77,8 +77,8 @@ class Layout:
         if self._only:
             return _ONE_VIEW.format(panes=panes) + _CLOSE_UP
         top = run.source.heading(run.diagnosis, run.targets, is_live=self._is_live)
-        if run.baseline:
-            top += baseline.lead(run.baseline, run.db)
+        if run.comparison:
+            top += baseline.lead(run.comparison)
         if run.diagnosis.metrics["predicted"] and word(PREDICTED) not in run.diagnosis.verdict:
             top += element("p", element("b", word(PREDICTED)))
         whole = _WHOLE.format(

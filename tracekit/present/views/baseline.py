@@ -3,21 +3,19 @@
 import pandas as pd
 from markupsafe import Markup
 
-from tracekit.analysis.comparison import Change, compare
+from tracekit.analysis.comparison import Change, Comparison
 from tracekit.present.charts import planning
 from tracekit.present.charts import requests as request_charts
 from tracekit.present.numbers import amount, duration
 from tracekit.present.views.markup import bullets, element, link, table
 from tracekit.present.views.page import Context
-from tracekit.store.database import Connection
 
 _OUTCOMES = {"better": "✓ better", "worse": "✗ worse"}
 _ESTIMATED_PHASES = ("prefill", "prefill_wait", "decode", "interference")
 
 
-def lead(before: Connection, after: Connection) -> Markup:
+def lead(result: Comparison) -> Markup:
     """What comes first on the screen: the verdict, and each figure that clearly changed."""
-    result = compare(before, after)
     body = [
         (
             change.label,
@@ -29,17 +27,14 @@ def lead(before: Connection, after: Connection) -> Markup:
     ]
     changes = table(["", "baseline", "this run", ""], body, left=(0, 3)) * bool(body)
     title = element("h3", "Against the baseline", element("span", link("view:compare", "See every figure")))
-    return element(
-        "div", title, element("p", result.verdict, css_class="tk-verdict"), changes, css_class="tk-card tk-lead"
-    )
+    return element("div", title, element("p", result.verdict, css_class="tk-verdict"), changes, css_class="tk-card")
 
 
 def comparison(context: Context) -> None:
     page = context.page
-    if context.baseline is None:
+    if (result := context.comparison()) is None:
         page.say_empty("There is nothing to compare with: pass the earlier run as the baseline.")
         return
-    result = compare(context.baseline, context.db)
     page.queries.append("FROM metrics")
     page.say(element("b", result.verdict), " This covers both runs whole.")
     notes = (*result.workload_changes, *result.engine_changes, *result.caveats)

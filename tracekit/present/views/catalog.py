@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from altair.utils.schemapi import debug_mode
 from markupsafe import Markup
 
+from tracekit.analysis.comparison import Comparison, compare
 from tracekit.diagnosis.facts import PREDICTED, CheckId, Report
 from tracekit.diagnosis.targets import Targets
 from tracekit.errors import TracekitError
@@ -129,6 +131,11 @@ class DiagnosedRun:
         self._report = self.source.report(targets)
         self.diagnosis = worded(self._report)
 
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        """With the baseline. It resamples both runs, and depends on no target or selection."""
+        return compare(self.baseline, self.db) if self.baseline else None
+
     @property
     def view_names(self) -> list[str]:
         return [name for name in VIEWS if name != "compare" or self.baseline]
@@ -165,6 +172,7 @@ class DiagnosedRun:
             diagnosis=self.diagnosis,
             targets=self.targets,
             baseline=self.baseline,
+            comparison=lambda: self.comparison,
             cohort_metric=self.cohort_metric,
         )
         with debug_mode(False):  # Or Altair would validate each object as it is made.

@@ -2,12 +2,14 @@
 
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 from markupsafe import Markup
 
+from tracekit.analysis.comparison import Comparison
 from tracekit.diagnosis.targets import Targets
 from tracekit.present.charts.style import Chart, to_spec
 from tracekit.present.results import Diagnosis
@@ -65,6 +67,7 @@ class Context:
     diagnosis: Diagnosis
     targets: Targets
     baseline: Connection | None
+    comparison: Callable[[], Comparison | None]
     cohort_metric: str
     page: Page = field(default_factory=Page)
 

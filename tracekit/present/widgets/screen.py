@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import anywidget
 import traitlets
 
 from tracekit.errors import TracekitError
 from tracekit.ledger.scope import find_requests
 from tracekit.present.screen.layout import SCRIPTS, STYLES, Layout
 from tracekit.present.screen.pack import Window
-from tracekit.present.views.assets import read_assets, vega_script
+from tracekit.present.views.assets import read_assets
 from tracekit.present.views.catalog import DiagnosedRun, require_view
 from tracekit.present.views.latency import COHORT_METRICS
 from tracekit.present.views.selection import Selection
+from tracekit.present.widgets.vega import VegaWidget
 from tracekit.store.database import row
 
 _MOST_SAMPLED, _MOST_WORST = 100_000, 2000
@@ -21,7 +21,7 @@ _SAMPLED = f"Listed are the {_MOST_WORST:,} worst served and a sample of the res
 _REMEMBERED_ANSWERS = 8
 
 
-class Screen(anywidget.AnyWidget):
+class Screen(VegaWidget):
     _esm = read_assets(*SCRIPTS, "widgets/vega.js", "widgets/screen.js")
     _css = read_assets(*STYLES)
     content = traitlets.Dict().tag(sync=True)
@@ -43,9 +43,7 @@ class Screen(anywidget.AnyWidget):
         self.content = {"html": str(layout.html()), "outline": outline, "pack": packer.encoded({"requests": requests})}
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
-        if message.get("needs") == "vega":
-            self.send({"vega": vega_script()})
-        elif "unscope" in message:
+        if "unscope" in message:
             self._unscope(message["unscope"])
         elif "question" in message:
             # A slow question is asked again while it is being answered.

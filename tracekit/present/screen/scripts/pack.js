@@ -25,9 +25,11 @@ const tableOf = (step) => (step.is_batch ? "batches" : "steps");
 
 class Pack {
   #indexes = new Map();
+  #allSteps;
 
   constructor(tables) {
-    const { steps = [], batches = [] } = Object.groupBy(tables.steps ?? [], tableOf);
+    this.#allSteps = tables.steps ?? [];
+    const { steps = [], batches = [] } = Object.groupBy(this.#allSteps, tableOf);
     this.tables = { ...tables, steps, batches };
     this.requests = tables.requests;
   }
@@ -45,10 +47,7 @@ class Pack {
   request = (number) => this.where("requests", "request_no", number)[0];
   of = (table, request) => this.where(table, "request_no", request.request_no);
   shares = (step) => this.where("shares", "step_no", step.step_no);
-  step = (number) =>
-    [...this.tables.steps, ...this.tables.batches].find(
-      (step) => step.step_no <= number && number < step.step_no + step.num_steps,
-    );
+  step = (number) => this.#allSteps.find((step) => step.step_no <= number && number < step.step_no + step.num_steps);
 
   // The steps or pauses of an instance that overlap a time, and the one before them.
   during(table, instance, [since, until]) {
